@@ -1,0 +1,1 @@
+"""Small tools for working with autograd graphs and the structures that hold tensors."""

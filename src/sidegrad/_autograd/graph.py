@@ -1,0 +1,46 @@
+"""Read an autograd graph, and hold back gradients at chosen edges."""
+
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+
+def input_edges(node: Any) -> list[GradientEdge | None]:
+    """Where `node` sends gradients: one entry per tensor input, None if it needs no gradient."""
+    return [None if to is None else GradientEdge(to, slot) for to, slot in node.next_functions]
+
+
+def walk(roots: Iterable[Node | None], stop: Container[Node | None] = ()) -> Iterator[Node]:
+    """Yield each node that `roots` lead to, without passing beyond the nodes in `stop`."""
+    stack, seen = list(roots), set()
+    while stack:
+        node = stack.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        yield node
+        if node not in stop:
+            stack.extend(to for to, _ in node.next_functions)
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    """The leaf tensor whose gradient `node` accumulates, if it is such a node."""
+    leaf: Tensor | None = None if node.next_functions else getattr(node, "variable", None)
+    return leaf
+
+
+@contextmanager
+def blocked(edges: Iterable[GradientEdge]) -> Iterator[None]:
+    """Let no gradient travel beyond `edges`."""
+    with ExitStack() as hooks:
+        for edge in edges:
+            hooks.enter_context(edge.node.register_prehook(partial(_drop, edge.output_nr)))
+        yield
+
+
+def _drop(slot: int, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if i == slot else grad for i, grad in enumerate(grads))

@@ -1,0 +1,33 @@
+"""What autocast does to a tensor, for code that must control types itself."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
+    kind = tensor.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def autocast_off(tensor: Tensor) -> AbstractContextManager[Any]:
+    if autocast_dtype(tensor) is None:
+        return nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """Cast `tensor` as autocast would for a conv or a matmul."""
+    dtype = autocast_dtype(tensor)
+    if dtype is None or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    return tensor.to(dtype)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,75 @@
+"""Find and replace the tensors in any structure: containers, dataclasses, plain objects.
+
+A model may return anything, and torch's own pytrees see only registered types.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+
+def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """Yield, in order, everything in `tree` that holds nothing else."""
+    seen = set() if seen is None else seen
+    children = [*_items(tree).values(), *_attributes(tree).values()]
+    if not children:
+        yield tree
+    elif id(tree) not in seen:
+        seen.add(id(tree))
+        for child in children:
+            yield from leaves(child, seen)
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Replace each tensor by `fn(tensor)`. Holders of a changed tensor are copied, not edited."""
+    return _mapped(fn, tree, {})
+
+
+def _mapped(fn: Callable[[Tensor], Tensor], node: Any, done: dict[int, Any]) -> Any:
+    def changes(children: dict[Any, Any]) -> dict[Any, Any]:
+        mapped = {key: _mapped(fn, child, done) for key, child in children.items()}
+        return {key: new for key, new in mapped.items() if new is not children[key]}
+
+    if id(node) not in done:
+        done[id(node)] = node  # ends a cycle
+        if isinstance(node, Tensor):
+            done[id(node)] = fn(node)
+        else:
+            done[id(node)] = _updated(node, changes(_items(node)), changes(_attributes(node)))
+    return done[id(node)]
+
+
+def _items(node: Any) -> dict[Any, Any]:
+    if isinstance(node, list | tuple | deque):
+        return dict(enumerate(node))
+    return node if isinstance(node, dict) else {}
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    if isinstance(node, Tensor | ModuleType | int | float | str) or callable(node):
+        return {}
+    slots = [name for cls in type(node).__mro__ for name in vars(cls).get("__slots__", ())]
+    filled = {name: getattr(node, name) for name in slots if name[0] != "_" and hasattr(node, name)}
+    return filled | dict(getattr(node, "__dict__", {}))
+
+
+def _updated(node: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
+    if not items and not attributes:
+        return node
+    if isinstance(node, tuple):
+        new = getattr(node, "_make", type(node))([items.get(i, old) for i, old in enumerate(node)])
+    else:
+        new = copy.copy(node)
+        for key, value in items.items():
+            new[key] = value
+    for name, value in attributes.items():
+        object.__setattr__(new, name, value)  # frozen dataclasses too
+    return new

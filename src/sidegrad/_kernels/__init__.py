@@ -1,0 +1,1 @@
+"""The contrastive loss: its inputs, its kernels, and the choice among them."""

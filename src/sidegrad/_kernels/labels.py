@@ -1,0 +1,51 @@
+"""Turn labels, however they are given, into group numbers on the data's device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+IGNORED_LABEL = -100
+
+
+def checked_labels(labels: Any, rows: int) -> Tensor:
+    """Return `labels` as an integer tensor of shape (rows,). Reads no values from a device."""
+    expected = f"Expected {rows} integer labels, one per row"
+    if labels is None:
+        raise ValueError(f"{expected}, found None. Pass them as in net(x, local_target=labels).")
+    if not isinstance(labels, Tensor):
+        try:
+            labels = _as_tensor(labels)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(
+                f"{expected}, found a {type(labels).__name__} that does not convert ({error}). "
+                "Pass a tensor, an array or a list of integers."
+            ) from None
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"{expected}, found shape {tuple(labels.shape)}. Pass one class index per sample, "
+            "and check that the samples lie along the first axis."
+        )
+    if rows and (labels.is_floating_point() or labels.is_complex()):
+        raise TypeError(f"{expected}, found {labels.dtype}. Pass labels.long().")
+    checked: Tensor = labels.reshape(rows)
+    return checked
+
+
+def label_groups(labels: Any, data: Tensor) -> Tensor:
+    """Number the labels of `data`'s rows within [0, rows); ignored rows get -1."""
+    labels = checked_labels(labels, len(data))
+    # Only a copy from the host may run ahead of the code that reads it.
+    labels = labels.to(data.device, torch.int64, non_blocking=labels.is_cpu).contiguous()
+    # Unlike torch.unique, this has a result of known shape, so it needs no host sync.
+    first = torch.searchsorted(labels.sort().values, labels)
+    return first.where(labels != IGNORED_LABEL, -1)
+
+
+def _as_tensor(labels: Any) -> Tensor:
+    if isinstance(labels, list | tuple) and labels and isinstance(labels[0], Tensor):
+        return torch.stack(list(labels))
+    array = np.asarray(labels)
+    # The copy is writable, in native byte order and has no negative stride, as torch requires.
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))

@@ -1,0 +1,1 @@
+"""Selecting modules, the wrapper, and the record of one call."""

@@ -1,0 +1,70 @@
+"""The wrapper's `.objectives` and `.weights`."""
+
+from collections.abc import Iterator, Mapping
+
+from sidegrad import _checks
+from sidegrad._attach.selection import label
+from sidegrad._routing.objective import Objective
+from sidegrad._torch_private import ConvertsLazy
+
+
+class Objectives(ConvertsLazy, Mapping[str, Objective]):
+    """The objectives by layer name. Those that are modules are its children."""
+
+    __eq__ = object.__eq__  # torch keeps modules in sets
+    __hash__ = object.__hash__
+
+    def __init__(self, objectives: Mapping[str, Objective]) -> None:
+        super().__init__()
+        self._names = list(objectives)
+        for name, objective in objectives.items():
+            setattr(self, _child_name(name), objective)
+
+    def __getitem__(self, name: str) -> Objective:
+        if name not in self._names:
+            raise _no_such_layer(name, self)
+        objective: Objective = getattr(self, _child_name(name))
+        return objective
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Weights(Mapping[str, float]):
+    """The objectives' weights by layer name. Assign to one to change it from the next call on."""
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self._weights = dict(weights)
+        for name, weight in weights.items():
+            self[name] = weight
+
+    def __setitem__(self, name: str, weight: float) -> None:
+        if name not in self._weights:
+            raise _no_such_layer(name, self)
+        self._weights[name] = _checks.finite(weight, f"The weight of {label(name)}")
+
+    def __getitem__(self, name: str) -> float:
+        if name not in self._weights:
+            raise _no_such_layer(name, self)
+        return self._weights[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def __repr__(self) -> str:
+        return repr(self._weights)
+
+
+def _child_name(name: str) -> str:
+    """Spell "layer1.0" as "/layer1/0", since a child's name has no dots. Stored states use this."""
+    return "/" + name.replace("%", "%25").replace("/", "%2F").replace(".", "/")
+
+
+def _no_such_layer(name: object, known: Mapping[str, object]) -> KeyError:
+    return KeyError(f"{name!r} has no objective. These layers have one: {list(known)}.")

@@ -1,0 +1,152 @@
+"""The route of any module: the local gradient reaches the module's parameters alone.
+
+The module runs once, and its graph is left as it is, so the task's gradient is ordinary whatever
+enters or leaves the module by side doors. The local gradient takes a nested pass through that same
+graph, from the output to the parameters. BatchNorm statistics and dropout masks are therefore
+shared by construction.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.nn.parameter import is_lazy
+
+from sidegrad._autograd import graph, trees
+from sidegrad._autograd.compiling import uncompiled
+from sidegrad._routing.reentry import nested_grad, second_pass
+from sidegrad._torch_private import base, saving_is_hooked
+
+
+def enter(arguments: Any) -> Tensor:
+    """Record where the module's arguments come from, before it can change them in place."""
+    inputs = [t for t in trees.tensors(arguments) if t.is_floating_point() or t.is_complex()]
+    # An in-place op on a view sends its gradient to the view's base.
+    bases = [base(t) for t in inputs if base(t) is not t]
+    entry: Tensor = _Entry.apply(*inputs, *bases) if inputs else torch.zeros(0)
+    return entry
+
+
+def leave(layer: str, module: nn.Module, model: nn.Module, entry: Tensor, output: Tensor) -> Tensor:
+    """A copy of `output` whose gradient goes to `module`'s parameters, and not past `entry`."""
+    parameters = [p for p in module.parameters() if not is_lazy(p)]
+    block = _Block(layer, recomputable=model if saving_is_hooked() else module)
+    local: Tensor = _Confine.apply(block, 1, 1, entry, output, *parameters)[0]
+    return local
+
+
+@dataclass(frozen=True)
+class _Block:
+    layer: str
+    recomputable: nn.Module  # holds all that a checkpoint may run again for the nested pass
+
+
+class _Entry(torch.autograd.Function):
+    """An empty tensor whose node lists the edges of its inputs. No gradient uses it."""
+
+    @staticmethod
+    def forward(*inputs: Tensor) -> Tensor:
+        return torch.zeros(0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *inputs: Tensor) -> tuple[Tensor, None]:
+        return _Entry.apply(*inputs), None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return torch.zeros(0)
+
+
+class _Confine(torch.autograd.Function):
+    """Copy the sources, and let the copies' gradients reach the targets only.
+
+    The tensor arguments are the entries, then the sources, then the targets. As inputs, the
+    sources make the outer backward wait, so their graph is still whole for the nested pass.
+    """
+
+    @staticmethod
+    def forward(block: _Block, entries: int, sources: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(source.clone() for source in tensors[entries : entries + sources])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.block, entries, sources, *tensors = inputs
+        ctx.entries, ctx.targets = tensors[:entries], tensors[entries + sources :]
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        nothing = (None,) * (3 + len(ctx.entries) + len(grads))
+        return *nothing, *_confined_grads(ctx, grads)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
+        _, entries, sources = inputs[:3]
+        return _Confine.apply(*inputs), in_dims[3 + entries :][:sources]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> None:
+        raise NotImplementedError(
+            f"{ctx.block.layer}: forward-mode derivatives cannot pass a block. Use reverse mode "
+            '(grad, jacrev) or reach="upstream", or select its conv and linear layers.'
+        )
+
+
+@uncompiled("A nested backward pass cannot be compiled.")
+def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    edges = graph.input_edges(ctx)
+    entries, sources = edges[: len(ctx.entries)], edges[len(ctx.entries) :][: len(grads)]
+    cuts = [e for entry in entries if entry for e in graph.input_edges(entry.node) if e]
+    seeds = {edge: g for edge, g in zip(sources, grads, strict=True) if edge and g is not None}
+    targets = {i: edge for i, edge in enumerate(edges[len(entries) + len(sources) :]) if edge}
+    if not seeds:
+        return [None] * len(ctx.targets)
+    _refuse_reentrant_checkpoints(ctx.block.layer, list(seeds), cuts)
+    if not targets:
+        return [None] * len(ctx.targets)
+
+    create_graph = torch.is_grad_enabled()
+    incoming = [grad.clone() if create_graph else grad for grad in seeds.values()]
+    # The cuts matter when the parameters also served earlier: in another call, or tied.
+    with graph.blocked(cuts), second_pass(ctx.block.recomputable):
+        results = nested_grad(
+            list(seeds),
+            list(targets.values()),
+            incoming,
+            parameters=ctx.targets,
+            retain_graph=True,
+            create_graph=create_graph,
+        )
+    found = {i: result for i, result in zip(targets, results, strict=True) if result is not None}
+    if create_graph and found:
+        # The results depend on the module's input too, so they are confined in turn. Their
+        # gradients may also reach `incoming`, but the outer backward takes it from there.
+        bounds = [*ctx.entries, _Entry.apply(*incoming)]
+        tensors = (*bounds, *found.values(), *ctx.targets, *incoming)
+        confined = _Confine.apply(ctx.block, len(bounds), len(found), *tensors)
+        found = dict(zip(found, confined, strict=True))
+    return [found.get(i) for i in range(len(ctx.targets))]
+
+
+def _refuse_reentrant_checkpoints(
+    layer: str, sources: list[GradientEdge], cuts: list[GradientEdge]
+) -> None:
+    """A reentrant checkpoint hides its parameters from the graph, so the pass would miss them."""
+    outside = {cut.node for cut in cuts}
+    for node in graph.walk((source.node for source in sources), stop=outside):
+        if node not in outside and node.name() == "CheckpointFunctionBackward":
+            raise RuntimeError(
+                f"{layer} contains a reentrant checkpoint, whose parameters its local gradient "
+                "cannot reach. Pass use_reentrant=False to checkpoint."
+            )

@@ -1,0 +1,116 @@
+"""Call a user's objective, and check what it gives back."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sidegrad._autograd import graph
+from sidegrad._autograd.precision import at_least_float32, autocast_off
+from sidegrad._torch_private import transforms_active
+
+Objective = Callable[..., Tensor]
+
+
+def check_objective(objective: object, layer: str) -> None:
+    if isinstance(objective, type):
+        name = objective.__name__
+        raise TypeError(f"{layer}: expected an objective, found the class {name}. Pass {name}().")
+    if not callable(objective):
+        raise TypeError(
+            f"{layer}: expected an objective, found {type(objective).__name__}. Pass a callable "
+            "(output, target) -> scalar."
+        )
+
+
+def wants_layer_input(objective: Objective) -> bool:
+    """Whether `objective` declares a parameter named `layer_input`."""
+    function = objective.forward if isinstance(objective, nn.Module) else objective
+    try:
+        return "layer_input" in inspect.signature(function).parameters
+    except ValueError:  # a builtin with no signature
+        return False
+
+
+def state_of(objective: Objective) -> list[Tensor]:
+    """The parameters and buffers of `objective`."""
+    if isinstance(objective, nn.Module):
+        return [*objective.parameters(), *objective.buffers()]
+    return []
+
+
+@dataclass(frozen=True)
+class Term:
+    """One objective in one call: all that is fixed before its layer runs."""
+
+    layer: str  # as errors name it
+    objective: Objective
+    target: Any
+    weight: float
+
+    def prepare(self, local: Tensor) -> None:
+        """Let an objective that can do so check its inputs now, in forward."""
+        prepare = getattr(self.objective, "prepare_local", None)
+        if prepare is not None:
+            self._explained(prepare, local)
+
+    def loss(self, local: Tensor, layer_input: Tensor | None) -> Tensor:
+        """The unweighted loss, computed outside autocast and in at least float32."""
+        output = self._cast(local)
+        extra = {} if layer_input is None else {"layer_input": self._cast(layer_input)}
+        origin = None if torch.compiler.is_compiling() else output.grad_fn
+        with autocast_off(output):
+            loss = self._explained(self.objective, output, **extra)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+            raise TypeError(
+                f"{self.layer}: expected the objective to return a scalar floating-point tensor, "
+                f"found {describe(loss)}. Reduce with .mean() or .sum(), and do not call .item()."
+            )
+        if torch.is_grad_enabled() and output.requires_grad and not _depends(loss, origin):
+            raise RuntimeError(
+                f"{self.layer}: expected the objective's value to depend on the layer's output, "
+                "found no gradient path to it. Remove any detach(), item() or no_grad() on the "
+                "way; to skip a batch, return 0 * output.sum()."
+            )
+        return at_least_float32(loss.reshape(()))
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        # A head that the user holds in half precision could not take float32.
+        held = [t.dtype for t in state_of(self.objective) if t.is_floating_point()]
+        if held and held[0] in (torch.float16, torch.bfloat16):
+            return tensor.to(held[0])
+        return at_least_float32(tensor)
+
+    def _explained(self, function: Callable[..., Any], output: Tensor, **extra: Tensor) -> Any:
+        """Add to an exception what a traceback from backward does not show."""
+        try:
+            return function(output, self.target, **extra)
+        except Exception as error:
+            context = (
+                f"Raised by the objective of {self.layer}, with output {describe(output)} and "
+                f"target {describe(self.target)}."
+            )
+            if error.args == (str(error),):
+                error.args = (f"{error}\n{context}",)
+            else:
+                error.add_note(context)
+            raise
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return "a nested tensor" if value.is_nested else f"{tuple(value.shape)} {value.dtype}"
+    if isinstance(value, list | tuple | dict):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _depends(loss: Tensor, origin: Any) -> bool:
+    if origin is None or transforms_active():  # the graph is not open to reading
+        return loss.requires_grad
+    return any(node is origin for node in graph.walk([loss.grad_fn], stop=[origin]))

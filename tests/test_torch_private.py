@@ -1,0 +1,59 @@
+"""Pins the private torch names in use, so that a new torch fails here first."""
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from sidegrad import _torch_private as private
+
+
+def test_backward_id():
+    x, ids = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: ids.append(private.backward_id()))
+    x.backward()
+    x.backward()
+    assert private.backward_id() is None
+    assert len(set(ids) - {None}) == 2
+
+
+def test_transforms_and_saving_hooks():
+    seen = []
+
+    def look(x):
+        seen.append((private.transforms_active(), private.saving_is_hooked()))
+        return x.sin()
+
+    x = torch.ones((), requires_grad=True)
+    look(x)
+    torch.func.grad(look)(x)
+    checkpoint(look, x, use_reentrant=False).backward()
+    assert seen == [(False, False), (True, False), (False, True), (False, True)]
+
+
+def test_version_and_base():
+    x = torch.ones(2)
+    before = private.version(x)
+    x[0].add_(1)
+    assert private.version(x) == before + 1
+    assert private.base(x[0]) is private.base(x) is x
+
+
+def test_hooks_muted():
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda grad: 5 * grad)
+    with private.hooks_muted([x]):
+        assert torch.autograd.grad(2 * x, x) == (2,)
+    assert torch.autograd.grad(2 * x, x) == (10,)
+
+
+def test_conv_internals():
+    conv = nn.Conv2d(1, 1, 3, padding=(1, 2), padding_mode="reflect")
+    assert private.mode_padding(conv) == [2, 2, 1, 1]
+    assert private.has_stock_conv_forward(conv, nn.Conv2d)
+    conv._conv_forward = print
+    assert not private.has_stock_conv_forward(conv, nn.Conv2d)
+    assert private.output_padding(nn.ConvTranspose1d(1, 1, 3, 2), torch.ones(1, 1, 2), [6]) == [1]
+
+
+def test_data_parallel_replicates_through_the_method_that_we_override():
+    assert "_replicate_for_data_parallel" in nn.parallel.replicate.__code__.co_names

@@ -1,7 +1,6 @@
 """Feature-map contrast on maps of (100, 128, 4, 4): loss and gradient, against its peers."""
 
 import argparse
-import statistics
 from functools import partial
 from importlib.metadata import version
 
@@ -71,7 +70,7 @@ def loss_and_gradient(function, maps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     torch.manual_seed(0)
     maps = torch.randn(100, 128, 4, 4, device=args.device, requires_grad=True)
@@ -88,40 +87,40 @@ def main():
     }
     runs = {name: partial(loss_and_gradient, f, maps) for name, f in functions.items()}
 
-    measuring.return_freed_memory()
     loss, gradient = runs["sidegrad"]()
-    memory = {}
     for name, run in runs.items():  # compiles, and checks that all compute the same thing
         other_loss, other_gradient = run()
         torch.testing.assert_close(other_loss, loss, rtol=1e-4, atol=0)
         assert (other_gradient - gradient).norm() < 1e-4 * gradient.norm(), name
-        memory[name] = f"{measuring.extra_megabytes(run, args.device):,.0f}"
 
+    default = measuring.milliseconds(runs, args.device, rounds=3, warm_up=0)
+    measuring.return_freed_memory()
+    memory = {name: measuring.extra_megabytes(run, args.device) for name, run in runs.items()}
     measuring.keep_freed_memory()
-    loop = f"nested Python loop, extrapolated from {LOOP_ANCHORS} anchors"
-    runs[loop] = partial(loss_and_gradient, partial(nested_loop, anchors=LOOP_ANCHORS), maps)
-    times = {name: [] for name in runs}
-    for _ in range(1 + args.rounds):
-        for name, run in runs.items():
-            times[name].append(measuring.seconds(run, args.device))
-    times = {name: values[1:] for name, values in times.items()}  # the first round grows the heap
-    times[loop] = [t * maps.shape[:2].numel() / LOOP_ANCHORS for t in times[loop]]
+    tuned = measuring.milliseconds(runs, args.device, args.rounds, warm_up=2)
+    rows = [
+        [
+            name,
+            measuring.spread(tuned[name], digits=0),
+            f"{tuned[name].median() / tuned['sidegrad'].median():.1f}",
+            f"{tuned[name].min() / tuned['sidegrad'].min():.1f}",
+            f"{default[name].median() / default['sidegrad'].median():.1f}",
+            f"{memory[name]:,.0f}",
+        ]
+        for name in runs
+    ]
 
-    ours = statistics.median(times["sidegrad"])
+    name = f"nested Python loop, extrapolated from {LOOP_ANCHORS} anchors"
+    loop = partial(loss_and_gradient, partial(nested_loop, anchors=LOOP_ANCHORS), maps)
+    sliced = measuring.milliseconds({name: loop}, args.device, rounds=3, warm_up=1)[name]
+    whole = sliced * maps.shape[:2].numel() / LOOP_ANCHORS
+    ratio = whole.median() / tuned["sidegrad"].median()
+    rows.append([name, f"{whole.median() / 3.6e6:.1f} hours", f"{ratio:,.0f}", "-", "-", "-"])
+
     print(measuring.provenance(args.device), end="; ")
     print(f"pytorch-metric-learning {version('pytorch-metric-learning')}\n")
-    measuring.print_table(
-        ["Method", "Time (ms)", "Time / sidegrad's", "Extra memory (MB)"],
-        [
-            [
-                name,
-                measuring.spread([1e3 * t for t in values], digits=0),
-                f"{statistics.median(values) / ours:,.1f}",
-                memory.get(name, "not measured"),
-            ]
-            for name, values in times.items()
-        ],
-    )
+    ratios = ["Ratio of medians", "Ratio of best rounds", "Ratio, default allocator"]
+    measuring.print_table(["Method", "Time (ms)", *ratios, "Extra memory (MB)"], rows)
 
 
 if __name__ == "__main__":

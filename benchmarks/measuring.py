@@ -3,7 +3,6 @@
 import ctypes
 import platform
 import re
-import statistics
 import time
 from pathlib import Path
 
@@ -25,12 +24,17 @@ def return_freed_memory():
     _libc.mallopt(_TRIM_THRESHOLD, 2**16)
 
 
-def seconds(function, device):
-    _wait(device)
-    start = time.perf_counter()
-    function()
-    _wait(device)
-    return time.perf_counter() - start
+def milliseconds(runs, device, rounds, warm_up):
+    """Time each of the named `runs` in turns, so that a drift in speed hits every side."""
+    times = {name: [] for name in runs}
+    for _ in range(warm_up + rounds):
+        for name, run in runs.items():
+            _wait(device)
+            start = time.perf_counter()
+            run()
+            _wait(device)
+            times[name].append(1e3 * (time.perf_counter() - start))
+    return {name: torch.tensor(values[warm_up:]) for name, values in times.items()}
 
 
 def extra_megabytes(function, device):
@@ -49,7 +53,7 @@ def extra_megabytes(function, device):
 
 def spread(values, digits):
     """The median, and the quartiles in brackets."""
-    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    low, median, high = values.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
     return f"{median:,.{digits}f} [{low:,.{digits}f}, {high:,.{digits}f}]"
 
 

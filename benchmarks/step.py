@@ -65,24 +65,13 @@ def main():
         for ours, theirs in zip(net.parameters(), model.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-5)
 
-    times = {name: [] for name in steps}
-    for _ in range(5 + args.rounds):  # in turns, so that a drift in speed hits every side
-        for name, run in steps.items():
-            times[name].append(1e3 * measuring.seconds(run, args.device))
-    times = {name: torch.tensor(values[5:]) for name, values in times.items()}
-
+    times = measuring.milliseconds(steps, args.device, args.rounds, warm_up=5)
+    rows = [
+        [name, measuring.spread(t, digits=1), measuring.spread(t / times[BASELINE], digits=2)]
+        for name, t in times.items()
+    ]
     print(measuring.provenance(args.device), end="\n\n")
-    measuring.print_table(
-        ["Step", "Time (ms)", "Time / summed losses'"],
-        [
-            [
-                name,
-                measuring.spread(t.tolist(), 1),
-                measuring.spread((t / times[BASELINE]).tolist(), 2),
-            ]
-            for name, t in times.items()
-        ],
-    )
+    measuring.print_table(["Step", "Time (ms)", "Ratio"], rows)
 
 
 if __name__ == "__main__":

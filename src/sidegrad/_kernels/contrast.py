@@ -90,7 +90,8 @@ def _summed(z: Tensor, *form: Any) -> tuple[Tensor, Tensor]:
 
 def _tile_side(z: Tensor) -> int:
     """A host wants a tile that stays in cache; an accelerator wants few launches."""
-    return 1024 if z.is_cpu else 4096
+    # Rows whose stride is a power of two collide in a host's cache, which doubles a product's time.
+    return 1072 if z.is_cpu else 4096
 
 
 def _in_strips(

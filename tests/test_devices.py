@@ -70,3 +70,7 @@ def test_a_step_on_a_real_gpu_never_syncs(objective, way, device):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(loss.device == device for loss in net.losses.values())
+
+
+def test_a_head_that_is_not_attached_follows_its_input():
+    assert SupCon()(torch.empty(4, 3, device="meta"), [0, 0, 1, 1]).is_meta

@@ -48,7 +48,6 @@ def test_the_model_stays_ordinary():
     assert net.model is model
     model(one()).backward()
     assert toy_grads(model) == (3, 2)
-    assert torch.export.export(model, (one(),)).module()(one()) == 6
     assert torch.jit.trace(model, one())(one()) == 6
 
 
@@ -172,3 +171,20 @@ def test_unsized_heads_take_every_conversion(convert, dtype):
     step(convert(net))
     assert weight is head.weight
     assert (weight.grad.dtype, weight.device) == (dtype, one().device)
+
+
+def test_a_state_with_unsized_heads_loads_and_they_size_later():
+    def make():
+        head = nn.Sequential(nn.Flatten(), nn.LazyLinear(4), nn.LazyBatchNorm1d())
+        return sg.attach(conv_block(1, 1)[:2], {"0": SupCon(), "1": SupCon(head=head)})
+
+    fresh = make()
+    fresh.load_state_dict(stored(make().state_dict(), weights_only=True))
+    assert all(grad.numel() for grad in step(fresh)[1].values())
+
+
+@pytest.mark.parametrize("name", ["", "1"])
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_model_exports_while_attached(name, strict):
+    model = sg.attach(toy(), {name: pytest.fail}).model
+    assert torch.export.export(model, (one(),), strict=strict).module()(one()) == 6

@@ -16,6 +16,12 @@ CELLS = {
     "linear": lambda: nn.Linear(4, 4),
     "conv": lambda: nn.Conv1d(2, 2, 3, padding=1),
     "block": lambda: nn.Sequential(nn.Conv1d(2, 2, 3, padding=1), nn.Tanh(), nn.Linear(4, 4)),
+    # Both parameters get the very same gradient tensor.
+    "twins": lambda: Wired(
+        lambda self, x: (self.a + self.b).sin() * x,
+        a=nn.Parameter(torch.randn(2, 4)),
+        b=nn.Parameter(torch.randn(2, 4)),
+    ),
 }
 
 
@@ -109,3 +115,13 @@ def test_model_that_differentiates_itself(way):
     expected = torch.autograd.grad(task(model(x)) + wavy(model.f(x)), model.f.weight)
     loss_of(sg.attach(model, {"f": wavy}), way, x, task=task).backward()
     torch.testing.assert_close(model.f.weight.grad, expected[0])
+
+
+def test_substituted_parameters_that_derive_from_each_other():
+    first = (2 * one()).requires_grad_()
+    parameters = {"model.0.weight": first, "model.1.weight": 1.5 * first}
+    _, local = functional_call(
+        sg.attach(toy(), half_square), parameters, one(), {"return_local_loss": True}
+    )
+    local.backward()
+    assert first.grad == 18 + 1.5 * 12

@@ -266,3 +266,20 @@ def test_idle_layers_inside_a_checkpoint_give_ordinary_gradients(how, reach):
     torch.testing.assert_close(
         torch.autograd.grad(task(output), list(model.parameters())), expected
     )
+
+
+@pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU])
+def test_recurrent_modules(cell, way):
+    model = Wired(lambda self, x: self.rnn(self.stem(x))[0], stem=dense(), rnn=cell(3, 4, 2))
+    assert_matches_oracle(model, {"rnn": wavy}, torch.randn(5, 2, 3), way, pick=0)
+
+
+def test_an_error_in_a_blocks_local_pass_names_the_block():
+    def failing(self, x):
+        hidden = self.f(x)
+        hidden.register_hook(lambda grad: grad.view(1000))
+        return hidden.tanh()
+
+    output = sg.attach(between(Wired(failing, f=dense())), {"1": wavy})(torch.randn(VECTORS))
+    with pytest.raises(RuntimeError, match=r'local backward pass through layer "1".*upstream'):
+        output.sum().backward()

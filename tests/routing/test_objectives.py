@@ -158,3 +158,9 @@ def test_a_head_stepped_before_backward_is_refused():
     nn.init.zeros_(net.objectives["1"].head.weight)
     with pytest.raises(RuntimeError, match="parameters changed in place"):
         output.backward()
+
+
+def test_an_objective_may_change_a_reshaped_output_in_place(way):
+    net = sg.attach(toy(), {"1": lambda y, target: half_square(y.relu_(), target)})
+    loss_of(net, way, torch.ones(1, 1, 1)).backward()
+    assert toy_grads(net) == (3, 14)

@@ -10,6 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -168,6 +170,11 @@ def ddp_rank(rank, store):
                 assert toy_grads(net) == (4.5, 33, 45)
     with pytest.raises(TypeError, match="Attach to the bare model"):
         sg.attach(DistributedDataParallel(toy()), {"module.1": half_square})
+    model = nn.Sequential(toy())
+    net = sg.attach(model, {"0": half_square})
+    fully_shard(model[0][1], mesh=init_device_mesh(x.device.type, (2,)))
+    with pytest.raises(RuntimeError, match='layer "0" contains the FSDP unit "1"'):
+        net(x)
     dist.destroy_process_group()
 
 

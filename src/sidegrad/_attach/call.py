@@ -12,8 +12,9 @@ from sidegrad._attach.site import Run, Site
 from sidegrad._autograd import trees
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._routing import injection
+from sidegrad._routing.errors import describe
 from sidegrad._routing.injection import OTHER_WAY, Scale
-from sidegrad._routing.objective import Term, describe
+from sidegrad._routing.objective import Term
 from sidegrad._routing.reentry import in_second_pass
 from sidegrad._torch_private import backward_id
 
@@ -64,18 +65,18 @@ class ReturningCall(Call):
 
     def __init__(self, terms: dict[str, Term], log: CallLog) -> None:
         super().__init__(terms, log)
-        self.runs: list[tuple[str, Run]] = []
+        self.runs: list[tuple[str, Tensor, Tensor | None]] = []
 
     def take(self, site: Site, run: Run) -> None:
         super().take(site, run)
         injection.save_as_inject(run.local, run.layer_input)
-        self.runs.append((site.name, run))
+        self.runs.append((site.name, run.local, run.layer_input))
 
     def finish(self, output: Any) -> tuple[Any, Tensor]:
         super().finish(output)
         weighted = []
-        for name, run in self.runs:
-            loss = self.terms[name].loss(run.local, run.layer_input)
+        for name, local, layer_input in self.runs:
+            loss = self.terms[name].loss(local, layer_input)
             self.log.slot(name)(loss.detach())
             weighted.append(loss * self.terms[name].weight)
         if not weighted:

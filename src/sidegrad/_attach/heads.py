@@ -1,9 +1,10 @@
-"""Give each layer its own objective, with unsized heads beside it."""
+"""Copy, place and store objectives, whose heads may have no size yet."""
 
 import copy
 from collections import Counter
 from collections.abc import Mapping
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,3 +45,23 @@ def place_unsized(objective: Objective, module: nn.Module, model: nn.Module) -> 
     for tensor in state_of(objective):
         if is_lazy(tensor) and tensor.is_floating_point():
             convert_lazy(tensor, beside_layer)
+
+
+def store_unsized(objectives: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Store an unsized tensor as an empty one, which `torch.load` accepts by default."""
+    for key, tensor in _unsized(objectives, prefix).items():
+        if key in state:
+            state[key] = torch.empty(0, device=tensor.device, dtype=tensor.dtype)
+
+
+def load_unsized(objectives: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Leave a tensor unsized if it was stored so."""
+    for key, tensor in _unsized(objectives, prefix).items():
+        if key in state and not is_lazy(state[key]) and state[key].shape == (0,):
+            state[key] = tensor
+
+
+def _unsized(objectives: nn.Module, prefix: str) -> dict[str, Tensor]:
+    parameters = objectives.named_parameters(remove_duplicate=False)
+    buffers = objectives.named_buffers(remove_duplicate=False)
+    return {prefix + name: t for name, t in chain(parameters, buffers) if is_lazy(t)}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from sidegrad import _checks
+from sidegrad._attach.heads import load_unsized, store_unsized
 from sidegrad._attach.selection import label
 from sidegrad._routing.objective import Objective
 from sidegrad._torch_private import ConvertsLazy
@@ -19,6 +20,8 @@ class Objectives(ConvertsLazy, Mapping[str, Objective]):
         self._names = list(objectives)
         for name, objective in objectives.items():
             setattr(self, _child_name(name), objective)
+        self.register_state_dict_post_hook(store_unsized)
+        self.register_load_state_dict_pre_hook(load_unsized)
 
     def __getitem__(self, name: str) -> Objective:
         if name not in self._names:

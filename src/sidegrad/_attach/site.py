@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sidegrad._attach.selection import label
 from sidegrad._autograd import trees
 from sidegrad._routing import block
-from sidegrad._routing.objective import describe
+from sidegrad._routing.errors import describe
 from sidegrad._routing.stock import stock_route
 
 REACHES = ("layer", "upstream")

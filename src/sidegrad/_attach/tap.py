@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from types import MethodType, SimpleNamespace
+from types import CodeType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -73,6 +73,11 @@ class Tap:
         """What `inspect.signature` reads."""
         module = self.site.module
         return self.site.own_forward or MethodType(type(module).forward, module)
+
+    @property
+    def __code__(self) -> CodeType:
+        """What `torch.export` reads."""
+        return self.__wrapped__.__code__
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle of the bare model gets the ordinary forward, and needs no sidegrad."""

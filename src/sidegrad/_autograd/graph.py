@@ -38,7 +38,8 @@ def blocked(edges: Iterable[GradientEdge]) -> Iterator[None]:
     """Let no gradient travel beyond `edges`."""
     with ExitStack() as hooks:
         for edge in edges:
-            hooks.enter_context(edge.node.register_prehook(partial(_drop, edge.output_nr)))
+            if edge.node.next_functions:  # a leaf's node leads nowhere, and other graphs share it
+                hooks.enter_context(edge.node.register_prehook(partial(_drop, edge.output_nr)))
         yield
 
 

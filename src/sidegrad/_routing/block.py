@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from sidegrad._autograd import graph, trees
 from sidegrad._autograd.compiling import uncompiled
+from sidegrad._routing.errors import add_context
 from sidegrad._routing.reentry import nested_grad, second_pass
 from sidegrad._torch_private import base, saving_is_hooked
 
@@ -32,9 +33,10 @@ def enter(arguments: Any) -> Tensor:
 
 def leave(layer: str, module: nn.Module, model: nn.Module, entry: Tensor, output: Tensor) -> Tensor:
     """A copy of `output` whose gradient goes to `module`'s parameters, and not past `entry`."""
+    _refuse_shards_inside(layer, module)
     parameters = [p for p in module.parameters() if not is_lazy(p)]
     block = _Block(layer, recomputable=model if saving_is_hooked() else module)
-    local: Tensor = _Confine.apply(block, 1, 1, entry, output, *parameters)[0]
+    local: Tensor = _Confine.apply(block, 1, entry, output, *parameters)[0]
     return local
 
 
@@ -71,29 +73,29 @@ class _Entry(torch.autograd.Function):
 class _Confine(torch.autograd.Function):
     """Copy the sources, and let the copies' gradients reach the targets only.
 
-    The tensor arguments are the entries, then the sources, then the targets. As inputs, the
+    The tensor arguments are the entry, then the sources, then the targets. As inputs, the
     sources make the outer backward wait, so their graph is still whole for the nested pass.
     """
 
     @staticmethod
-    def forward(block: _Block, entries: int, sources: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(source.clone() for source in tensors[entries : entries + sources])
+    def forward(block: _Block, sources: int, entry: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(source.clone() for source in tensors[:sources])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.block, entries, sources, *tensors = inputs
-        ctx.entries, ctx.targets = tensors[:entries], tensors[entries + sources :]
+        ctx.block, sources, ctx.entry, *tensors = inputs
+        ctx.targets = tensors[sources:]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        nothing = (None,) * (3 + len(ctx.entries) + len(grads))
+        nothing = (None,) * (3 + len(grads))
         return *nothing, *_confined_grads(ctx, grads)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
-        _, entries, sources = inputs[:3]
-        return _Confine.apply(*inputs), in_dims[3 + entries :][:sources]
+        sources = inputs[1]
+        return _Confine.apply(*inputs), in_dims[3 : 3 + sources]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> None:
@@ -105,37 +107,41 @@ class _Confine(torch.autograd.Function):
 
 @uncompiled("A nested backward pass cannot be compiled.")
 def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-    edges = graph.input_edges(ctx)
-    entries, sources = edges[: len(ctx.entries)], edges[len(ctx.entries) :][: len(grads)]
-    cuts = [e for entry in entries if entry for e in graph.input_edges(entry.node) if e]
-    seeds = {edge: g for edge, g in zip(sources, grads, strict=True) if edge and g is not None}
-    targets = {i: edge for i, edge in enumerate(edges[len(entries) + len(sources) :]) if edge}
-    if not seeds:
-        return [None] * len(ctx.targets)
-    _refuse_reentrant_checkpoints(ctx.block.layer, list(seeds), cuts)
-    if not targets:
+    entry, *edges = graph.input_edges(ctx)
+    cuts = [edge for edge in graph.input_edges(entry.node) if edge] if entry else []
+    seeds = [(edge, g) for edge, g in zip(edges, grads, strict=False) if edge and g is not None]
+    sources = [edge for edge, _ in seeds]
+    targets = {i: edge for i, edge in enumerate(edges[len(grads) :]) if edge}
+    _refuse_reentrant_checkpoints(ctx.block.layer, sources, cuts)
+    if not sources or not targets:
         return [None] * len(ctx.targets)
 
     create_graph = torch.is_grad_enabled()
-    incoming = [grad.clone() if create_graph else grad for grad in seeds.values()]
-    # The cuts matter when the parameters also served earlier: in another call, or tied.
-    with graph.blocked(cuts), second_pass(ctx.block.recomputable):
-        results = nested_grad(
-            list(seeds),
-            list(targets.values()),
-            incoming,
-            parameters=ctx.targets,
-            retain_graph=True,
-            create_graph=create_graph,
+    incoming = [g.clone() if create_graph else g for _, g in seeds]
+    try:
+        # The pass must not go on from the inputs to an earlier use of the parameters, nor from
+        # one target to another that it was computed from.
+        with graph.blocked([*cuts, *targets.values()]), second_pass(ctx.block.recomputable):
+            results = nested_grad(
+                sources,
+                list(targets.values()),
+                incoming,
+                parameters=ctx.targets,
+                retain_graph=True,
+                create_graph=create_graph,
+            )
+    except RuntimeError as error:
+        add_context(
+            error,
+            f"Raised in the local backward pass through {ctx.block.layer}, which must retain its "
+            'graph. Select its conv and linear layers, or use reach="upstream".',
         )
+        raise
     found = {i: result for i, result in zip(targets, results, strict=True) if result is not None}
     if create_graph and found:
-        # The results depend on the module's input too, so they are confined in turn. Their
-        # gradients may also reach `incoming`, but the outer backward takes it from there.
-        bounds = [*ctx.entries, _Entry.apply(*incoming)]
-        tensors = (*bounds, *found.values(), *ctx.targets, *incoming)
-        confined = _Confine.apply(ctx.block, len(bounds), len(found), *tensors)
-        found = dict(zip(found, confined, strict=True))
+        # The results depend on the module's input too, so they are confined in turn.
+        tensors = (ctx.entry, *found.values(), *ctx.targets, *incoming)
+        found = dict(zip(found, _Confine.apply(ctx.block, len(found), *tensors), strict=True))
     return [found.get(i) for i in range(len(ctx.targets))]
 
 
@@ -149,4 +155,15 @@ def _refuse_reentrant_checkpoints(
             raise RuntimeError(
                 f"{layer} contains a reentrant checkpoint, whose parameters its local gradient "
                 "cannot reach. Pass use_reentrant=False to checkpoint."
+            )
+
+
+def _refuse_shards_inside(layer: str, module: nn.Module) -> None:
+    """An inner FSDP unit has put its shards back by now, and those are not in the graph."""
+    for name, inner in module.named_modules():
+        kinds = {cls.__name__ for cls in type(inner).__mro__}  # by name: FSDP may not be built
+        if name and kinds & {"FSDPModule", "FullyShardedDataParallel"}:
+            raise RuntimeError(
+                f'{layer} contains the FSDP unit "{name}", whose parameters its local gradient '
+                "cannot reach. Shard the block as one unit, or select the inner module."
             )

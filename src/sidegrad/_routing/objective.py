@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from sidegrad._autograd import graph
 from sidegrad._autograd.precision import at_least_float32, autocast_off
-from sidegrad._torch_private import transforms_active
+from sidegrad._routing.errors import add_context, describe
+from sidegrad._torch_private import base, transforms_active
 
 Objective = Callable[..., Tensor]
 
@@ -61,7 +62,8 @@ class Term:
         """The unweighted loss, computed outside autocast and in at least float32."""
         output = self._cast(local)
         extra = {} if layer_input is None else {"layer_input": self._cast(layer_input)}
-        origin = None if torch.compiler.is_compiling() else output.grad_fn
+        # The base, because an in-place op on a view goes around the view's node.
+        origin = None if torch.compiler.is_compiling() else base(output).grad_fn
         with autocast_off(output):
             loss = self._explained(self.objective, output, **extra)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
@@ -87,27 +89,15 @@ class Term:
         return at_least_float32(tensor)
 
     def _explained(self, function: Callable[..., Any], output: Tensor, **extra: Tensor) -> Any:
-        """Add to an exception what a traceback from backward does not show."""
         try:
             return function(output, self.target, **extra)
         except Exception as error:
-            context = (
+            add_context(
+                error,
                 f"Raised by the objective of {self.layer}, with output {describe(output)} and "
-                f"target {describe(self.target)}."
+                f"target {describe(self.target)}.",
             )
-            if error.args == (str(error),):
-                error.args = (f"{error}\n{context}",)
-            else:
-                error.add_note(context)
             raise
-
-
-def describe(value: object) -> str:
-    if isinstance(value, Tensor):
-        return "a nested tensor" if value.is_nested else f"{tuple(value.shape)} {value.dtype}"
-    if isinstance(value, list | tuple | dict):
-        return f"a {type(value).__name__} of {len(value)}"
-    return "None" if value is None else f"a {type(value).__name__}"
 
 
 def _depends(loss: Tensor, origin: Any) -> bool:

@@ -7,6 +7,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter
 
 from sidegrad._autograd.compiling import uncompiled
+from sidegrad._torch_private import convert_lazy
 from sidegrad.objectives._layout import channels_first
 from sidegrad.objectives._randomness import private_generator
 
@@ -48,6 +49,8 @@ class PooledProjection(LazyModuleMixin, nn.Module):
         dtype = torch.float64 if output.dtype == torch.float64 else self.weight.dtype
         with torch.inference_mode(False), torch.no_grad():
             for parameter, shape in ((self.weight, (_WIDTH, features)), (self.bias, (_WIDTH,))):
+                if output.is_meta:  # torch cannot materialize there from elsewhere
+                    convert_lazy(parameter, lambda tensor: tensor.to(output.device))
                 parameter.materialize(shape, output.device, dtype)
                 values = torch.rand(shape, generator=generator, device=generator.device)
                 parameter.copy_((2 * values - 1) * features**-0.5)  # nn.Linear's distribution

@@ -11,7 +11,7 @@ def finite(value: object, what: str) -> float:
     """Return `value` as a float. Tensors are refused, since reading one is a host sync."""
     if isinstance(value, Tensor):
         raise TypeError(f"{what} must be a number, found a tensor. Pass float(value).")
-    if not isinstance(value, int | float | Real):
+    if not isinstance(value, (int, float, Real)):
         raise TypeError(f"{what} must be a number, found {value!r}.")
     number = float(value)
     if not -math.inf < number < math.inf:
@@ -27,7 +27,7 @@ def positive(value: object, what: str) -> float:
 
 
 def count(value: object, what: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | Integral) or int(value) < 1:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < 1:
         raise ValueError(f"{what} must be a positive integer, found {value!r}.")
     return int(value)
 

@@ -17,7 +17,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(contrast, "_tile_side", lambda z: 7)
+    monkeypatch.setattr(contrast, "_scores_at_once", lambda z: 40)
 
 
 def with_gradient(function, data):

@@ -10,7 +10,9 @@ from torch import Tensor
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
     kind = tensor.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    # Older compilers cannot trace the question, and every device that they serve has autocast.
+    available = torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
+    if available and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None
 

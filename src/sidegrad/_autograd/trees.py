@@ -48,13 +48,13 @@ def _mapped(fn: Callable[[Tensor], Tensor], node: Any, done: dict[int, Any]) -> 
 
 
 def _items(node: Any) -> dict[Any, Any]:
-    if isinstance(node, list | tuple | deque):
+    if isinstance(node, (list, tuple, deque)):
         return dict(enumerate(node))
     return node if isinstance(node, dict) else {}
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    if isinstance(node, Tensor | ModuleType | int | float | str) or callable(node):
+    if isinstance(node, (Tensor, ModuleType, int, float, str)) or callable(node):
         return {}
     slots = [name for cls in type(node).__mro__ for name in vars(cls).get("__slots__", ())]
     filled = {name: getattr(node, name) for name in slots if name[0] != "_" and hasattr(node, name)}

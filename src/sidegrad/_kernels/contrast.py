@@ -88,10 +88,9 @@ def _summed(z: Tensor, *form: Any) -> tuple[Tensor, Tensor]:
     return total, counted
 
 
-def _tile_side(z: Tensor) -> int:
-    """A host wants a tile that stays in cache; an accelerator wants few launches."""
-    # Rows whose stride is a power of two collide in a host's cache, which doubles a product's time.
-    return 1072 if z.is_cpu else 4096
+def _scores_at_once(z: Tensor) -> int:
+    """A host wants work that stays in cache; an accelerator wants few launches."""
+    return 8 * 320**2 if z.is_cpu else 2**24
 
 
 def _in_strips(
@@ -99,7 +98,7 @@ def _in_strips(
 ) -> tuple[Tensor, Tensor, Tensor]:
     anchors = torch.arange(len(z), device=z.device) if sample is None else sample
     return contrast_in_strips(
-        z, groups, anchors, *form, scores_at_once=_tile_side(z) ** 2, with_gradient=with_gradient
+        z, groups, anchors, *form, scores_at_once=_scores_at_once(z), with_gradient=with_gradient
     )
 
 
@@ -113,8 +112,9 @@ def _kernel(
     in_denominator: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if sample is None and in_denominator and not inside_log and temperature >= MIN_TEMPERATURE:
-        side = _tile_side(z)
-        return contrast_symmetric(z, groups, temperature, side=side, with_gradient=with_gradient)
+        return contrast_symmetric(
+            z, groups, temperature, scores_at_once=_scores_at_once(z), with_gradient=with_gradient
+        )
     form = (temperature, inside_log, in_denominator)
     return _in_strips(z, groups, sample, *form, with_gradient=with_gradient)
 

@@ -44,7 +44,7 @@ def label_groups(labels: Any, data: Tensor) -> Tensor:
 
 
 def _as_tensor(labels: Any) -> Tensor:
-    if isinstance(labels, list | tuple) and labels and isinstance(labels[0], Tensor):
+    if isinstance(labels, (list, tuple)) and labels and isinstance(labels[0], Tensor):
         return torch.stack(list(labels))
     array = np.asarray(labels)
     # The copy is writable, in native byte order and has no negative stride, as torch requires.

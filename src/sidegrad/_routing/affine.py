@@ -99,7 +99,7 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
 
 
 def _per_axis(size: Any, rank: int) -> list[int]:
-    sizes = list(size) if isinstance(size, list | tuple) else [size]
+    sizes = list(size) if isinstance(size, (list, tuple)) else [size]
     return sizes * rank if len(sizes) == 1 else sizes
 
 

@@ -94,8 +94,12 @@ def parse():
     args = parser.parse_args()
     if args.epochs is None:
         args.epochs = 5 if args.fashion_mnist else 20
-    if args.epochs < 1 or not math.isfinite(args.weight):
-        parser.error("--epochs must be at least 1, and --weight must be finite.")
+    if args.epochs < 1:
+        parser.error("--epochs must be at least 1.")
+    if not math.isfinite(args.weight):
+        parser.error("--weight must be finite.")
+    if args.plot.suffix not in (".png", ".pdf", ".svg"):
+        parser.error("--plot must name a .png, .pdf or .svg file.")
     try:
         torch.zeros(1, device=args.device).item()
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -18,7 +18,7 @@ from sidegrad._attach.wrapper import Attached
 from sidegrad._routing.objective import Objective, check_objective, state_of, wants_layer_input
 
 _CANNOT_ENTER = {
-    torch.jit.ScriptModule: "TorchScript runs no Python. Attach to the model before scripting.",
+    torch.jit.ScriptModule: "TorchScript runs no Python. Attach to the unscripted model.",
     nn.DataParallel: "nn.DataParallel is not supported. Attach to the bare model, then wrap the "
     "result in DistributedDataParallel.",
     DistributedDataParallel: "The heads would be left out of it. Attach to the bare model, then "

@@ -1,0 +1,47 @@
+"""The quickstart runs outside the checkout, on a package installed as users install it."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.test_docs import ROOT, snippets
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_quickstart(source, tmp_path):
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("*.egg-info"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, project)
+    pip, offline = (
+        (sys.executable, "-m", "pip"),
+        ("--no-deps", "--no-index", "--no-build-isolation"),
+    )
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, project)
+        (requirement,) = tmp_path.glob("*.whl")
+    elif shutil.which("git") is None:
+        pytest.skip("needs git")
+    else:
+        author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+            run("git", *author, *command, cwd=project)
+        requirement = f"git+{project.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, requirement)
+
+    script = snippets(ROOT / "README.md", "python")[0] + "print(sg.__file__)"
+    output = run(
+        sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
+    )
+    assert output.startswith("{'0': tensor(")
+    assert output.splitlines()[-1] == str(site / "sidegrad/__init__.py")
+    assert (site / "sidegrad/py.typed").is_file()

@@ -1,0 +1,42 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import sidegrad
+
+ROOT = Path(sidegrad.__file__).parent
+ORDER = [
+    "__init__",
+    "_attach",
+    "functional",
+    "_routing",
+    "objectives",
+    "_kernels",
+    "_autograd",
+    "_checks",
+    "_torch_private",
+]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("part", ORDER)
+def test_imports_run_one_way(part):
+    files = list((ROOT / part).rglob("*.py")) or [ROOT / f"{part}.py"]
+    names = [name.split(".") for file in files for name in imports_of(file)]
+    used = {name[1] for name in names if name[0] == "sidegrad"}
+    allowed = set(ORDER[ORDER.index(part) :]) - ({"objectives"} if part == "_routing" else set())
+    assert used <= allowed
+
+
+def test_every_part_has_its_place():
+    assert {
+        path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")
+    } == set(ORDER)

@@ -36,7 +36,7 @@ def contrast_symmetric(
     positive_means = positive_sums * positives.reciprocal().where(counts, 0)[:, None]
 
     def tiled(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (tiles, -1))
+        return torch.unflatten(tensor, 0, (tiles, -1))
 
     sums = torch.zeros_like(tiled(present))
     for i, j, terms in _exp_tiles(tiled(z), tiled(present), temperature):

@@ -16,6 +16,7 @@ from tests.steps import (
     half_square,
     loss_of,
     one,
+    task,
     toy,
     toy_grads,
 )
@@ -42,7 +43,7 @@ def test_any_callable(objective, way, reach):
     grads = [p.grad for p in expected.remove().parameters()]
     model.zero_grad()
     net = sg.attach(model, {"1": objective}, weight=0.7, reach=reach)
-    loss_of(net, way, x, task=lambda y: (2 * y).cos().mean(), local_target=labels).backward()
+    loss_of(net, way, x, task=task, local_target=labels).backward()
     torch.testing.assert_close([p.grad for p in model.parameters()], grads)
 
 

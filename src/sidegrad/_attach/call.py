@@ -11,6 +11,7 @@ from sidegrad._attach.log import CallLog
 from sidegrad._attach.site import Run, Site
 from sidegrad._autograd import trees
 from sidegrad._autograd.compiling import uncompiled
+from sidegrad._autograd.precision import can_have_gradient
 from sidegrad._routing import injection
 from sidegrad._routing.errors import describe
 from sidegrad._routing.injection import OTHER_WAY, Scale
@@ -127,7 +128,7 @@ class InjectingCall(Call):
 
 def _carriers(outputs: Iterable[Tensor]) -> set[int]:
     """The outputs that a loss can start from: those with a graph, or else all that can get one."""
-    inexact = [t for t in outputs if t.is_floating_point() or t.is_complex()]
+    inexact = [t for t in outputs if can_have_gradient(t)]
     return {id(t) for t in inexact if t.requires_grad} or {id(t) for t in inexact}
 
 

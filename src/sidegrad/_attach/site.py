@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sidegrad._attach.selection import label
 from sidegrad._autograd import trees
+from sidegrad._autograd.precision import can_have_gradient
 from sidegrad._routing import block
 from sidegrad._routing.errors import describe
 from sidegrad._routing.stock import stock_route
@@ -95,7 +96,7 @@ class Site:
                 f"Choose one with an index, a key or a function: attach(..., "
                 f'pick={{"{self.name}": 0}}).'
             )
-        if picked.is_nested or not (picked.is_floating_point() or picked.is_complex()):
+        if picked.is_nested or not can_have_gradient(picked):
             raise TypeError(
                 f"{self.label}: expected a dense floating-point tensor for its objective, found "
                 f"{describe(picked)}. Select another module or output; in a TransformerEncoder, "

@@ -33,3 +33,8 @@ def autocast(tensor: Tensor) -> Tensor:
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def can_have_gradient(tensor: Tensor) -> bool:
+    """Whether autograd supports `tensor`'s type."""
+    return tensor.is_floating_point() or tensor.is_complex()

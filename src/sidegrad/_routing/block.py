@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from sidegrad._autograd import graph, trees
 from sidegrad._autograd.compiling import uncompiled
+from sidegrad._autograd.precision import can_have_gradient
 from sidegrad._routing.errors import add_context
 from sidegrad._routing.reentry import nested_grad, second_pass
 from sidegrad._torch_private import base, saving_is_hooked
@@ -24,7 +25,7 @@ from sidegrad._torch_private import base, saving_is_hooked
 
 def enter(arguments: Any) -> Tensor:
     """Record where the module's arguments come from, before it can change them in place."""
-    inputs = [t for t in trees.tensors(arguments) if t.is_floating_point() or t.is_complex()]
+    inputs = [t for t in trees.tensors(arguments) if can_have_gradient(t)]
     # An in-place op on a view sends its gradient to the view's base.
     bases = [base(t) for t in inputs if base(t) is not t]
     entry: Tensor = _Entry.apply(*inputs, *bases) if inputs else torch.zeros(0)

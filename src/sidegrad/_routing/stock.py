@@ -45,5 +45,5 @@ def _conv_transpose(
     layer: Any, input: Tensor, output_size: list[int] | None = None
 ) -> tuple[Tensor, Tensor]:
     output_padding = _torch_private.output_padding(layer, input, output_size)
-    options = (layer.stride, layer.padding, layer.dilation, layer.groups, output_padding)
-    return affine.conv(len(layer.kernel_size), input, layer.weight, layer.bias, *options)
+    options = (layer.stride, layer.padding, output_padding, layer.groups, layer.dilation)
+    return affine.conv_transpose(len(layer.kernel_size), input, layer.weight, layer.bias, *options)

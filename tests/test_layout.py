@@ -8,12 +8,18 @@ import sidegrad
 ROOT = Path(sidegrad.__file__).parent
 ORDER = [
     "__init__",
+    "_audit",
     "_attach",
     "functional",
     "_routing",
     "objectives",
+    "feedback",
     "_kernels",
+    "_sizing",
     "_autograd",
+    "_protocol",
+    "_randomness",
+    "_text",
     "_checks",
     "_torch_private",
 ]
@@ -32,8 +38,8 @@ def test_imports_run_one_way(part):
     files = list((ROOT / part).rglob("*.py")) or [ROOT / f"{part}.py"]
     names = [name.split(".") for file in files for name in imports_of(file)]
     used = {name[1] for name in names if name[0] == "sidegrad"}
-    allowed = set(ORDER[ORDER.index(part) :]) - ({"objectives"} if part == "_routing" else set())
-    assert used <= allowed
+    apart = {"objectives", "feedback"} if part == "_routing" else set()
+    assert used <= set(ORDER[ORDER.index(part) :]) - apart
 
 
 def test_every_part_has_its_place():

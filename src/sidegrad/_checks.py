@@ -26,9 +26,17 @@ def positive(value: object, what: str) -> float:
     return number
 
 
-def count(value: object, what: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < 1:
-        raise ValueError(f"{what} must be a positive integer, found {value!r}.")
+def fraction(value: object, what: str) -> float:
+    number = finite(value, what)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{what} must lie within [0, 1], found {value}.")
+    return number
+
+
+def count(value: object, what: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:
+        kind = "a positive integer" if least == 1 else f"an integer of at least {least}"
+        raise ValueError(f"{what} must be {kind}, found {value!r}.")
     return int(value)
 
 

@@ -1,5 +1,6 @@
 """Every use of a private torch name. `tests/test_torch_private.py` pins each one."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +33,59 @@ def saving_is_hooked() -> bool:
 def _saving_is_hooked() -> bool:
     autograd: Any = torch._C._autograd
     return autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the backward pass that this thread is in has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node_name() -> str | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
+def checkpoint_notes() -> list[dict[Any, Any]]:
+    """A dict for each non-reentrant checkpoint around the caller, shared with its recomputation."""
+    autograd: Any = torch._C._autograd
+    stack = []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(*hooks)
+    notes = []
+    for pack in (inspect.unwrap(hooks[0]) for hooks in stack):
+        if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+            known = inspect.getclosurevars(pack).nonlocals
+            frame = known["frame"] if "frame" in known else known["target_frame_ref"]()
+            notes.append(vars(frame).setdefault("sidegrad_notes", {}))
+    return notes
+
+
+def inside_ddp() -> bool:
+    """Whether a forward of DistributedDataParallel is running."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A clone that shares memory until either side is written to, where that is known to be safe.
+
+    A storage that cannot be resized is foreign, or has been handed to numpy.
+    """
+    plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided
+    if not plain or torch.compiler.is_compiling() or transforms_active():
+        return tensor.clone()
+    storage = tensor.untyped_storage()
+    whole = storage.nbytes() == tensor.numel() * tensor.element_size()
+    if (
+        not whole
+        or (tensor.is_leaf and tensor.requires_grad)
+        or not storage.resizable()
+        or storage.is_shared()
+    ):
+        return tensor.clone()
+    return torch._lazy_clone(tensor)
 
 
 def version(tensor: Tensor) -> int:
@@ -82,6 +136,31 @@ class NoDataParallel(nn.Module):
             "sidegrad does not support nn.DataParallel, whose replicas would all run the layers "
             "of the first device. Use DistributedDataParallel(net)."
         )
+
+
+class ChecksDistribution(nn.Module):
+    """A module that gets a say when DistributedDataParallel is about to wrap it."""
+
+    def _before_ddp(self) -> None:
+        """Raise if this module is not ready."""
+
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """DDP reads this first. What a child asks it to ignore is passed on."""
+        self._before_ddp()
+        key = "_ddp_params_and_buffers_to_ignore"
+        ignored = list(vars(self).get(key, ()))
+        for prefix, child in self.named_children():
+            ignored += [f"{prefix}.{name}" for name in getattr(child, key, ())]
+        return ignored
+
+    @_ddp_params_and_buffers_to_ignore.setter
+    def _ddp_params_and_buffers_to_ignore(self, names: list[str]) -> None:
+        vars(self)["_ddp_params_and_buffers_to_ignore"] = names
+
+    def __dir__(self) -> list[str]:
+        """Hide the property from code that reads every attribute."""
+        return [name for name in super().__dir__() if name != "_ddp_params_and_buffers_to_ignore"]
 
 
 class ConvertsLazy(nn.Module):

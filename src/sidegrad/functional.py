@@ -24,13 +24,15 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._autograd.compiling import uncompiled
-from sidegrad._kernels.losses import feature_map_contrast_loss, supcon_loss
+from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
+from sidegrad._protocol import Objective, check_objective, wants_layer_input
 from sidegrad._routing import affine, injection
-from sidegrad._routing.affine import Size
+from sidegrad._routing.calculus import Size
 from sidegrad._routing.injection import Scale
-from sidegrad._routing.objective import Objective, Term, check_objective, wants_layer_input
+from sidegrad._routing.objective import Term
 
 __all__ = [
+    "contrast_kernel",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -184,7 +186,7 @@ def conv_transpose3d(
 @uncompiled("sidegrad injects outside compiled graphs. Use fullgraph=False.")
 def _layer(
     name: str,
-    route: Callable[..., tuple[Tensor, Tensor]],
+    route: Callable[..., affine.Routed],
     args: tuple[Any, ...],
     objective: Objective,
     target: Any,
@@ -199,7 +201,8 @@ def _layer(
         plain: Tensor = getattr(F, name)(*args)
         return plain
     layer_input = args[0].detach().clone() if wants_layer_input(objective) else None
-    output, local = route(*args)
+    output, local = route(affine.Wiring(), *args)
+    assert local is not None
     factor = injection.factor(term, local, scale)
     term.prepare(local)
     inject = injection.inject if injection.can_wait(term) else injection.inject_now

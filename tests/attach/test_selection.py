@@ -100,7 +100,7 @@ def test_copies_keep_sharing_the_parts_of_the_model_that_they_hold():
         ({"fc": wavy}, {"weight": {"layer1": 1}}, ValueError, "no layer with an objective"),
         ({"fc": wavy}, {"reach": "up"}, ValueError, '"fc" must be "layer" or "upstream"'),
         ({"fc": wavy}, {"pick": 0.5}, TypeError, "an index, a key or a function"),
-        ({"fc": wavy}, {"feedback": {"fc": 1}}, ValueError, "no feedback rules"),
+        ({"fc": wavy}, {"feedback": {"fc": 1}}, TypeError, "a rule from sidegrad.feedback"),
     ],
 )
 def test_a_failed_attach_leaves_the_model_as_it_was(objectives, options, error, message):

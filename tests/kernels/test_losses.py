@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sidegrad._kernels import contrast
+from sidegrad._kernels import choice
 from sidegrad.functional import feature_map_contrast_loss, supcon_loss
 from tests import oracles
 
@@ -17,7 +17,7 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(contrast, "_scores_at_once", lambda z: 40)
+    monkeypatch.setattr(choice, "_scores_at_once", lambda z: 40)
 
 
 def with_gradient(function, data):

@@ -1,5 +1,6 @@
 """`attach`: check everything first, and change the model last."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +12,20 @@ from torch.nn.parallel import DistributedDataParallel
 from sidegrad import _checks
 from sidegrad._attach.heads import one_per_layer, place_unsized
 from sidegrad._attach.mappings import Weights
+from sidegrad._attach.rules import check_rule, fit_rule
 from sidegrad._attach.selection import label, select
-from sidegrad._attach.site import REACHES, Pick, Site
+from sidegrad._attach.site import REACHES, Site
 from sidegrad._attach.tap import Tap, own_forward
 from sidegrad._attach.wrapper import Attached
-from sidegrad._routing.objective import Objective, check_objective, state_of, wants_layer_input
+from sidegrad._protocol import (
+    Objective,
+    Pick,
+    check_objective,
+    check_pick,
+    state_of,
+    wants_layer_input,
+)
+from sidegrad.feedback._rule import Rule
 
 _CANNOT_ENTER = {
     torch.jit.ScriptModule: "TorchScript runs no Python. Attach to the unscripted model.",
@@ -32,7 +42,7 @@ def attach(
     *,
     weight: float | Mapping[Any, float] = 1.0,
     reach: str | Mapping[Any, str] = "layer",
-    feedback: None = None,
+    feedback: Rule | Mapping[Any, Rule] | None = None,
     pick: Pick | Mapping[Any, Pick] | None = None,
 ) -> Attached:
     """Give modules of `model` local objectives, and return the module to train.
@@ -41,6 +51,7 @@ def attach(
 
         reach="layer"      its parameters receive g + h, and its input receives g
         reach="upstream"   both receive g + h
+        reach="isolated"   its output is cut from the graph; h trains all since the previous cut
 
     Keys of `objectives` are names as in `model.named_modules()`, globs, or module types. A bare
     objective applies to `model` itself. An objective is any callable `(output, target) -> scalar`;
@@ -48,7 +59,9 @@ def attach(
 
     `pick` chooses the objective's tensor from an output that is not one: an index, a key or a
     function. `weight`, `reach` and `pick` take one value, or a mapping with the same kinds of key.
-    `feedback` is reserved for feedback rules and must be None.
+
+    `feedback` selects modules in the same way, and gives each a copy of a rule from
+    `sidegrad.feedback`, which decides what the module sends back.
 
     >>> model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
     >>> _ = nn.init.constant_(model[0].weight, 2), nn.init.constant_(model[1].weight, 3)
@@ -64,27 +77,48 @@ def attach(
             "The model is a sidegrad wrapper already. Call its .remove(), then attach all "
             "objectives in one call."
         )
-    if feedback is not None:
-        raise ValueError("This version of sidegrad has no feedback rules. Leave feedback out.")
     modules = dict(model.named_modules(remove_duplicate=False))
     _check_open(modules, "")
-    if objectives is not None and not isinstance(objectives, Mapping | nn.ModuleDict):
-        objectives = {"": objectives}
-    chosen: dict[str, Any]
-    chosen = select(modules, {} if objectives is None else dict(objectives.items()))
-    selected = {name: modules[name] for name in chosen}
+    chosen, rules = select(modules, _keyed(objectives)), select(modules, _keyed(feedback))
+    names = {id(modules[name]): name for name in chosen}  # a module may have several
+    rules = {names.get(id(modules[name]), name): rule for name, rule in rules.items()}
     for name, objective in chosen.items():
         check_objective(objective, label(name))
+    for name, rule in rules.items():
+        check_rule(rule, label(name))
+    selected = {name: modules[name] for name in modules if name in chosen or name in rules}
+    for name, module in selected.items():
         _check_open(modules, name)
-        _check_free(modules[name], name)
+        _check_free(module, name)
 
-    weights = Weights(_per_layer(selected, weight, 1.0))
-    reaches, picks = _per_layer(selected, reach, "layer"), _per_layer(selected, pick, None)
-    sites = [_site(n, selected[n], model, chosen[n], reaches[n], picks[n]) for n in chosen]
+    trained = {name: modules[name] for name in chosen}
+    weights = Weights(_per_layer(trained, weight, 1.0))
+    reaches, picks = _per_layer(trained, reach, "layer"), _per_layer(selected, pick, None)
+    for name, objective in chosen.items():
+        _check_reach(name, modules[name], objective, reaches[name])
     chosen = one_per_layer(chosen, model)
-    for site in sites:
-        place_unsized(chosen[site.name], site.module, model)
+    rules = {name: copy.deepcopy(rule) for name, rule in rules.items()}
+    sites = []
+    for name, module in selected.items():
+        check_pick(picks[name], f"The pick of {label(name)}")
+        wants_input = name in chosen and wants_layer_input(chosen[name])
+        inside = set(module.modules())
+        inner_rules = [rule for other, rule in rules.items() if modules[other] in inside]
+        options = (reaches.get(name), picks[name], wants_input, own_forward(module))
+        sites.append(Site(name, module, model, *options, rules.get(name), inner_rules))
+        if name in rules:
+            place_unsized(rules[name], module, model)
+            fit_rule(sites[-1], rules[name])
+    for name, objective in chosen.items():
+        place_unsized(objective, modules[name], model)
     return Attached(model, sites, chosen, weights)
+
+
+def _keyed(values: Any) -> dict[Any, Any]:
+    """A bare value applies to the model itself."""
+    if isinstance(values, Mapping | nn.ModuleDict):
+        return dict(values.items())
+    return {} if values is None else {"": values}
 
 
 def _check_open(modules: Mapping[str, nn.Module], name: str) -> None:
@@ -118,18 +152,11 @@ def _per_layer(selected: Mapping[str, nn.Module], option: Any, default: Any) -> 
     return dict.fromkeys(selected, default) | select(selected, option, "layer with an objective")
 
 
-def _site(
-    name: str, module: nn.Module, model: nn.Module, objective: Objective, reach: str, pick: Any
-) -> Site:
+def _check_reach(name: str, module: nn.Module, objective: Objective, reach: str) -> None:
     _checks.one_of(reach, REACHES, f"The reach of {label(name)}")
-    if not (pick is None or isinstance(pick, int | str) or callable(pick)):
-        raise TypeError(
-            f"The pick of {label(name)} must be an index, a key or a function, found {pick!r}."
-        )
     if reach == "layer" and not list(module.parameters()) and not state_of(objective):
         warnings.warn(
             f'{label(name)} has no parameters, so with reach="layer" its objective trains nothing. '
             'Select the block around it, or pass reach="upstream".',
-            stacklevel=4,
+            stacklevel=3,
         )
-    return Site(name, module, model, reach, pick, wants_layer_input(objective), own_forward(module))

@@ -1,85 +1,130 @@
 """The record of one call through the wrapper."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sidegrad._attach.diversion import Diversion
+from sidegrad._attach.isolation import Closed, Isolation, Pending
 from sidegrad._attach.log import CallLog
 from sidegrad._attach.site import Run, Site
 from sidegrad._autograd import trees
 from sidegrad._autograd.compiling import uncompiled
-from sidegrad._autograd.precision import can_have_gradient
+from sidegrad._autograd.precision import carriers
+from sidegrad._autograd.reentry import in_second_pass, unhooked
 from sidegrad._routing import injection
-from sidegrad._routing.errors import describe
+from sidegrad._routing.cutting import cut
 from sidegrad._routing.injection import OTHER_WAY, Scale
 from sidegrad._routing.objective import Term
-from sidegrad._routing.reentry import in_second_pass
+from sidegrad._text import describe
 from sidegrad._torch_private import backward_id
+from sidegrad.feedback import Direct
 
 
 class Call:
-    """Takes the runs of the selected modules while the model's forward lasts.
+    """Runs the selected modules while the model's forward lasts.
 
     What cannot wait for backward is evaluated after that forward, outside any checkpoint in the
-    model. An objective thus never disturbs a recomputation or the model's random numbers.
+    model. An objective thus never disturbs a recomputation or the model's random numbers. Only an
+    isolated block evaluates its objectives at once.
     """
 
-    def __init__(self, terms: dict[str, Term], log: CallLog) -> None:
+    def __init__(self, sites: list[Site], terms: dict[str, Term], log: CallLog) -> None:
         self.terms = terms  # by name; layers of weight zero are absent
         self.log = log
         self.grad_enabled = torch.is_grad_enabled()
         self.backward_id = backward_id()
+        self.sites = {
+            site.name: site
+            for site in sites
+            if site.name in terms or (self.grad_enabled and site.changes_task_gradient)
+        }
         self.ran: set[str] = set()
+        self.pending: list[Pending] = []
+        self.diversion = Diversion()
+        self.isolation: Isolation | None = None
 
     def wants(self, site: Site) -> bool:
         # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
-        return site.name in self.terms and backward_id() in (None, self.backward_id)
+        return site.name in self.sites and backward_id() in (None, self.backward_id)
 
-    def take(self, site: Site, run: Run) -> None:
+    def run(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a selected module, and return what the model goes on with."""
         if self.grad_enabled and not torch.is_grad_enabled():
             raise RuntimeError(
-                f"{site.label} ran without grad, so its local gradient would be lost. If it is "
-                "inside a checkpoint, pass use_reentrant=False. If it is under no_grad(), set "
-                f'net.weights["{site.name}"] = 0 or select another module.'
+                f"{site.label} ran without grad, so its {site.purpose} would be lost. If it is "
+                "inside a checkpoint, pass use_reentrant=False. If it is under no_grad(), "
+                f"{site.how_to_skip}."
             )
         self.ran.add(site.name)
-        self.terms[site.name].prepare(run.local)
+        direct = site.rule if isinstance(site.rule, Direct) else None
+        if direct is not None and site.is_stock:
+            args = tuple(self._diverted(site, direct, value) for value in args)
+            kwargs = {key: self._diverted(site, direct, value) for key, value in kwargs.items()}
+        run = site.run(args, kwargs, partial(self.backward_weight, site))
+        if run.local is not None:
+            if site.name in self.terms:
+                self.take(site, run, run.local)
+            else:
+                injection.save_as_inject(run.local, run.layer_input)
+        output = run.output
+        if site.reach == "isolated" and self.isolation is not None:
+            self.diversion.refuse_cut(site)
+            self.pending = self.isolation.close(site, output, self.pending)
+            output = trees.map_tensors(cut, output)
+        elif direct is not None and not site.is_stock:
+            picked = site.picked(output)
+            diverted = self.diversion.divert(site, direct, picked)
+            output = trees.map_tensors(lambda t: diverted if t is picked else t, output)
+        return output
+
+    def backward_weight(self, site: Site, weight: Tensor) -> Tensor:
+        return site.backward_weight(weight)
+
+    def take(self, site: Site, run: Run, local: Tensor, factor: float | Tensor = 1.0) -> None:
+        """Keep a run for evaluation before backward."""
+        term = self.terms[site.name]
+        term.prepare(local)
+        injection.save_as_inject(local, run.layer_input)
+        self.pending.append(Pending(site.name, term, local, run.layer_input, factor))
 
     def finish(self, output: Any) -> Any:
         """Turn the model's output into the wrapper's."""
-        for name, term in self.terms.items():
-            if name not in self.ran:
+        for name, site in self.sites.items():
+            if name not in self.ran and (name in self.terms or site.rule is not None):
                 raise RuntimeError(
-                    f"{term.layer} has an objective but never ran in this call. If its parent uses "
-                    "its weights directly, as MultiheadAttention does with out_proj, select the "
-                    "parent. If the model was compiled, or the module replaced, do that in this "
-                    f'order: edit, attach, compile. To skip it, set net.weights["{name}"] = 0.'
+                    f"{site.label} has {site.attachment} but never ran in this call. If its parent "
+                    "uses its weights directly, as MultiheadAttention does with out_proj, select "
+                    "the parent. If the model was compiled, or the module replaced, do that in "
+                    f"this order: edit, attach, compile. To skip it, {site.how_to_skip}."
                 )
-        return output
+        if self.isolation is not None:
+            self.isolation.check(output, self.pending)
+        return self.diversion.connect(output)
+
+    @property
+    def closed(self) -> list[Closed]:
+        return [] if self.isolation is None else self.isolation.closed
+
+    def _diverted(self, site: Site, rule: Direct, value: Any) -> Any:
+        return self.diversion.divert(site, rule, value) if isinstance(value, Tensor) else value
 
 
 class ReturningCall(Call):
     """Returns the weighted sum of the local losses beside the output."""
 
-    def __init__(self, terms: dict[str, Term], log: CallLog) -> None:
-        super().__init__(terms, log)
-        self.runs: list[tuple[str, Tensor, Tensor | None]] = []
-
-    def take(self, site: Site, run: Run) -> None:
-        super().take(site, run)
-        injection.save_as_inject(run.local, run.layer_input)
-        self.runs.append((site.name, run.local, run.layer_input))
-
     def finish(self, output: Any) -> tuple[Any, Tensor]:
-        super().finish(output)
+        output = super().finish(output)
         weighted = []
-        for name, local, layer_input in self.runs:
-            loss = self.terms[name].loss(local, layer_input)
-            self.log.slot(name)(loss.detach())
-            weighted.append(loss * self.terms[name].weight)
+        for closed in self.closed:
+            with unhooked():
+                weighted.append(closed.gradients.carrier(closed.loss))
+        for run in self.pending:
+            loss = run.term.loss(run.local, run.layer_input)
+            self.log.slot(run.name)(loss.detach())
+            weighted.append(loss * run.term.weight)
         if not weighted:
             devices = [tensor.device for tensor in trees.tensors(output)]
             return output, torch.zeros((), device=devices[0] if devices else None)
@@ -89,47 +134,50 @@ class ReturningCall(Call):
 class InjectingCall(Call):
     """Ties every objective to the output, so that a `detach()` in the model cannot drop it."""
 
-    def __init__(self, terms: dict[str, Term], log: CallLog, scale: Scale | None) -> None:
-        super().__init__(terms, log)
+    def __init__(
+        self, sites: list[Site], terms: dict[str, Term], log: CallLog, scale: Scale | None
+    ) -> None:
+        super().__init__(sites, terms, log)
         self.scale = scale
         self.tokens: list[Tensor] = []
-        self.impatient: list[partial[Tensor]] = []
         self.guard = _BypassGuard()
 
-    def take(self, site: Site, run: Run) -> None:
+    def take(self, site: Site, run: Run, local: Tensor, factor: float | Tensor = 1.0) -> None:
         term = self.terms[site.name]
-        factor = injection.factor(term, run.local, self.scale)
-        super().take(site, run)
-        job = (term, run.local, run.layer_input, factor, self.log.slot(site.name))
-        if injection.can_wait(term):
-            self.tokens.append(injection.inject(*job))
+        factor = injection.factor(term, local, self.scale)
+        if self.isolation is None:  # else a later cut may claim this run
+            term.prepare(local)
+        if self.isolation is None and injection.can_wait(term):
+            slot = self.log.slot(site.name)
+            self.tokens.append(injection.inject(term, local, run.layer_input, factor, slot))
         else:
-            injection.save_as_inject(run.local, run.layer_input)
-            self.impatient.append(partial(injection.inject_now, *job))
-        if run.picked.grad_fn is not None:
+            super().take(site, run, local, factor)
+        if run.picked is not None and run.picked.grad_fn is not None:
             run.picked.register_hook(partial(self.guard.check, site.label))
 
-    @uncompiled(OTHER_WAY)
     def finish(self, output: Any) -> Any:
-        super().finish(output)
-        tokens = [*self.tokens, *(inject() for inject in self.impatient)]
-        if not tokens:
-            return output
-        carriers = _carriers(trees.tensors(output))
-        if not carriers:
+        output = super().finish(output)
+        return self._tied(output) if self.terms else output
+
+    @uncompiled(OTHER_WAY)
+    def _tied(self, output: Any) -> Any:
+        tokens = list(self.tokens)
+        for closed in self.closed:
+            with unhooked():  # a token's value is the gradient that it is sent
+                factor = torch.ones_like(closed.loss) * closed.factor
+                tokens.append(closed.gradients.carrier(factor))
+        for name, term, local, layer_input, scale in self.pending:
+            inject = injection.inject if injection.can_wait(term) else injection.inject_now
+            tokens.append(inject(term, local, layer_input, scale, self.log.slot(name)))
+        ids = {id(tensor) for tensor in carriers(trees.tensors(output))}
+        if not ids:
             raise TypeError(
                 f"Expected a floating-point tensor in the model's output to carry the gradient of "
                 f"{next(iter(self.terms.values())).layer}, found {describe(output)}. {OTHER_WAY}"
             )
         self.guard.arm()
         tie = partial(injection.tie, tokens=tokens, on_backward=self.guard.disarm)
-        return trees.map_tensors(lambda t: tie(t) if id(t) in carriers else t, output)
-
-
-def _carriers(outputs: Iterable[Tensor]) -> set[int]:
-    """The outputs that a loss can start from: those with a graph, or else all that can get one."""
-    inexact = [t for t in outputs if can_have_gradient(t)]
-    return {id(t) for t in inexact if t.requires_grad} or {id(t) for t in inexact}
+        return trees.map_tensors(lambda t: tie(t) if id(t) in ids else t, output)
 
 
 class _BypassGuard:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from sidegrad._routing.objective import Objective, state_of
+from sidegrad._protocol import Objective, state_of
+from sidegrad._sizing import LateBuffers
 from sidegrad._torch_private import convert_lazy, unsized_like
 
 
-def one_per_layer(chosen: Mapping[str, Objective], model: nn.Module) -> dict[str, Objective]:
+def one_per_layer(chosen: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
     """Copy each module that serves several layers."""
     uses = Counter(map(id, chosen.values()))
     return {
@@ -45,6 +46,14 @@ def place_unsized(objective: Objective, module: nn.Module, model: nn.Module) -> 
     for tensor in state_of(objective):
         if is_lazy(tensor) and tensor.is_floating_point():
             convert_lazy(tensor, beside_layer)
+    for part in objective.modules() if isinstance(objective, nn.Module) else ():
+        for name, buffer in part.named_buffers(recurse=False):
+            if (
+                isinstance(part, LateBuffers)
+                and buffer.shape == (0,)
+                and buffer.is_floating_point()
+            ):
+                setattr(part, name, beside_layer(buffer))
 
 
 def store_unsized(objectives: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

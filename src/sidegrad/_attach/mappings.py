@@ -1,33 +1,35 @@
-"""The wrapper's `.objectives` and `.weights`."""
+"""The wrapper's `.objectives`, `.feedback` and `.weights`."""
 
 from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from sidegrad import _checks
 from sidegrad._attach.heads import load_unsized, store_unsized
 from sidegrad._attach.selection import label
-from sidegrad._routing.objective import Objective
 from sidegrad._torch_private import ConvertsLazy
 
+T = TypeVar("T")
 
-class Objectives(ConvertsLazy, Mapping[str, Objective]):
-    """The objectives by layer name. Those that are modules are its children."""
+
+class ByLayer(ConvertsLazy, Mapping[str, T]):
+    """Objectives or feedback rules by layer name. Those that are modules are its children."""
 
     __eq__ = object.__eq__  # torch keeps modules in sets
     __hash__ = object.__hash__
 
-    def __init__(self, objectives: Mapping[str, Objective]) -> None:
+    def __init__(self, kind: str, values: Mapping[str, T]) -> None:
         super().__init__()
-        self._names = list(objectives)
-        for name, objective in objectives.items():
-            setattr(self, _child_name(name), objective)
+        self._kind, self._names = kind, list(values)
+        for name, value in values.items():
+            setattr(self, _child_name(name), value)
         self.register_state_dict_post_hook(store_unsized)
         self.register_load_state_dict_pre_hook(load_unsized)
 
-    def __getitem__(self, name: str) -> Objective:
+    def __getitem__(self, name: str) -> T:
         if name not in self._names:
-            raise _no_such_layer(name, self)
-        objective: Objective = getattr(self, _child_name(name))
-        return objective
+            raise _no_such_layer(name, self, self._kind)
+        value: T = getattr(self, _child_name(name))
+        return value
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -69,5 +71,5 @@ def _child_name(name: str) -> str:
     return "/" + name.replace("%", "%25").replace("/", "%2F").replace(".", "/")
 
 
-def _no_such_layer(name: object, known: Mapping[str, object]) -> KeyError:
-    return KeyError(f"{name!r} has no objective. These layers have one: {list(known)}.")
+def _no_such_layer(name: object, known: Mapping[str, object], kind: str = "objective") -> KeyError:
+    return KeyError(f"{name!r} has no {kind}. These layers have one: {list(known)}.")

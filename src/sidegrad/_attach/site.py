@@ -1,7 +1,7 @@
 """A selected module, and how to run it along its route."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,22 +9,25 @@ from torch import Tensor, nn
 from sidegrad._attach.selection import label
 from sidegrad._autograd import trees
 from sidegrad._autograd.precision import can_have_gradient
+from sidegrad._protocol import Pick, part_of
 from sidegrad._routing import block
-from sidegrad._routing.errors import describe
+from sidegrad._routing.affine import BackwardWeight, Wiring
+from sidegrad._routing.merging import merging_gradients
 from sidegrad._routing.stock import stock_route
+from sidegrad._text import describe, explained
+from sidegrad._torch_private import copy_on_write
+from sidegrad.feedback._rule import Rule, WeightRule
 
-REACHES = ("layer", "upstream")
-
-Pick = int | str | Callable[[Any], Tensor]
+REACHES = ("layer", "upstream", "isolated")
 
 
 class Run(NamedTuple):
-    """One run of a selected module."""
+    """One run of a selected module. With no objective, it has only an output."""
 
     output: Any  # what the model goes on with
-    picked: Tensor  # the tensor in `output` that the objective is about
-    local: Tensor  # its copy on the route
-    layer_input: Tensor | None
+    picked: Tensor | None = None  # the tensor in `output` that the objective is about
+    local: Tensor | None = None  # its copy on the route
+    layer_input: Tensor | None = None
 
 
 @dataclass
@@ -32,20 +35,45 @@ class Site:
     name: str
     module: nn.Module
     model: nn.Module
-    reach: str
+    reach: str | None  # None if it has no objective
     pick: Pick | None
     wants_input: bool
     own_forward: Callable[..., Any] | None  # set on the instance by someone else
+    rule: Rule | None
+    inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
 
     @property
     def label(self) -> str:
         return label(self.name)
 
     @property
+    def is_stock(self) -> bool:
+        """Whether this is a conv or linear layer with torch's own forward."""
+        return self.own_forward is None and stock_route(self.module) is not None
+
+    @property
     def is_block(self) -> bool:
-        """Whether the route is the one for any module, which compiled graphs cannot hold."""
-        custom = self.own_forward is not None or stock_route(self.module) is None
-        return self.reach == "layer" and (custom or self.pick is not None)
+        """Whether the route is the one for any module."""
+        return self.reach == "layer" and (not self.is_stock or self.pick is not None)
+
+    @property
+    def changes_task_gradient(self) -> bool:
+        """Whether the site acts even when its objective's weight is zero."""
+        return self.rule is not None or self.reach == "isolated"
+
+    @property
+    def attachment(self) -> str:
+        return "an objective" if self.rule is None else "a feedback rule"
+
+    @property
+    def purpose(self) -> str:
+        return "local gradient" if self.rule is None else "feedback"
+
+    @property
+    def how_to_skip(self) -> str:
+        if self.changes_task_gradient:
+            return "leave it out of the selection"
+        return f'set net.weights["{self.name}"] = 0 or select another module'
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The module's ordinary forward."""
@@ -53,20 +81,33 @@ class Site:
             return self.own_forward(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
+    def backward_weight(self, weight: Tensor) -> Tensor:
+        assert isinstance(self.rule, WeightRule)
+        context = f"Raised by the feedback rule of {self.label}."
+        return explained(context, self.rule._matrix, weight)
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], feedback: BackwardWeight) -> Run:
+        """Run the module. `feedback` supplies the backward weight, if the rule is of that kind."""
         layer_input = self._copy_input(args, kwargs) if self.wants_input else None
-        if self.is_block:
-            entry = block.enter((args, kwargs))
-            output = self.forward(*args, **kwargs)
-            picked = self._picked(output)
-            local = block.leave(self.label, self.module, self.model, entry, picked)
-        elif self.reach == "layer" and (route := stock_route(self.module)) is not None:
-            output, local = route(self.module, *args, **kwargs)
-            picked = self._picked(output)
-        else:  # upstream is ordinary autograd
-            output = self.forward(*args, **kwargs)
-            picked = self._picked(output)
-            local = picked.clone()
+        entry = block.enter((args, kwargs)) if self.is_block else None
+        splits = self.reach == "layer" and entry is None
+        wiring = Wiring(splits, feedback if isinstance(self.rule, WeightRule) else None)
+        route = stock_route(self.module)
+        if route is not None and (splits or wiring.backward_weight is not None):
+            output, local = route(self.module, wiring, *args, **kwargs)
+        elif entry is not None:
+            with merging_gradients():
+                output, local = self.forward(*args, **kwargs), None
+        else:
+            output, local = self.forward(*args, **kwargs), None
+        if self.reach is None:
+            return Run(output)
+        picked = self.picked(output)
+        if entry is not None:
+            parts = [self.module, *self.inner_rules]
+            local = block.leave(self.label, parts, self.model, entry, picked)
+        elif local is None:  # upstream and isolated are ordinary autograd
+            local = copy_on_write(picked)
         return Run(output, picked, local, layer_input)
 
     def _copy_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -78,18 +119,15 @@ class Site:
             )
         return tensors[0].detach().clone()
 
-    def _picked(self, output: Any) -> Tensor:
-        picked = output
-        if self.pick is not None:
-            try:
-                if isinstance(output, Tensor) and not callable(self.pick):
-                    raise TypeError("a tensor has no parts to pick from")
-                picked = self.pick(output) if callable(self.pick) else output[self.pick]
-            except (LookupError, TypeError, AttributeError) as error:
-                raise TypeError(
-                    f"{self.label} returned {describe(output)}, on which pick={self.pick!r} failed "
-                    f"({error}). Give this layer a pick that fits, or none."
-                ) from error
+    def picked(self, output: Any) -> Tensor:
+        """The tensor in `output` that the objective or the rule is about."""
+        try:
+            picked = part_of(output, self.pick)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise TypeError(
+                f"{self.label} returned {describe(output)}, on which pick={self.pick!r} failed "
+                f"({error}). Give this layer a pick that fits, or none."
+            ) from error
         if not isinstance(picked, Tensor):
             raise TypeError(
                 f"{self.label}: expected a tensor for its objective, found {describe(picked)}. "

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sidegrad._attach.call import Call, ReturningCall
+from sidegrad._attach.call import Call, InjectingCall
+from sidegrad._attach.isolation import ISOLATION_IS_EAGER
 from sidegrad._attach.site import Site
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._routing.injection import save_as_inject
@@ -49,17 +50,20 @@ class Tap:
         hooked = torch.is_grad_enabled() and saving_is_hooked()
         if call is None and not hooked:
             return self.site.forward(*args, **kwargs)
-        if isinstance(call, ReturningCall) and not hooked and not self.site.is_block:
-            return self._run(call, args, kwargs)
-        return self._run_uncompiled(call, args, kwargs)
+        if call is not None and self.site.reach == "isolated":
+            return self._run_isolated(call, args, kwargs)
+        injects = isinstance(call, InjectingCall) and self.site.name in call.terms
+        if injects or hooked or self.site.is_block:
+            return self._run_uncompiled(call, args, kwargs)
+        return self._run(call, args, kwargs)
 
     def _run(self, call: Call | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        run = self.site.run(args, kwargs)
         if call is not None:
-            call.take(self.site, run)
-        else:
-            # A checkpoint recomputes after the call has ended, and cannot tell whether there was
-            # one. So inside a checkpoint the layer saves the same tensors with or without a call.
+            return call.run(self.site, args, kwargs)
+        # A checkpoint recomputes after the call has ended, and cannot tell whether there was one.
+        # So inside a checkpoint the layer saves the same tensors with or without a call.
+        run = self.site.run(args, kwargs, lambda weight: weight)
+        if run.local is not None:
             save_as_inject(run.local, run.layer_input)
         return run.output
 
@@ -67,6 +71,7 @@ class Tap:
         "sidegrad compiles whole only with return_local_loss=True, on conv and linear "
         'layers or with reach="upstream". Use that, or fullgraph=False.'
     )(_run)
+    _run_isolated = uncompiled(ISOLATION_IS_EAGER)(_run)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -7,22 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad._attach.call import Call, InjectingCall, ReturningCall
+from sidegrad._attach.isolation import Isolation
 from sidegrad._attach.log import CallLog, Latest
-from sidegrad._attach.mappings import Objectives, Weights
+from sidegrad._attach.mappings import ByLayer, Weights
+from sidegrad._attach.selection import label
 from sidegrad._attach.site import Site
 from sidegrad._attach.tap import Current, Tap
+from sidegrad._protocol import Objective, state_of
 from sidegrad._routing.injection import Scale, checked_scale
-from sidegrad._routing.objective import Objective, Term
-from sidegrad._torch_private import NoDataParallel
+from sidegrad._routing.objective import Term
+from sidegrad._sizing import is_unsized
+from sidegrad._text import table
+from sidegrad._torch_private import ChecksDistribution, NoDataParallel
 
 STATE_FORMAT = 1
 
 
-class Attached(NoDataParallel):
+class Attached(NoDataParallel, ChecksDistribution):
     """A model together with its local objectives. Build it with `sidegrad.attach`.
 
-    `model` is the model itself, which stays ordinary when called directly. `objectives` and
-    `weights` are mappings by layer name. The repr is a table of what is attached where.
+    `model` is the model itself, which stays ordinary when called directly. `objectives`,
+    `weights` and `feedback` are mappings by layer name. The repr is a table of what is where.
     """
 
     def __init__(
@@ -35,7 +40,11 @@ class Attached(NoDataParallel):
         super().__init__()
         self.training = model.training
         self.model = model
-        self.objectives = Objectives(objectives)
+        self.objectives = ByLayer("objective", objectives)
+        rules = {site.name: site.rule for site in sites if site.rule is not None}
+        self.feedback = ByLayer("feedback rule", rules)
+        self._isolated = [site for site in sites if site.reach == "isolated"]
+        self._blocks: dict[str, list[nn.Parameter]] = {}
         self._weights = weights
         self._sites = sites
         self._removed = False
@@ -66,6 +75,14 @@ class Attached(NoDataParallel):
         that weighted sum to your loss.
         """
         call = self._begin(local_target, local_scale, return_local_loss)
+        return self._run(call, args, kwargs, local_target)
+
+    def _run(
+        self, call: Call | None, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
+    ) -> Any:
+        if call is not None and call.grad_enabled and self._isolated:
+            layer = self._isolated[0].label
+            call.isolation = Isolation(self, layer, (args, kwargs), target, call.log)
         hooks = [
             layer.register_forward_pre_hook(lambda *_: None)
             for layer in self._fusing
@@ -78,7 +95,11 @@ class Attached(NoDataParallel):
             self._current.calls.pop()
             for hook in hooks:
                 hook.remove()
-        return output if call is None else call.finish(output)
+        if call is None:
+            return output
+        if call.isolation is not None:
+            self._blocks.update(call.isolation.parameters)
+        return call.finish(output)
 
     @property
     def weights(self) -> Weights:
@@ -90,6 +111,25 @@ class Attached(NoDataParallel):
         """The latest step's local losses, unweighted and detached. Injection logs in backward."""
         return self._latest.by_layer()
 
+    def block_parameters(self) -> dict[str | None, list[nn.Parameter]]:
+        """The parameters of each isolated block, heads included, by the name of its last layer.
+
+        The key None holds the rest. A shared parameter is listed once, under its first block.
+        Blocks are read from the graph, so the net must have been called with grad enabled.
+        """
+        for site in self._isolated:
+            if site.name not in self._blocks:
+                raise RuntimeError(
+                    f"The block that ends at {site.label} is known only from a call's graph. Call "
+                    "the net once with grad enabled; no backward is needed."
+                )
+        left = {id(p): p for p in self.parameters()}
+        groups: dict[str | None, list[nn.Parameter]] = {}
+        for name, trained in self._blocks.items():
+            own = {id(p) for p in (*trained, *state_of(self.objectives[name]))}
+            groups[name] = [left.pop(key) for key in list(left) if key in own]
+        return groups | {None: list(left.values())}
+
     def remove(self) -> nn.Module:
         """Restore the model and return it. The wrapper cannot be called afterwards."""
         for tap in self._taps:
@@ -98,9 +138,21 @@ class Attached(NoDataParallel):
         self._removed = True
         return self.model
 
-    def _begin(self, target: Any, scale: Scale | None, returning: bool) -> Call | None:
+    def _before_ddp(self) -> None:
+        for kind, parts in (("head", self.objectives), ("feedback matrix", self.feedback)):
+            for name, part in parts.items():
+                if isinstance(part, nn.Module) and is_unsized(part):
+                    raise RuntimeError(
+                        f"The {kind} of {label(name)} has no size yet, so DistributedDataParallel "
+                        "cannot share it. Call net(x, local_target=y) once before you wrap it."
+                    )
+
+    def _check_attached(self) -> None:
         if self._removed:
             raise RuntimeError("This wrapper was removed. Call the model itself, or attach again.")
+
+    def _begin(self, target: Any, scale: Scale | None, returning: bool) -> Call | None:
+        self._check_attached()
         if returning and scale is not None:
             raise ValueError(
                 "local_scale applies to injection only, found it with return_local_loss=True. "
@@ -109,13 +161,17 @@ class Attached(NoDataParallel):
         scale = checked_scale(scale)
         if not returning and not torch.is_grad_enabled():
             return None
-        terms = {
+        terms, log = self._terms(target), CallLog(self._latest)
+        if returning:
+            return ReturningCall(self._sites, terms, log)
+        return InjectingCall(self._sites, terms, log, scale)
+
+    def _terms(self, target: Any) -> dict[str, Term]:
+        return {
             site.name: Term(site.label, self.objectives[site.name], target, weight)
             for site in self._sites
-            if (weight := self._weights[site.name]) != 0
+            if site.reach is not None and (weight := self._weights[site.name]) != 0
         }
-        log = CallLog(self._latest)
-        return ReturningCall(terms, log) if returning else InjectingCall(terms, log, scale)
 
     def _install(self) -> None:
         self._current, self._latest = Current(), Latest()
@@ -149,12 +205,14 @@ class Attached(NoDataParallel):
     def __repr__(self) -> str:
         rows = [("layer", "objective", "weight", "reach", "feedback")]
         for site in self._sites:
-            objective, weight = _title(self.objectives[site.name]), self._weights[site.name]
-            rows.append((site.name or "(model)", objective, f"{weight:g}", site.reach, "-"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            local = ("-", "-", "-")
+            if site.reach is not None:
+                weight = f"{self._weights[site.name]:g}"
+                local = (_title(self.objectives[site.name]), weight, site.reach)
+            rule = "-" if site.rule is None else _title(site.rule)
+            rows.append((site.name or "(model)", *local, rule))
         removed = ", removed" if self._removed else ""
-        return "\n".join([f"Attached({type(self.model).__name__}{removed})", *lines])
+        return f"Attached({type(self.model).__name__}{removed})\n{table(rows)}"
 
 
 def _title(objective: Objective) -> str:

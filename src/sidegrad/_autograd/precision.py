@@ -1,5 +1,6 @@
 """What autocast does to a tensor, for code that must control types itself."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -38,3 +39,12 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 def can_have_gradient(tensor: Tensor) -> bool:
     """Whether autograd supports `tensor`'s type."""
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def carriers(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """The outputs that a loss can start from: those with a graph, or else all that can get one."""
+    inexact: list[Tensor] = []
+    for tensor in outputs:
+        if can_have_gradient(tensor) and not any(tensor is other for other in inexact):
+            inexact.append(tensor)
+    return [tensor for tensor in inexact if tensor.requires_grad] or inexact

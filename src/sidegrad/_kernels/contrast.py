@@ -1,4 +1,4 @@
-"""The contrastive loss over grouped rows: its options, the choice of kernel, and its backward."""
+"""The contrastive loss over labelled rows: its options and its backward."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._autograd.precision import at_least_float32, autocast_off
-from sidegrad._kernels.strips import contrast_in_strips
-from sidegrad._kernels.symmetric import MIN_TEMPERATURE, contrast_symmetric
+from sidegrad._autograd.precision import at_least_float32
+from sidegrad._kernels import choice
 from sidegrad._torch_private import transforms_active
 
 MAX_ANCHORS = 2**18
-
-# A float32 cosine is off by about 1e-7, and the temperature divides that error.
-_FLOAT64_BELOW_TEMPERATURE = 0.01
 
 
 @dataclass(frozen=True)
@@ -25,6 +21,7 @@ class Contrast:
     temperature: float
     sampled_anchors: int | None = None
     max_anchors: int = MAX_ANCHORS
+    kernel: str | None = None
     reduction: str = "mean"
     positives_inside_log: bool = False
     positives_in_denominator: bool = True
@@ -33,6 +30,8 @@ class Contrast:
         _checks.positive(self.temperature, "temperature")
         _checks.count(self.max_anchors, "max_anchors")
         _checks.one_of(self.reduction, ("mean", "sum"), "reduction")
+        if self.kernel is not None:
+            _checks.one_of(self.kernel, choice.KERNELS, "kernel")
         if self.sampled_anchors is not None:
             _checks.count(self.sampled_anchors, "sampled_anchors")
 
@@ -49,22 +48,30 @@ class Contrast:
             )
         return anchors
 
-    def loss(self, rows: Tensor, groups: Tensor, generator: torch.Generator | None) -> Tensor:
-        """The loss of `rows` (n, features), whose `groups` lie in [0, n) or are -1 to ignore."""
+    def kernel_for(self, rows: Tensor) -> str:
+        """The name of the kernel that serves `rows`."""
+        if transforms_active():
+            return "strips"
+        whole = self.sampled_anchors is None or self.sampled_anchors >= len(rows)
+        plain = whole and self.positives_in_denominator and not self.positives_inside_log
+        name = choice.choose(rows, self.temperature, plain, self.kernel)
+        return name if torch.compiler.is_compiling() else choice.settled(name, rows)
+
+    def loss(
+        self, rows: Tensor, labels: Tensor, generator: torch.Generator | None
+    ) -> tuple[Tensor, str | None]:
+        """The loss of `rows` (n, features) with int64 `labels` beside them, and the kernel used."""
         anchors = self.anchors(len(rows))
-        rows = at_least_float32(rows)
         if rows.numel() == 0:
-            return rows.sum()
-        temperature = float(self.temperature)
+            return at_least_float32(rows).sum(), None
         sample = None if anchors == len(rows) else _sample(rows, anchors, generator)
-        form = (groups, sample, temperature, self.positives_inside_log)
-        with autocast_off(rows):
-            precise = rows.double() if temperature < _FLOAT64_BELOW_TEMPERATURE else rows
-            z = _unit(precise.where(groups[:, None] >= 0, 0))
-            total, counted = _summed(z, *form, self.positives_in_denominator)
-        if self.reduction == "mean":
-            return (total / counted.clamp(min=1)).to(rows.dtype)
-        return (total * (len(rows) / anchors)).to(rows.dtype)
+        options = (self.positives_inside_log, self.positives_in_denominator)
+        form = (labels, sample, float(self.temperature), self.reduction == "mean", *options)
+        name = self.kernel_for(rows)
+        if transforms_active():
+            return choice.differentiable_loss(rows, *form), name
+        with_gradient = rows.requires_grad and torch.is_grad_enabled()
+        return _Loss.apply(rows, *form, name, with_gradient), name
 
 
 def _sample(rows: Tensor, anchors: int, generator: torch.Generator | None) -> Tensor:
@@ -73,84 +80,36 @@ def _sample(rows: Tensor, anchors: int, generator: torch.Generator | None) -> Te
     return chosen.to(rows.device, non_blocking=chosen.is_cpu)
 
 
-def _unit(rows: Tensor) -> Tensor:
-    """Scale rows to length 1. A zero row stays zero and gets a zero gradient."""
-    largest = rows.detach().abs().amax(1, keepdim=True)
-    alive = largest != 0
-    scaled = (rows / largest.where(alive, 1)).where(alive, 1)  # squares cannot overflow or vanish
-    return (scaled / scaled.square().sum(1, keepdim=True).sqrt()).where(alive, 0).contiguous()
-
-
-def _summed(z: Tensor, *form: Any) -> tuple[Tensor, Tensor]:
-    if transforms_active():
-        return _in_strips(z, *form, with_gradient=False)[:2]
-    total, counted = _Summed.apply(z, z.requires_grad and torch.is_grad_enabled(), *form)
-    return total, counted
-
-
-def _scores_at_once(z: Tensor) -> int:
-    """A host wants work that stays in cache; an accelerator wants few launches."""
-    return 8 * 320**2 if z.is_cpu else 2**24
-
-
-def _in_strips(
-    z: Tensor, groups: Tensor, sample: Tensor | None, *form: Any, with_gradient: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    anchors = torch.arange(len(z), device=z.device) if sample is None else sample
-    return contrast_in_strips(
-        z, groups, anchors, *form, scores_at_once=_scores_at_once(z), with_gradient=with_gradient
-    )
-
-
-def _kernel(
-    z: Tensor,
-    with_gradient: bool,
-    groups: Tensor,
-    sample: Tensor | None,
-    temperature: float,
-    inside_log: bool,
-    in_denominator: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    if sample is None and in_denominator and not inside_log and temperature >= MIN_TEMPERATURE:
-        return contrast_symmetric(
-            z, groups, temperature, scores_at_once=_scores_at_once(z), with_gradient=with_gradient
-        )
-    form = (temperature, inside_log, in_denominator)
-    return _in_strips(z, groups, sample, *form, with_gradient=with_gradient)
-
-
 # torch.compile would unroll the loops over tiles, so it sees the kernel as one operator.
-_kernel_op = torch.library.custom_op("sidegrad::contrast", _kernel, mutates_args=())
+_kernel_op = torch.library.custom_op(
+    "sidegrad::contrast", choice.loss_and_gradient, mutates_args=()
+)
 
 
 @_kernel_op.register_fake
-def _(z: Tensor, with_gradient: bool, groups: Tensor, *form: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return z.new_empty(()), groups.new_empty(()), torch.empty_like(z)
+def _(rows: Tensor, *form: Any) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    return rows.new_empty((), dtype=dtype), rows.new_empty(rows.shape, dtype=dtype)
 
 
-class _Summed(torch.autograd.Function):
+class _Loss(torch.autograd.Function):
     """The kernels produce the gradient along with the loss, so no tile outlives the forward."""
 
     @staticmethod
     def forward(
-        ctx: Any, z: Tensor, with_gradient: bool, groups: Tensor, sample: Tensor | None, *form: Any
-    ) -> tuple[Tensor, Tensor]:
-        kernel = _kernel_op if torch.compiler.is_compiling() else _kernel
-        total, counted, gradient = kernel(z, with_gradient, groups, sample, *form)
-        ctx.save_for_backward(gradient, z, groups, sample)
-        ctx.mark_non_differentiable(counted)
+        ctx: Any, rows: Tensor, labels: Tensor, sample: Tensor | None, *form: Any
+    ) -> Tensor:
+        kernel = _kernel_op if torch.compiler.is_compiling() else choice.loss_and_gradient
+        loss: Tensor
+        loss, gradient = kernel(rows, labels, sample, *form)
+        ctx.save_for_backward(gradient, rows, labels, sample)
         ctx.form = form
-        return total, counted
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, grad_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, z, groups, sample = ctx.saved_tensors
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, rows, labels, sample = ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph: the gradient needs a graph of its own
-            with autocast_off(z):
-                gradient = _differentiable_gradient(z, groups, sample, *ctx.form)
-        return grad_total * gradient, *[None] * (3 + len(ctx.form))
-
-
-def _differentiable_gradient(z: Tensor, *form: Any) -> Tensor:
-    total, _, _ = _in_strips(z, *form, with_gradient=False)
-    return torch.autograd.grad(total, z, create_graph=True)[0]
+            loss = choice.differentiable_loss(rows, labels, sample, *ctx.form[:-2])
+            (gradient,) = torch.autograd.grad(loss, rows, create_graph=True)
+        return (grad_loss * gradient).to(rows.dtype), *[None] * (2 + len(ctx.form))

@@ -29,18 +29,29 @@ def checked_labels(labels: Any, rows: int) -> Tensor:
         )
     if rows and (labels.is_floating_point() or labels.is_complex()):
         raise TypeError(f"{expected}, found {labels.dtype}. Pass labels.long().")
-    checked: Tensor = labels.reshape(rows)
+    checked: Tensor = labels if labels.ndim == 1 else labels.reshape(rows)
     return checked
 
 
-def label_groups(labels: Any, data: Tensor) -> Tensor:
-    """Number the labels of `data`'s rows within [0, rows); ignored rows get -1."""
+def labels_beside(labels: Any, data: Tensor) -> Tensor:
+    """The labels of `data`'s rows, as int64 on its device."""
     labels = checked_labels(labels, len(data))
     # Only a copy from the host may run ahead of the code that reads it.
-    labels = labels.to(data.device, torch.int64, non_blocking=labels.is_cpu).contiguous()
+    moved: Tensor = labels.to(data.device, torch.int64, non_blocking=labels.is_cpu)
+    return moved
+
+
+def label_groups(labels: Tensor) -> Tensor:
+    """Number the labels within [0, rows); ignored rows get -1."""
     # Unlike torch.unique, this has a result of known shape, so it needs no host sync.
-    first = torch.searchsorted(labels.sort().values, labels)
+    first = torch.searchsorted(labels.sort().values, labels.contiguous())
     return first.where(labels != IGNORED_LABEL, -1)
+
+
+def lonely_rows(labels: Tensor) -> int:
+    """How many rows share their label with no other. This waits for the device."""
+    labels = labels.long()
+    return int((labels[labels != IGNORED_LABEL].unique(return_counts=True)[1] == 1).sum())
 
 
 def _as_tensor(labels: Any) -> Tensor:

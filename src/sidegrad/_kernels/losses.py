@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor
 
 from sidegrad._kernels.contrast import MAX_ANCHORS, Contrast
-from sidegrad._kernels.labels import label_groups
+from sidegrad._kernels.labels import IGNORED_LABEL, label_groups, labels_beside
 
 
 def supcon_loss(
@@ -18,6 +18,7 @@ def supcon_loss(
     sampled_anchors: int | None = None,
     max_anchors: int = MAX_ANCHORS,
     generator: torch.Generator | None = None,
+    kernel: str | None = None,
 ) -> Tensor:
     """Pull rows with one label together and push the others apart (Khosla et al. 2020).
 
@@ -29,15 +30,15 @@ def supcon_loss(
 
     Memory is linear in rows. Time is quadratic, so more than `max_anchors` rows are refused.
     With `sampled_anchors`, only that many rows, drawn from `generator`, serve as anchors; each is
-    still compared with every row.
+    still compared with every row. `kernel` forces one of those that `contrast_kernel` lists.
 
     >>> supcon_loss(torch.ones(3, 2), torch.tensor([0, 0, 0]))  # log 2
     tensor(0.6931)
     """
-    contrast = Contrast(temperature, sampled_anchors, max_anchors)
-    _check(embeddings, "embeddings", "(rows, features)", range(2, 3), "Flatten or pool them.")
+    contrast = Contrast(temperature, sampled_anchors, max_anchors, kernel)
+    check_embeddings(embeddings)
     contrast.anchors(len(embeddings))
-    return contrast.loss(embeddings, label_groups(labels, embeddings), generator)
+    return contrast.loss(embeddings, labels_beside(labels, embeddings), generator)[0]
 
 
 def feature_map_contrast_loss(
@@ -51,6 +52,7 @@ def feature_map_contrast_loss(
     sampled_anchors: int | None = None,
     max_anchors: int = MAX_ANCHORS,
     generator: torch.Generator | None = None,
+    kernel: str | None = None,
 ) -> Tensor:
     """Contrast each feature map with all other maps of the batch.
 
@@ -69,19 +71,45 @@ def feature_map_contrast_loss(
     True
     """
     form = (reduction, positives_inside_log, positives_in_denominator)
-    contrast = Contrast(temperature, sampled_anchors, max_anchors, *form)
+    contrast = Contrast(temperature, sampled_anchors, max_anchors, kernel, *form)
     fix = "For vectors, use supcon_loss."
     _check(maps, "maps", "(samples, channels, *positions)", range(3, 65), fix)
     samples, channels = maps.shape[:2]
     contrast.anchors(samples * channels)
-    if labels is None:
-        groups = torch.arange(samples, device=maps.device)[:, None].expand(samples, channels)
-    else:
-        classes = label_groups(labels, maps)[:, None]
-        channel = torch.arange(channels, device=maps.device)
-        groups = (classes * channels + channel).where(classes >= 0, -1)
-    rows = rearrange(maps, "sample channel ... -> (sample channel) (...)")
-    return contrast.loss(rows, groups.flatten(), generator)
+    by_class = labels is not None
+    labels = labels_beside(labels, maps) if by_class else torch.arange(samples, device=maps.device)
+    return contrast.loss(map_rows(maps), map_labels(labels, channels, by_class), generator)[0]
+
+
+def contrast_kernel(data: Tensor, temperature: float = 0.1) -> str:
+    """Name the kernel that the default form of the loss takes for these embeddings or maps.
+
+        "avx512", "avx2", "portable"   fused native code, on the CPU, up to float32
+        "triton"                       fused, on CUDA, up to float32 and 256 features
+        "tiled"                        plain torch, on any device and in any type
+        "strips"                       plain torch, for every form and temperature
+
+    >>> contrast_kernel(torch.ones(4, 2, dtype=torch.float64))
+    'tiled'
+    """
+    _check(data, "data", "(rows, features), or maps", range(2, 65), "Pass the loss's input.")
+    return Contrast(temperature).kernel_for(data if data.ndim == 2 else map_rows(data))
+
+
+def map_rows(maps: Tensor) -> Tensor:
+    return rearrange(maps, "sample channel ... -> (sample channel) (...)")
+
+
+def map_labels(labels: Tensor, channels: int, by_class: bool) -> Tensor:
+    """A label for each map, from one for each sample: that label, or it and the channel."""
+    if not by_class:
+        return labels[:, None].expand(len(labels), channels).flatten()
+    classes, channel = label_groups(labels)[:, None], torch.arange(channels, device=labels.device)
+    return (classes * channels + channel).where(classes >= 0, IGNORED_LABEL).flatten()
+
+
+def check_embeddings(embeddings: object) -> None:
+    _check(embeddings, "embeddings", "(rows, features)", range(2, 3), "Flatten or pool them.")
 
 
 def _check(data: object, name: str, shape: str, ranks: range, fix: str) -> None:

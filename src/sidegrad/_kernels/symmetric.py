@@ -1,11 +1,12 @@
-"""The fast kernel, for plain SupCon over all anchors at ordinary temperatures.
+"""Plain SupCon over all anchors at ordinary temperatures, in two quadratic passes.
 
-Scores are symmetric, so only the tiles on and below the diagonal are computed, and each serves
-both its rows and its columns. The positive term is linear in rows: it needs one sum per group.
+With E = exp(scores) off the diagonal, one pass sums E's rows and the other accumulates the push
+(E_ij / sum_i + E_ij / sum_j) z_j. The positive term is linear in rows: it needs one sum per group.
 """
 
 import math
 from collections.abc import Iterator
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -19,43 +20,63 @@ MIN_TEMPERATURE = 0.02
 _BATCH = 8
 
 
+class Passes(Protocol):
+    def sums(self) -> Tensor: ...
+
+    def push(self, shares: Tensor) -> Tensor: ...
+
+
 def contrast_symmetric(
-    z: Tensor, groups: Tensor, temperature: float, *, scores_at_once: int, with_gradient: bool
+    z: Tensor, groups: Tensor, temperature: float, passes: Passes, *, with_gradient: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the summed loss, how many anchors count, and d(sum)/dz. Ignored rows of z are zero."""
-    rows = len(z)
-    tiles = math.ceil(rows / math.isqrt(scores_at_once // _BATCH))
-    padding = -rows % tiles  # ignored rows, which make all tiles equal
-    z, groups = F.pad(z, (0, 0, 0, padding)), F.pad(groups, (0, padding), value=-1)
-
     present = (groups >= 0).to(z.dtype)
     slots = groups.clamp(min=0)
     positives = torch.zeros_like(present).index_add_(0, slots, present)[slots] - 1
     counts = (positives > 0) & (groups >= 0)
     positive_sums = torch.zeros_like(z).index_add_(0, slots, z)[slots] - z
     positive_means = positive_sums * positives.reciprocal().where(counts, 0)[:, None]
-
-    def tiled(tensor: Tensor) -> Tensor:
-        return torch.unflatten(tensor, 0, (tiles, -1))
-
-    sums = torch.zeros_like(tiled(present))
-    for i, j, terms in _exp_tiles(tiled(z), tiled(present), temperature):
-        sums[i].add_(terms.sum(2))
-        if i != j:
-            sums[j].add_(terms.sum(1))
-    losses = sums.flatten().log() - (z * positive_means).sum(1) / temperature
+    sums = passes.sums()
+    losses = sums.log() - (z * positive_means).sum(1) / temperature
 
     # All members of a group have equally many positives, so the pull is symmetric as well.
     gradient = -2 * positive_means
     if with_gradient:
-        shares = sums.reciprocal().where(tiled(counts), 0)
-        vectors, push = tiled(z), tiled(gradient)
-        for i, j, terms in _exp_tiles(vectors, tiled(present), temperature):
-            terms.mul_(shares[i, :, None] + shares[j, None, :])  # softmax plus its transpose
-            push[i].baddbmm_(terms, vectors[j])
+        gradient += passes.push(sums.reciprocal().where(counts, 0))
+    return losses.where(counts, 0).sum(), counts.sum(), gradient / temperature
+
+
+class TiledPasses:
+    """The passes in plain torch. Each tile on or below the diagonal serves its rows and columns."""
+
+    def __init__(
+        self, z: Tensor, groups: Tensor, temperature: float, *, scores_at_once: int
+    ) -> None:
+        self.rows, self.temperature = len(z), temperature
+        self.tiles = math.ceil(len(z) / math.isqrt(scores_at_once // _BATCH))
+        self.z, self.present = self._tiled(z), self._tiled((groups >= 0).to(z.dtype))
+
+    def sums(self) -> Tensor:
+        sums = torch.zeros_like(self.present)
+        for i, j, terms in _exp_tiles(self.z, self.present, self.temperature):
+            sums[i].add_(terms.sum(2))
             if i != j:
-                push[j].baddbmm_(terms.mT, vectors[i])
-    return losses.where(counts, 0).sum(), counts.sum(), gradient[:rows] / temperature
+                sums[j].add_(terms.sum(1))
+        return sums.flatten()[: self.rows]
+
+    def push(self, shares: Tensor) -> Tensor:
+        shares, push = self._tiled(shares), torch.zeros_like(self.z)
+        for i, j, terms in _exp_tiles(self.z, self.present, self.temperature):
+            terms.mul_(shares[i, :, None] + shares[j, None, :])  # softmax plus its transpose
+            push[i].baddbmm_(terms, self.z[j])
+            if i != j:
+                push[j].baddbmm_(terms.mT, self.z[i])
+        return push.flatten(0, 1)[: self.rows]
+
+    def _tiled(self, tensor: Tensor) -> Tensor:
+        """Split the rows into equal tiles, with ignored rows as padding."""
+        padding = (0, 0) * (tensor.ndim - 1) + (0, -self.rows % self.tiles)
+        return torch.unflatten(F.pad(tensor, padding), 0, (self.tiles, -1))
 
 
 def _exp_tiles(

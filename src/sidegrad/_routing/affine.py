@@ -1,20 +1,36 @@
-"""The route of conv and linear layers: the local gradient reaches the weight and bias alone."""
+"""The route of conv and linear layers.
 
-from collections.abc import Sequence
+The local gradient reaches the weight and bias alone, and the input's gradient may pass through
+another matrix than the weight.
+"""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad._autograd.precision import autocast
-from sidegrad._torch_private import transforms_active
+from sidegrad._routing.calculus import Conv, Linear, Op, Size, per_axis
+from sidegrad._torch_private import backward_id, copy_on_write, transforms_active
 
-Size = int | Sequence[int]
+BackwardWeight = Callable[[Tensor], Tensor]
+Routed = tuple[Tensor, Tensor | None]
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class Wiring:
+    """What a layer does besides its ordinary work."""
+
+    local: bool = True  # whether it returns a copy of its output for an objective
+    backward_weight: BackwardWeight | None = None  # maps the weight to what backward uses
+    parameters: frozenset[int] = frozenset()  # the ids of weight and bias, if `deferring` may apply
+
+
+def linear(wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None) -> Routed:
     """`F.linear` as a route."""
     usual = (
         _is_plain(input, weight)
@@ -23,17 +39,19 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, 
         and (bias is None or bias.shape == weight.shape[:1])
     )
     if not usual:
-        return F.linear(input, weight, bias), F.linear(input.detach(), weight, bias)
+        return _by_forwards(wiring, Linear(), input, weight, bias)
     if input.ndim == 2:
-        return _route(_Linear(), input, weight, bias)
+        return _route(wiring, Linear(), input, weight, bias)
     # Reshaped out here: autograd forbids in-place ops on a view that a Function returns.
-    batch = input.shape[:-1]
-    output, local = _route(_Linear(), input.reshape(batch.numel(), input.shape[-1]), weight, bias)
-    return output.view(*batch, len(weight)), local.view(*batch, len(weight))
+    shape = (*input.shape[:-1], len(weight))
+    rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
+    output, local = _route(wiring, Linear(), rows, weight, bias)
+    return output.view(shape), None if local is None else local.view(shape)
 
 
 def conv_transpose(
     rank: int,
+    wiring: Wiring,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -42,13 +60,15 @@ def conv_transpose(
     output_padding: Size,
     groups: int,
     dilation: Size,
-) -> tuple[Tensor, Tensor]:
+) -> Routed:
     """`F.conv_transpose{rank}d` as a route."""
-    return conv(rank, input, weight, bias, stride, padding, dilation, groups, output_padding)
+    options = (stride, padding, dilation, groups, output_padding)
+    return conv(rank, wiring, input, weight, bias, *options)
 
 
 def conv(
     rank: int,
+    wiring: Wiring,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -57,9 +77,9 @@ def conv(
     dilation: Size,
     groups: int,
     output_padding: Size | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Routed:
     """`F.conv{rank}d` as a route. An `output_padding` makes it the transpose."""
-    stride, dilation = _per_axis(stride, rank), _per_axis(dilation, rank)
+    stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
     usual = (
         _is_plain(input, weight)
         and weight.ndim == rank + 2
@@ -70,8 +90,8 @@ def conv(
         known = padding == "valid" or (padding == "same" and max(stride, default=1) == 1)
         usual = usual and known and output_padding is None
     if not usual:
-        call = _Conv(rank, stride, padding, dilation, groups, output_padding)
-        return call.forward(input, weight, bias), call.forward(input.detach(), weight, bias)
+        call = Conv(rank, stride, padding, dilation, groups, output_padding)
+        return _by_forwards(wiring, call, input, weight, bias)
 
     if isinstance(padding, str):
         spans = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
@@ -79,97 +99,98 @@ def conv(
         if any(span % 2 for span in spans):  # as in torch, the odd cell goes at the end
             input = F.pad(input, [side for span in reversed(spans) for side in (0, span % 2)])
         padding = [span // 2 for span in spans]
-    call = _Conv(rank, stride, padding, dilation, groups, output_padding)
+    call = Conv(rank, stride, padding, dilation, groups, output_padding)
     if input.ndim == rank + 2:
-        return _route(call, input, weight, bias)
-    output, local = _route(call, input.unsqueeze(0), weight, bias)
-    return output.squeeze(0), local.squeeze(0)
+        return _route(wiring, call, input, weight, bias)
+    output, local = _route(wiring, call, input.unsqueeze(0), weight, bias)
+    return output.squeeze(0), None if local is None else local.squeeze(0)
 
 
 def _is_plain(input: Tensor, weight: Tensor) -> bool:
-    """Whether the shared backward applies.
-
-    If not, torch's own function runs twice, once on a detached input. That is exact for complex,
-    sparse and nested tensors and under `torch.func`, and torch reports any bad argument.
-    """
+    """Whether the shared backward applies."""
     return not transforms_active() and all(
         t.is_floating_point() and t.layout == torch.strided and not t.is_nested
         for t in (input, weight)
     )
 
 
-def _per_axis(size: Any, rank: int) -> list[int]:
-    sizes = list(size) if isinstance(size, (list, tuple)) else [size]
-    return sizes * rank if len(sizes) == 1 else sizes
+def _by_forwards(
+    wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Routed:
+    """Get the same gradients from two runs of torch's own function.
+
+    That is exact for complex, sparse and nested tensors and under `torch.func`, and torch reports
+    any bad argument.
+    """
+    matrix = _matrix(wiring, weight)
+    if matrix is None:
+        local = op.forward(input.detach(), weight, bias) if wiring.local else None
+        return op.forward(input, weight, bias), local
+    matrix = matrix.to(weight.dtype)
+    local = op.forward(input.detach(), weight + (matrix - matrix.detach()), bias)
+    output = local + op.forward(input - input.detach(), matrix.detach(), None)
+    return output, local if wiring.local else None
 
 
-def _route(op: "_Op", input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+def _matrix(wiring: Wiring, weight: Tensor) -> Tensor | None:
+    """The backward weight, if it is another. One that requires grad gets the weight's gradient."""
+    matrix = weight if wiring.backward_weight is None else wiring.backward_weight(weight)
+    if matrix is weight:
+        return None
+    return matrix if weight.requires_grad else matrix.detach()
+
+
+def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor | None) -> Routed:
+    matrix = _matrix(wiring, weight)
     # Cast out here, so that autograd converts the gradients back.
     input, weight = autocast(input), autocast(weight)
     bias = None if bias is None else autocast(bias)
-    if not weight.requires_grad and (bias is None or not bias.requires_grad):
+    matrix = None if matrix is None else matrix.to(weight.dtype)
+    frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+    if frozen and wiring.backward_weight is None:
         output = op.forward(input, weight, bias)
-        return output, output.detach().clone()
-    output, local = _Split.apply(op, input, weight, bias)
-    return output, local
+        return output, copy_on_write(output.detach())
+    outputs = _Split.apply(op, wiring, input, weight, bias, matrix)
+    return outputs[0], outputs[1] if wiring.local else None
 
 
-class _Op(Protocol):
-    """A layer that is linear in its input and in its weight, with channels on axis 1."""
+@dataclass
+class _Deferral:
+    """The local gradient that a layer keeps from a block's pass until the user's comes by."""
 
-    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+    parameters: frozenset[int]
+    active: bool = False
+    input_wanted: bool = True
+    backward: int | None = None  # the user's pass
+    h: Tensor | None = None
 
-    def input_grad(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensor: ...
+    def keep(self, h: Tensor | None) -> None:
+        self.h = _sum(self.h, h)
 
-    def weight_grad(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensor: ...
-
-
-class _Linear:
-    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(input, weight, bias)
-
-    def input_grad(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-        return grad @ weight
-
-    def weight_grad(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-        return grad.T @ input
+    def take(self) -> Tensor | None:
+        h, self.h = self.h, None
+        return h if self.backward == backward_id() else None
 
 
-@dataclass(frozen=True)
-class _Conv:
-    rank: int
-    stride: list[int]
-    padding: Size | str
-    dilation: list[int]
-    groups: int
-    output_padding: Size | None
+@contextmanager
+def deferring(nodes: Iterable[Any], targets: set[int], outside: Container[Any]) -> Iterator[None]:
+    """Have the layers among `nodes` whose parameters are all `targets` put off their gradients."""
+    deferrals = []
+    for node in nodes:
+        deferral = getattr(node, "deferral", None)
+        if isinstance(deferral, _Deferral) and deferral.parameters <= targets:
+            deferral.h, deferral.backward = deferral.take(), backward_id()
+            deferral.active, deferral.input_wanted = True, node.next_functions[0][0] not in outside
+            deferrals.append(deferral)
+    try:
+        yield
+    finally:
+        for deferral in deferrals:
+            deferral.active = False
 
-    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        shared = (input, weight, bias, self.stride, self.padding)
-        if self.output_padding is None:
-            output: Tensor = getattr(F, f"conv{self.rank}d")(*shared, self.dilation, self.groups)
-        else:
-            transpose = getattr(F, f"conv_transpose{self.rank}d")
-            output = transpose(*shared, self.output_padding, self.groups, self.dilation)
-        return output
 
-    def input_grad(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-        return self._backward(grad, input, weight, [True, False, False])[0]
-
-    def weight_grad(self, grad: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-        return self._backward(grad, input, weight, [False, True, False])[1]
-
-    def _backward(
-        self, grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]
-    ) -> Sequence[Tensor]:
-        transposed = self.output_padding is not None
-        padding = _per_axis(self.padding, self.rank)
-        output_padding = _per_axis(self.output_padding if transposed else 0, self.rank)
-        shape = (self.stride, padding, self.dilation, transposed, output_padding, self.groups)
-        grads: Sequence[Tensor] = torch.ops.aten.convolution_backward(
-            grad, input, weight, None, *shape, wanted
-        )
-        return grads
+def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b
 
 
 class _Split(torch.autograd.Function):
@@ -177,32 +198,48 @@ class _Split(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, op: _Op, input: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        ctx.op = op
+        ctx: Any,
+        op: Op,
+        wiring: Wiring,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        matrix: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        # The matrix is not saved, since a checkpoint's recomputation knows of no feedback.
+        ctx.op, ctx.matrix = op, None if matrix is None else matrix.detach()
+        ctx.deferral = _Deferral(wiring.parameters) if wiring.parameters else None
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
         # Detached because some backends return a view, on which in-place ops would be forbidden.
         output = op.forward(input, weight, bias).detach()
-        return output, output.clone()
+        return (output, copy_on_write(output)) if wiring.local else (output,)
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor | None, h: Tensor | None) -> tuple[Tensor | None, ...]:
-        both = h if g is None else g if h is None else g + h
+    def backward(ctx: Any, g: Tensor | None, h: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        input_wanted, weight_wanted, bias_wanted, matrix_wanted = ctx.needs_input_grad[2:]
+        if ctx.deferral is not None and ctx.deferral.active:
+            ctx.deferral.keep(g)
+            input_wanted = input_wanted and ctx.deferral.input_wanted
+            weight_wanted = bias_wanted = False
+        elif ctx.deferral is not None:
+            h = ctx.deferral.take()
+        both = _sum(g, h)
         if both is None:
-            return None, None, None, None
+            return (None,) * 6
         op, (input, weight) = ctx.op, ctx.saved_tensors
-        _, input_wanted, weight_wanted, bias_wanted = ctx.needs_input_grad
-        grad_input = grad_weight = grad_bias = None
-        if input_wanted and g is not None:
-            grad_input = op.input_grad(g, input, weight)
-        if weight_wanted and h is not None and torch.is_grad_enabled():
-            # create_graph: the local part must not depend on the input, at any order.
-            grad_weight = op.weight_grad(h, input.detach(), weight)
+        back = weight if ctx.matrix is None else ctx.matrix
+        higher_order = torch.is_grad_enabled()
+        if h is None and not (higher_order and ctx.matrix is not None):
+            grads = op.grads(g, input, back, [input_wanted, weight_wanted, bias_wanted])
+        elif not higher_order or ctx.matrix is not None:
+            grads = op.grads(both, input.detach(), back, [False, weight_wanted, bias_wanted])
+            if input_wanted and g is not None:
+                grads[0] = op.grads(g, input, back, [True, False, False])[0]
+        else:  # the local part must not depend on the input, at any order
+            grads = op.grads(h, input.detach(), back, [False, weight_wanted, bias_wanted])
             if g is not None:
-                grad_weight = grad_weight + op.weight_grad(g, input, weight)
-        elif weight_wanted:
-            grad_weight = op.weight_grad(both, input, weight)
-        if bias_wanted:
-            grad_bias = both.sum([0, *range(2, both.ndim)])
-        return None, grad_input, grad_weight, grad_bias
+                task = op.grads(g, input, back, [input_wanted, weight_wanted, bias_wanted])
+                grads = [_sum(*parts) for parts in zip(grads, task, strict=True)]
+        grad_matrix = grads[1].clone() if matrix_wanted and grads[1] is not None else None
+        return None, None, *grads, grad_matrix

@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 
 from sidegrad._autograd import graph, trees
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._autograd.precision import can_have_gradient
-from sidegrad._routing.errors import add_context
-from sidegrad._routing.reentry import nested_grad, second_pass
-from sidegrad._torch_private import base, saving_is_hooked
+from sidegrad._autograd.reentry import nested_grad, refuse_reentrant_checkpoint, second_pass
+from sidegrad._routing.affine import deferring
+from sidegrad._text import add_context
+from sidegrad._torch_private import base, copy_on_write, saving_is_hooked, transforms_active
 
 
 def enter(arguments: Any) -> Tensor:
@@ -32,11 +33,19 @@ def enter(arguments: Any) -> Tensor:
     return entry
 
 
-def leave(layer: str, module: nn.Module, model: nn.Module, entry: Tensor, output: Tensor) -> Tensor:
-    """A copy of `output` whose gradient goes to `module`'s parameters, and not past `entry`."""
-    _refuse_shards_inside(layer, module)
-    parameters = [p for p in module.parameters() if not is_lazy(p)]
-    block = _Block(layer, recomputable=model if saving_is_hooked() else module)
+def leave(
+    layer: str, parts: Sequence[nn.Module], model: nn.Module, entry: Tensor, output: Tensor
+) -> Tensor:
+    """A copy of `output` whose gradient goes to the parameters of `parts`, and not past `entry`.
+
+    The first part is the module that ran.
+    """
+    _refuse_shards_inside(layer, parts[0])
+    parameters = [p for part in parts for p in part.parameters() if not is_lazy(p)]
+    block = _Block(layer, model if saving_is_hooked() else parts[0], entry.grad_fn)
+    # Only torch.func needs the entry as an input, to show its node at every level. Elsewhere that
+    # edge could lead around a cut inside the module.
+    entry = entry if transforms_active() else entry.detach()
     local: Tensor = _Confine.apply(block, 1, entry, output, *parameters)[0]
     return local
 
@@ -45,6 +54,7 @@ def leave(layer: str, module: nn.Module, model: nn.Module, entry: Tensor, output
 class _Block:
     layer: str
     recomputable: nn.Module  # holds all that a checkpoint may run again for the nested pass
+    entry: Node | None
 
 
 class _Entry(torch.autograd.Function):
@@ -80,7 +90,7 @@ class _Confine(torch.autograd.Function):
 
     @staticmethod
     def forward(block: _Block, sources: int, entry: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(source.clone() for source in tensors[:sources])
+        return tuple(copy_on_write(source) for source in tensors[:sources])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -109,11 +119,14 @@ class _Confine(torch.autograd.Function):
 @uncompiled("A nested backward pass cannot be compiled.")
 def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
     entry, *edges = graph.input_edges(ctx)
-    cuts = [edge for edge in graph.input_edges(entry.node) if edge] if entry else []
+    gate = entry.node if entry else ctx.block.entry
+    cuts = [edge for edge in graph.input_edges(gate) if edge] if gate else []
     seeds = [(edge, g) for edge, g in zip(edges, grads, strict=False) if edge and g is not None]
     sources = [edge for edge, _ in seeds]
     targets = {i: edge for i, edge in enumerate(edges[len(grads) :]) if edge}
-    _refuse_reentrant_checkpoints(ctx.block.layer, sources, cuts)
+    outside = {cut.node for cut in cuts}
+    inside = set(graph.walk((source.node for source in sources), stop=outside)) - outside
+    refuse_reentrant_checkpoint(inside, ctx.block.layer)
     if not sources or not targets:
         return [None] * len(ctx.targets)
 
@@ -122,7 +135,11 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     try:
         # The pass must not go on from the inputs to an earlier use of the parameters, nor from
         # one target to another that it was computed from.
-        with graph.blocked([*cuts, *targets.values()]), second_pass(ctx.block.recomputable):
+        with (
+            graph.blocked([*cuts, *targets.values()]),
+            second_pass(ctx.block.recomputable),
+            deferring([] if create_graph else inside, set(map(id, ctx.targets)), outside),
+        ):
             results = nested_grad(
                 sources,
                 list(targets.values()),
@@ -146,25 +163,16 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     return [found.get(i) for i in range(len(ctx.targets))]
 
 
-def _refuse_reentrant_checkpoints(
-    layer: str, sources: list[GradientEdge], cuts: list[GradientEdge]
-) -> None:
-    """A reentrant checkpoint hides its parameters from the graph, so the pass would miss them."""
-    outside = {cut.node for cut in cuts}
-    for node in graph.walk((source.node for source in sources), stop=outside):
-        if node not in outside and node.name() == "CheckpointFunctionBackward":
-            raise RuntimeError(
-                f"{layer} contains a reentrant checkpoint, whose parameters its local gradient "
-                "cannot reach. Pass use_reentrant=False to checkpoint."
-            )
-
-
 def _refuse_shards_inside(layer: str, module: nn.Module) -> None:
     """An inner FSDP unit has put its shards back by now, and those are not in the graph."""
     for name, inner in module.named_modules():
-        kinds = {cls.__name__ for cls in type(inner).__mro__}  # by name: FSDP may not be built
-        if name and kinds & {"FSDPModule", "FullyShardedDataParallel"}:
+        if name and is_fsdp_unit(inner):
             raise RuntimeError(
                 f'{layer} contains the FSDP unit "{name}", whose parameters its local gradient '
                 "cannot reach. Shard the block as one unit, or select the inner module."
             )
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    kinds = {cls.__name__ for cls in type(module).__mro__}  # by name: FSDP may not be built
+    return bool(kinds & {"FSDPModule", "FullyShardedDataParallel"})

@@ -6,7 +6,6 @@ makes any backward through an output run the tokens' nodes.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +18,9 @@ from sidegrad import _checks
 from sidegrad._autograd import graph, trees
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._autograd.precision import autocast_dtype
-from sidegrad._routing.objective import Term, state_of
-from sidegrad._routing.reentry import in_second_pass, nested_grad
+from sidegrad._autograd.reentry import in_second_pass, nested_grad, unhooked
+from sidegrad._protocol import needs_forward, state_of
+from sidegrad._routing.objective import Term
 from sidegrad._torch_private import saving_is_hooked, transforms_active, version
 
 Scale = float | Tensor | torch.amp.GradScaler
@@ -57,7 +57,8 @@ def factor(term: Term, local: Tensor, scale: Scale | None) -> float | Tensor:
 def can_wait(term: Term) -> bool:
     """Whether all that the objective must give a gradient to is known before it runs."""
     unsized = any(is_lazy(tensor) for tensor in state_of(term.objective))
-    return not unsized and not any(t.requires_grad for t in trees.tensors(term.target))
+    trained_target = any(t.requires_grad for t in trees.tensors(term.target))
+    return not (unsized or trained_target or needs_forward(term.objective))
 
 
 def inject(
@@ -73,9 +74,7 @@ def inject_now(
     term: Term, local: Tensor, layer_input: Tensor | None, scale: float | Tensor, log: Log | None
 ) -> Tensor:
     """Return the token of an objective that cannot wait. Only its gradient waits for backward."""
-    # A checkpoint's recomputation may take the other path, so it must not count these saves.
-    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with unhooked if saving_is_hooked() else nullcontext():
+    with unhooked():  # a checkpoint's recomputation may take the other path
         loss = term.loss(local, layer_input)
         done = replace(term, objective=lambda loss, _: loss, target=None)
         return inject(done, loss, None, scale, log)
@@ -90,7 +89,7 @@ def save_as_inject(local: Tensor, layer_input: Tensor | None) -> None:
 def tie(
     output: Tensor, tokens: Sequence[Tensor], on_backward: Callable[[], None] | None = None
 ) -> Tensor:
-    """An alias of `output` whose backward also runs the objectives behind `tokens`."""
+    """An alias of `output` whose backward also sends each token its own value as its gradient."""
     tied: Tensor = _Tie.apply(on_backward, output, *tokens)
     return tied
 
@@ -185,6 +184,7 @@ class _Tie(torch.autograd.Function):
     def forward(
         ctx: Any, on_backward: Callable[[], None] | None, output: Tensor, *tokens: Tensor
     ) -> Tensor:
+        ctx.main_inputs = 1  # a message follows the output, not the tokens
         ctx.on_backward, ctx.tokens = on_backward, [token.detach() for token in tokens]
         ctx.set_materialize_grads(False)
         return output.detach()  # no copy, and unlike a view it may be changed in place

@@ -1,46 +1,17 @@
 """Call a user's objective, and check what it gives back."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad._autograd import graph
 from sidegrad._autograd.precision import at_least_float32, autocast_off
-from sidegrad._routing.errors import add_context, describe
+from sidegrad._protocol import Objective, state_of
+from sidegrad._text import add_context, describe
 from sidegrad._torch_private import base, transforms_active
-
-Objective = Callable[..., Tensor]
-
-
-def check_objective(objective: object, layer: str) -> None:
-    if isinstance(objective, type):
-        name = objective.__name__
-        raise TypeError(f"{layer}: expected an objective, found the class {name}. Pass {name}().")
-    if not callable(objective):
-        raise TypeError(
-            f"{layer}: expected an objective, found {type(objective).__name__}. Pass a callable "
-            "(output, target) -> scalar."
-        )
-
-
-def wants_layer_input(objective: Objective) -> bool:
-    """Whether `objective` declares a parameter named `layer_input`."""
-    function = objective.forward if isinstance(objective, nn.Module) else objective
-    try:
-        return "layer_input" in inspect.signature(function).parameters
-    except ValueError:  # a builtin with no signature
-        return False
-
-
-def state_of(objective: Objective) -> list[Tensor]:
-    """The parameters and buffers of `objective`."""
-    if isinstance(objective, nn.Module):
-        return [*objective.parameters(), *objective.buffers()]
-    return []
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from sidegrad import _torch_private
 from sidegrad._routing import affine
+from sidegrad._routing.affine import Routed, Wiring
 
-StockRoute = Callable[..., tuple[Tensor, Tensor]]
+StockRoute = Callable[..., Routed]
 
 
 def stock_route(module: nn.Module) -> StockRoute | None:
@@ -26,24 +28,39 @@ def stock_route(module: nn.Module) -> StockRoute | None:
     return None
 
 
+def weight_shape(layer: Any) -> tuple[int, ...] | None:
+    """The shape of a stock layer's weight, found without reading it; None if it has none yet."""
+    if any(map(is_lazy, layer.parameters())):
+        return None
+    own = dict(layer.named_parameters(recurse=False))
+    if "weight" in own:
+        return tuple(own["weight"].shape)
+    if isinstance(layer, nn.Linear):
+        return layer.out_features, layer.in_features
+    channels = (layer.out_channels, layer.in_channels)
+    first, second = reversed(channels) if layer.transposed else channels
+    return first, second // layer.groups, *layer.kernel_size
+
+
 # Each reads `weight` once, as torch does: a read may run a parametrization that has state.
 
 
-def _linear(layer: Any, input: Tensor) -> tuple[Tensor, Tensor]:
-    return affine.linear(input, layer.weight, layer.bias)
+def _linear(layer: Any, wiring: Wiring, input: Tensor) -> Routed:
+    return affine.linear(wiring, input, layer.weight, layer.bias)
 
 
-def _conv(layer: Any, input: Tensor) -> tuple[Tensor, Tensor]:
+def _conv(layer: Any, wiring: Wiring, input: Tensor) -> Routed:
     padding = layer.padding
     if layer.padding_mode != "zeros":
         input, padding = F.pad(input, _torch_private.mode_padding(layer), layer.padding_mode), 0
     options = (layer.stride, padding, layer.dilation, layer.groups)
-    return affine.conv(len(layer.kernel_size), input, layer.weight, layer.bias, *options)
+    return affine.conv(len(layer.kernel_size), wiring, input, layer.weight, layer.bias, *options)
 
 
 def _conv_transpose(
-    layer: Any, input: Tensor, output_size: list[int] | None = None
-) -> tuple[Tensor, Tensor]:
+    layer: Any, wiring: Wiring, input: Tensor, output_size: list[int] | None = None
+) -> Routed:
     output_padding = _torch_private.output_padding(layer, input, output_size)
     options = (layer.stride, layer.padding, output_padding, layer.groups, layer.dilation)
-    return affine.conv_transpose(len(layer.kernel_size), input, layer.weight, layer.bias, *options)
+    rank = len(layer.kernel_size)
+    return affine.conv_transpose(rank, wiring, input, layer.weight, layer.bias, *options)

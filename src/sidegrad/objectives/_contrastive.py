@@ -1,41 +1,57 @@
 """Contrastive objectives."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from sidegrad import _checks
 from sidegrad._kernels.contrast import MAX_ANCHORS, Contrast
-from sidegrad._kernels.labels import checked_labels
-from sidegrad._kernels.losses import feature_map_contrast_loss, supcon_loss
-from sidegrad.objectives._heads import PooledProjection
-from sidegrad.objectives._layout import channels_first
-from sidegrad.objectives._randomness import Draws
+from sidegrad._kernels.labels import checked_labels, labels_beside, lonely_rows
+from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
+from sidegrad._randomness import Draws
+from sidegrad.objectives._gathering import checked_gather, gathered
+from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head
+from sidegrad.objectives._layout import channels_first, samples_of
 
 
 class _Contrastive(nn.Module):
     """The options that the contrastive objectives share."""
 
-    def __init__(self, temperature: float, sampled_anchors: int | None, max_anchors: int) -> None:
+    def __init__(
+        self,
+        temperature: float,
+        sampled_anchors: int | None,
+        max_anchors: int,
+        gather: bool | int,
+        kernel: str | None,
+    ) -> None:
         super().__init__()
         self.temperature = temperature
         self.sampled_anchors = sampled_anchors
         self.max_anchors = max_anchors
-        self._check_size(rows=0)
+        self.gather = checked_gather(gather)
+        self.kernel = kernel
+        self.last_kernel: str | None = None
+        self._contrast()
         self.draws = None if sampled_anchors is None else Draws()
 
-    def _check_size(self, rows: int) -> None:
-        Contrast(self.temperature, self.sampled_anchors, self.max_anchors).anchors(rows)
+    @property
+    def _needs_forward(self) -> bool:
+        """A collective in backward would hang as soon as one rank ran an extra backward."""
+        return bool(self.gather)
 
-    def _shared_options(self) -> dict[str, Any]:
-        return {
-            "temperature": self.temperature,
-            "sampled_anchors": self.sampled_anchors,
-            "max_anchors": self.max_anchors,
-            "generator": None if self.draws is None else self.draws.generator,
-        }
+    def _contrast(self, *form: Any) -> Contrast:
+        shared = (self.temperature, self.sampled_anchors, self.max_anchors, self.kernel)
+        return Contrast(*shared, *form)
+
+    def _loss(self, contrast: Contrast, rows: Tensor, labels: Tensor) -> Tensor:
+        generator = None if self.draws is None else self.draws.generator
+        loss, kernel = contrast.loss(rows, labels, generator)
+        if not torch.compiler.is_compiling() and kernel != self.last_kernel:
+            self.last_kernel = kernel
+        return loss
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}"
@@ -48,41 +64,93 @@ class SupCon(_Contrastive):
     features. It sizes itself on the first forward, and needs `channel_dim` if the output has three
     axes. Any other `head` must return (samples, features); `nn.Flatten()` means no head.
 
-    >>> import torch
+    `gather` compares with the samples of all ranks. Pass True, or the largest batch of any rank.
+
     >>> SupCon()(torch.ones(3, 8, 5, 5), torch.tensor([0, 0, 0])).detach()  # log 2
     tensor(0.6931)
     """
 
+    _private_labels = False
+
     def __init__(
         self,
         temperature: float = 0.1,
-        head: Callable[[Tensor], Tensor] | None = None,
+        head: Head | None = None,
         *,
         channel_dim: int | None = None,
         sampled_anchors: int | None = None,
         max_anchors: int = MAX_ANCHORS,
+        gather: bool | int = False,
+        kernel: str | None = None,
     ) -> None:
-        super().__init__(temperature, sampled_anchors, max_anchors)
-        if head is not None and (isinstance(head, type) or not callable(head)):
-            raise TypeError(f"head must be a module such as nn.Flatten(), found {head!r}.")
-        if head is not None and channel_dim is not None:
-            raise ValueError(
-                "channel_dim configures the default head, and your head gets the output as it "
-                "is. Pass only one of the two."
-            )
+        super().__init__(temperature, sampled_anchors, max_anchors, gather, kernel)
+        check_head(head, channel_dim)
         self.head = PooledProjection(channel_dim) if head is None else head
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         """Check the inputs and size the default head, at the cost of no arithmetic."""
-        samples = len(channels_first(output, channel_dim=1))
-        checked_labels(target, samples)
-        self._check_size(samples)
-        if isinstance(self.head, PooledProjection):
-            self.head.initialize_parameters(output)
+        self._labels(output, target)
+        self._contrast().anchors(len(output))
+        size_head(self.head, output)
 
-    def forward(self, output: Tensor, target: Any) -> Tensor:
+    def forward(self, output: Tensor, target: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        return supcon_loss(self.head(output), target, **self._shared_options())
+        rows = self.head(output)
+        check_embeddings(rows)
+        labels = labels_beside(self._labels(output, target), rows)
+        if self.gather:
+            rows, labels = gathered(rows, labels, self.gather, private_labels=self._private_labels)
+        return self._loss(self._contrast(), rows, labels)
+
+    def _labels(self, output: Tensor, target: Any) -> Tensor:
+        return checked_labels(target, samples_of(output))
+
+    def _lonely_anchors(self, output: Tensor, target: Any) -> int:
+        return lonely_rows(self._labels(output, target))
+
+
+class NTXent(SupCon):
+    """Pull the views of one sample together (Chen et al. 2020). It needs no target.
+
+    The batch is `torch.cat([first_views, second_views])`, or more with `views`. This is `SupCon`
+    with each sample's index as its label, and takes the same options.
+
+    >>> NTXent()(torch.ones(4, 8)).detach()  # log 3
+    tensor(1.0986)
+    """
+
+    _private_labels = True
+
+    def __init__(
+        self,
+        temperature: float = 0.1,
+        head: Head | None = None,
+        *,
+        views: int = 2,
+        channel_dim: int | None = None,
+        sampled_anchors: int | None = None,
+        max_anchors: int = MAX_ANCHORS,
+        gather: bool | int = False,
+        kernel: str | None = None,
+    ) -> None:
+        super().__init__(
+            temperature,
+            head,
+            channel_dim=channel_dim,
+            sampled_anchors=sampled_anchors,
+            max_anchors=max_anchors,
+            gather=gather,
+            kernel=kernel,
+        )
+        self.views = _checks.count(views, "views", least=2)
+
+    def _labels(self, output: Tensor, target: Any) -> Tensor:
+        if samples_of(output) % self.views:
+            raise ValueError(
+                f"Expected {self.views} views of each sample, found a batch of {len(output)}. Call "
+                "the net on torch.cat([first_views, second_views])."
+            )
+        return torch.arange(len(output) // self.views, device=output.device).repeat(self.views)
 
 
 class FeatureMapContrast(_Contrastive):
@@ -91,10 +159,9 @@ class FeatureMapContrast(_Contrastive):
     With `positives="sample"` a map's positives are the other maps of its sample, and the target is
     not used. This makes a sample's channels alike, which can lower accuracy. With
     `positives="class"` they are the same channel in the other samples of its class, and the target
-    holds the labels. An output with three axes needs `channel_dim`.
+    holds the labels. An output with three axes needs `channel_dim`. `gather` is as in `SupCon`.
     `sidegrad.functional.feature_map_contrast_loss` describes the other options.
 
-    >>> import torch
     >>> FeatureMapContrast()(torch.ones(2, 2, 4, 4))  # log 3
     tensor(1.0986)
     """
@@ -110,8 +177,10 @@ class FeatureMapContrast(_Contrastive):
         channel_dim: int | None = None,
         sampled_anchors: int | None = None,
         max_anchors: int = MAX_ANCHORS,
+        gather: bool | int = False,
+        kernel: str | None = None,
     ) -> None:
-        super().__init__(temperature, sampled_anchors, max_anchors)
+        super().__init__(temperature, sampled_anchors, max_anchors, gather, kernel)
         _checks.one_of(positives, ("sample", "class"), "positives")
         _checks.one_of(reduction, ("mean", "sum"), "reduction")
         self.positives = positives
@@ -125,7 +194,7 @@ class FeatureMapContrast(_Contrastive):
         maps = channels_first(output, self.channel_dim)
         if self.positives == "class":
             checked_labels(target, len(maps))
-        self._check_size(maps.shape[0] * maps.shape[1])
+        self._contrast().anchors(maps.shape[0] * maps.shape[1])
         if maps.shape[2:].numel() == 1:
             warnings.warn(
                 f"FeatureMapContrast has a zero gradient on an output of shape "
@@ -136,11 +205,20 @@ class FeatureMapContrast(_Contrastive):
 
     def forward(self, output: Tensor, target: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        return feature_map_contrast_loss(
-            channels_first(output, self.channel_dim).unsqueeze(-1),  # a vector has one position
-            labels=target if self.positives == "class" else None,
-            reduction=self.reduction,
-            positives_inside_log=self.positives_inside_log,
-            positives_in_denominator=self.positives_in_denominator,
-            **self._shared_options(),
-        )
+        maps = channels_first(output, self.channel_dim).unsqueeze(-1)  # a vector has one position
+        labels, by_class = self._labels(maps, target), self.positives == "class"
+        if self.gather:
+            maps, labels = gathered(maps, labels, self.gather, private_labels=not by_class)
+        form = (self.reduction, self.positives_inside_log, self.positives_in_denominator)
+        labels = map_labels(labels, maps.shape[1], by_class)
+        return self._loss(self._contrast(*form), map_rows(maps), labels)
+
+    def _labels(self, maps: Tensor, target: Any) -> Tensor:
+        if self.positives == "class":
+            return labels_beside(target, maps)
+        return torch.arange(len(maps), device=maps.device)
+
+    def _lonely_anchors(self, output: Tensor, target: Any) -> int:
+        maps = channels_first(output, self.channel_dim)
+        labels = self._labels(maps, target)
+        return lonely_rows(map_labels(labels, maps.shape[1], self.positives == "class"))

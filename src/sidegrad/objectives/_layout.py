@@ -25,3 +25,8 @@ def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:
             f"an output of shape {shape}. Conv maps have channel_dim=1 and tokens channel_dim=-1."
         )
     return output.movedim(channel_dim, 1)
+
+
+def samples_of(output: Tensor) -> int:
+    """The size of the batch, once `output` is seen to be one."""
+    return len(channels_first(output, channel_dim=1))

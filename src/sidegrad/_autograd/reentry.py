@@ -1,14 +1,15 @@
-"""Re-enter autograd from inside a backward."""
+"""Run an extra backward pass, inside the user's or ahead of it."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
-from sidegrad._torch_private import hooks_muted
+from sidegrad._torch_private import backward_id, hooks_muted, saving_is_hooked
 
 _thread = threading.local()  # like grad mode: a flag of one thread, for the length of a `with`
 
@@ -33,15 +34,26 @@ def nested_grad(
 def second_pass(recomputable: nn.Module) -> Iterator[None]:
     """Mark a pass through nodes that the outer backward runs too, and undo its side effects.
 
-    Those nodes inject only in the outer pass. A checkpoint recomputes once for every pass, which
-    would update BatchNorm's statistics once too often; such buffers are put back.
+    Those nodes inject only in the outer pass.
+    """
+    before, _thread.second_pass = in_second_pass(), True
+    try:
+        with buffers_kept(recomputable):
+            yield
+    finally:
+        _thread.second_pass = before
+
+
+@contextmanager
+def buffers_kept(recomputable: nn.Module) -> Iterator[None]:
+    """Put back the buffers of the modules that a checkpoint recomputes for an extra pass.
+
+    Otherwise BatchNorm's statistics would be updated once too often.
     """
     with ExitStack() as undo:
-        undo.callback(setattr, _thread, "second_pass", in_second_pass())
-        _thread.second_pass = True
 
         def remember(module: nn.Module, _: Any) -> None:
-            if in_second_pass():  # else another thread is running a true forward
+            if backward_id() is not None:  # else another thread is running a true forward
                 for name, buffer in module.named_buffers(recurse=False):
                     undo.callback(_restore, module, name, buffer, buffer.clone())
 
@@ -49,6 +61,22 @@ def second_pass(recomputable: nn.Module) -> Iterator[None]:
             if next(module.buffers(recurse=False), None) is not None:
                 undo.enter_context(module.register_forward_pre_hook(remember, prepend=True))
         yield
+
+
+def unhooked() -> AbstractContextManager[Any]:
+    """Keep what is saved for backward from a checkpoint, whose recomputation will not repeat it."""
+    if not saving_is_hooked():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+
+
+def refuse_reentrant_checkpoint(nodes: Iterable[Node], holder: str) -> None:
+    """A reentrant checkpoint hides its parameters from the graph, so a nested pass misses them."""
+    if any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        raise RuntimeError(
+            f"{holder} contains a reentrant checkpoint, whose parameters its local gradient "
+            "cannot reach. Pass use_reentrant=False to checkpoint."
+        )
 
 
 def in_second_pass() -> bool:

@@ -1,0 +1,58 @@
+"""Train LeNet by backprop and with five feedback rules, on the schedule of biotorch's benchmark."""
+
+import probing
+import recipe
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sidegrad as sg
+
+BATCH = 64
+# Each method's rule and learning rate. The rates were chosen with --validate.
+METHODS = {
+    "backprop": (None, 0.01),
+    "FA": (sg.feedback.Random(), 0.003),
+    "DFA": (sg.feedback.Direct(), 0.003),
+    "uSF": (sg.feedback.SignSymmetric("uSF"), 0.01),
+    "brSF": (sg.feedback.SignSymmetric("brSF"), 0.01),
+    "frSF": (sg.feedback.SignSymmetric("frSF"), 0.01),
+}
+
+
+def build_model():
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 120, 5), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+    )
+    for layer in model:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return model.to(memory_format=torch.channels_last)
+
+
+def train(method, args, data):
+    torch.manual_seed(args.seed)
+    rule, rate = METHODS[method]
+    feedback = rule and dict.fromkeys([nn.Conv2d, nn.Linear], rule)
+    net = sg.attach(build_model(), feedback=feedback).to(args.device)
+    optimizer = torch.optim.SGD(net.parameters(), args.rate or rate, 0.9, weight_decay=1e-3)
+    schedule = recipe.staircase(optimizer, recipe.steps(args, data, BATCH), (0.5, 0.75), 0.1)
+    name = f"lenet-{method}"
+    recipe.fit(name, args, net, optimizer, schedule, data, BATCH, recipe.classify(net))
+    return net.model
+
+
+def main():
+    args, *splits = recipe.parse(__doc__, epochs=100, methods=METHODS)
+    data, held_out = ((F.interpolate(x, 32, mode="bilinear"), y) for x, y in splits)
+    for method in args.methods:
+        error = 100 - probing.accuracy(train(method, args, data), *held_out)
+        print(f"{method:10} {args.split} error {error:.2f}%")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Check feedback rules, and fit them to their layers."""
+
+import torch
+from torch import nn
+
+from sidegrad._attach.site import Site
+from sidegrad._autograd.precision import can_have_gradient
+from sidegrad._routing.stock import weight_shape
+from sidegrad._text import explained
+from sidegrad.feedback import Fixed
+from sidegrad.feedback._rule import Rule, WeightRule
+
+
+def check_rule(rule: object, layer: str) -> None:
+    if isinstance(rule, type) and issubclass(rule, Rule):
+        name = rule.__name__
+        raise TypeError(
+            f"{layer}: expected a feedback rule, found the class {name}. Pass {name}()."
+        )
+    if not isinstance(rule, Rule):
+        raise TypeError(
+            f"{layer}: expected a rule from sidegrad.feedback, found {type(rule).__name__}. For a "
+            "matrix of your own, pass sidegrad.feedback.Fixed(matrix)."
+        )
+
+
+def fit_rule(site: Site, rule: Rule) -> None:
+    """Place `rule` beside its layer, and size it if the layer has a size."""
+    if isinstance(rule, WeightRule) and not site.is_stock:
+        raise TypeError(
+            f"{site.label}: {type(rule).__name__} needs a conv or linear layer with torch's own "
+            f"forward, found a {type(site.module).__name__} with another. Select those layers, as "
+            "in feedback={nn.Linear: rule}, or use Direct."
+        )
+    rule._bind(site.name)
+    parameters: list[nn.Parameter] = [*site.module.parameters(), *site.model.parameters()]
+    like = next((p for p in parameters if can_have_gradient(p)), None)
+    if like is None or like.is_meta:
+        return
+    for name, buffer in rule.named_buffers():
+        is_state = buffer.dtype == torch.int32 and not isinstance(rule, Fixed)
+        setattr(rule, name, buffer.to(like.device, buffer.dtype if is_state else like.dtype))
+    if isinstance(rule, WeightRule) and (shape := weight_shape(site.module)) is not None:
+        explained(f"Raised by the feedback rule of {site.label}.", rule._size, shape, like)

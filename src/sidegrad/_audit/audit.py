@@ -1,0 +1,213 @@
+"""`audit`: differentiate each loss by itself, on one batch."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from sidegrad._attach.selection import label
+from sidegrad._attach.wrapper import Attached
+from sidegrad._audit.report import Audit, LossReport, Problem, RuleReport
+from sidegrad._audit.watch import Watch, cosine, norm
+from sidegrad._autograd import trees
+from sidegrad._autograd.reentry import nested_grad
+from sidegrad._autograd.replay import Moment
+from sidegrad._protocol import state_of
+from sidegrad._routing.block import is_fsdp_unit
+from sidegrad._text import describe
+
+TaskLoss = Callable[[Any], Tensor]
+Grads = dict[str, Tensor]
+
+_COLLAPSED_BELOW_SPREAD = 1e-3
+
+
+def audit(
+    net: Attached,
+    *args: Any,
+    task_loss: TaskLoss | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    **kwargs: Any,
+) -> Audit:
+    """Show which loss reaches which parameters in `net(*args, **kwargs)`, and what looks wrong.
+
+    `task_loss` maps the model's output to the task's loss. Given `optimizer`, the report names any
+    head that it lacks. Print the result for a table. The audit runs one forward and backward for
+    each loss, and leaves gradients, buffers and random state as they were.
+
+    >>> import sidegrad as sg
+    >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    >>> net = sg.attach(model, {"1": lambda y, _: y.sum()})
+    >>> report = audit(net, torch.eye(2), task_loss=lambda y: -y.sum())
+    >>> report.objectives["1"].parameters, round(report.objectives["1"].cosine)
+    (('model.1.weight', 'model.1.bias'), -1)
+    """
+    if not isinstance(net, Attached):
+        raise TypeError(
+            f"Expected the wrapper that attach returned, found {describe(net)}. For a net in DDP, "
+            "pass its .module."
+        )
+    if task_loss is not None and not callable(task_loss):
+        raise TypeError(
+            f"Expected task_loss as a function of the output, found {describe(task_loss)}. Write "
+            "task_loss=lambda logits: F.cross_entropy(logits, labels)."
+        )
+    if any(map(is_fsdp_unit, net.modules())):
+        raise RuntimeError("audit cannot read gradients under FSDP. Audit before you shard.")
+    net._check_attached()
+    with torch.inference_mode(False), torch.enable_grad():
+        report = _Auditor(net, args, kwargs, task_loss).report()
+    if optimizer is not None:
+        report.problems.extend(_not_optimized(net, optimizer))
+    return report
+
+
+class _Auditor:
+    def __init__(
+        self, net: Attached, args: tuple[Any, ...], kwargs: dict[str, Any], task: TaskLoss | None
+    ) -> None:
+        self.target = kwargs.pop("local_target", None)
+        for option in ("local_scale", "return_local_loss"):  # both ways give the same gradients
+            kwargs.pop(option, None)
+        self.net, self.arguments, self.task = net, (args, kwargs), task
+        self.terms = net._terms(self.target)
+        self.problems: list[Problem] = []
+
+    def report(self) -> Audit:
+        fresh = [m for m in self.net.modules() if any(map(is_lazy, m.buffers(recurse=False)))]
+        watch = self._step(list(self.terms), differentiate=False)[0]  # also sizes the heads
+        for module in fresh:
+            getattr(module, "reset_running_stats", lambda: None)()
+        for site in watch.never_ran:
+            self._note("never ran", site.name, "was not called. Select a module that is.")
+
+        task, task_grads = None, {}
+        if self.task is not None:
+            _, loss, task_grads = self._step([], task=True)
+            task = self._measured(None, loss, task_grads)
+        objectives = {}
+        plain = self._step(None, task=True)[2] if self.task and self.net._isolated else {}
+        losses = watch.latest.by_layer()
+        for name in self.net.objectives:
+            grads = self._step([name])[2] if name in losses else {}
+            own = _of_model(grads)
+            # The task does not reach an isolated block, so compare with what backprop would send.
+            against = task_grads if own.keys() & task_grads.keys() else plain
+            extras = (cosine(own, against), watch.spreads.get(name), watch.lonely.get(name))
+            loss = float(losses[name]) if name in losses else None
+            objectives[name] = self._measured(name, loss, grads, *extras)
+            self._judge(name, objectives[name], watch)
+        return Audit(task, objectives, self._angles(watch), self.problems)
+
+    def _step(
+        self,
+        names: list[str] | None,
+        *,
+        task: bool = False,
+        rules: bool = True,
+        differentiate: bool = True,
+    ) -> tuple[Watch, float, Grads]:
+        """One step with the objectives `names`. With None, the bare model takes it."""
+        watch = Watch(self.net._sites, {n: self.terms[n] for n in names or []}, rules=rules)
+        args, kwargs = trees.map_tensors(lambda t: t.detach().clone(), self.arguments)
+        with _no_trace(self.net, trees.tensors(self.arguments)):
+            if names is None:
+                output, loss = self.net.model(*args, **kwargs), torch.zeros(())
+            else:
+                output, loss = self.net._run(watch, args, kwargs, self.target)
+            if task and self.task is not None:
+                loss = loss + _scalar(self.task(output))
+            named = {n: p for n, p in self.net.named_parameters() if not is_lazy(p)}
+            named = {name: p for name, p in named.items() if p.requires_grad}
+            found: Grads = {}
+            if differentiate and loss.requires_grad and named:
+                wanted = list(named.values())
+                grads = nested_grad([loss], wanted, [torch.ones_like(loss)], parameters=wanted)
+                found = {n: g for n, g in zip(named, grads, strict=True) if g is not None}
+        return watch, float(loss.detach()), found
+
+    def _measured(
+        self, name: str | None, loss: float | None, grads: Grads, *extras: Any
+    ) -> LossReport:
+        own = _of_model(grads)
+        others = {key: grad for key, grad in grads.items() if key not in own}
+        report = LossReport(loss, tuple(grads), norm(own), norm(others), *extras)
+        if not math.isfinite((loss or 0) + report.norm + report.head_norm):
+            self._note("non-finite", name, "has a loss or a gradient that is not finite.")
+        return report
+
+    def _judge(self, name: str, report: LossReport, watch: Watch) -> None:
+        if name in watch.non_finite:
+            self._note("non-finite", name, "has an output that is not finite.")
+        if report.spread is not None and report.spread < _COLLAPSED_BELOW_SPREAD:
+            self._note("collapsed", name, "gives all samples the same features, up to a factor.")
+        if report.lonely_anchors:
+            message = f"has {report.lonely_anchors} anchors with no positive. Use larger batches."
+            self._note("no positives", name, message)
+        if report.loss is not None and report.norm == 0:
+            self._note("no gradient", name, "has an objective that moves nothing in the model.")
+
+    def _angles(self, watch: Watch) -> dict[str, RuleReport]:
+        if not self.net.feedback:
+            return {}
+        ours, backprop = (
+            self._step(list(self.terms), task=True, rules=rules)[0].signals
+            for rules in (True, False)
+        )
+        return {
+            name: RuleReport(
+                _degrees(cosine(ours.get(name, {}), backprop.get(name, {}))),
+                _degrees(watch.weight_cosines.get(name)),
+            )
+            for name in self.net.feedback
+        }
+
+    def _note(self, kind: str, name: str | None, message: str) -> None:
+        subject = "the task" if name is None else label(name)
+        self.problems.append(Problem(kind, name, f"{subject} {message}"))
+
+
+def _not_optimized(net: Attached, optimizer: torch.optim.Optimizer) -> Iterator[Problem]:
+    known = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    for kind, parts in (("head", net.objectives), ("backward weight", net.feedback)):
+        for name, part in parts.items():
+            if any(t.requires_grad and id(t) not in known for t in state_of(part)):
+                message = (
+                    f"the optimizer lacks the {kind} of {label(name)}. Build it from "
+                    "net.parameters(), not model.parameters()."
+                )
+                yield Problem("not optimized", name, message)
+
+
+@contextmanager
+def _no_trace(net: nn.Module, inputs: list[Tensor]) -> Iterator[None]:
+    """Undo what a step does to buffers, to the random state and to objectives' generators."""
+    stateful = [
+        m for m in net.modules() if type(m).set_extra_state is not nn.Module.set_extra_state
+    ]
+    states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
+    try:
+        with Moment(net, {t.device for t in (*net.parameters(), *inputs)}).revisited():
+            yield
+    finally:
+        for module, state in zip(stateful, states, strict=True):
+            module.set_extra_state(state)
+
+
+def _scalar(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise TypeError(f"Expected task_loss to return a scalar tensor, found {describe(loss)}.")
+    return loss.reshape(())
+
+
+def _of_model(grads: Grads) -> Grads:
+    return {name: grad for name, grad in grads.items() if name.startswith("model.")}
+
+
+def _degrees(cosine: float | None) -> float | None:
+    return None if cosine is None else math.degrees(math.acos(cosine))

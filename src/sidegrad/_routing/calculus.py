@@ -1,0 +1,75 @@
+"""The forward and the gradients of linear and conv layers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Size = int | Sequence[int]
+
+
+def per_axis(size: Any, rank: int) -> list[int]:
+    sizes = list(size) if isinstance(size, (list, tuple)) else [size]
+    return sizes * rank if len(sizes) == 1 else sizes
+
+
+class Op(Protocol):
+    """A layer that is linear in its input and in its weight, with channels on axis 1."""
+
+    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def grads(
+        self, grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]
+    ) -> list[Tensor | None]:
+        """The gradients for input, weight and bias. Only the first uses the weight's values."""
+
+
+class Linear:
+    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(input, weight, bias)
+
+    def grads(
+        self, grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]
+    ) -> list[Tensor | None]:
+        return [
+            grad @ weight if wanted[0] else None,
+            grad.T @ input if wanted[1] else None,
+            grad.sum(0) if wanted[2] else None,
+        ]
+
+
+@dataclass(frozen=True)
+class Conv:
+    rank: int
+    stride: list[int]
+    padding: Size | str
+    dilation: list[int]
+    groups: int
+    output_padding: Size | None
+
+    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        shared = (input, weight, bias, self.stride, self.padding)
+        if self.output_padding is None:
+            output: Tensor = getattr(F, f"conv{self.rank}d")(*shared, self.dilation, self.groups)
+        else:
+            transpose = getattr(F, f"conv_transpose{self.rank}d")
+            output = transpose(*shared, self.output_padding, self.groups, self.dilation)
+        return output
+
+    def grads(
+        self, grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]
+    ) -> list[Tensor | None]:
+        if not any(wanted):
+            return [None, None, None]
+        transposed = self.output_padding is not None
+        padding = per_axis(self.padding, self.rank)
+        output_padding = per_axis(self.output_padding if transposed else 0, self.rank)
+        shape = (self.stride, padding, self.dilation, transposed, output_padding, self.groups)
+        bias_size = [grad.shape[1]] if wanted[2] else None
+        grads = torch.ops.aten.convolution_backward.default(
+            grad, input, weight, bias_size, *shape, wanted
+        )
+        return [found if asked else None for found, asked in zip(grads, wanted, strict=True)]

@@ -1,0 +1,39 @@
+"""Text for people: tables, and what a traceback from backward does not show."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return "a nested tensor" if value.is_nested else f"{tuple(value.shape)} {value.dtype}"
+    if isinstance(value, list | tuple | dict):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def add_context(error: Exception, context: str) -> None:
+    """Extend the error's message, and keep its type and traceback."""
+    if error.args == (str(error),):
+        error.args = (f"{error}\n{context}",)
+    else:
+        error.add_note(context)
+
+
+def explained(context: str, function: Callable[..., T], *args: Any) -> T:
+    """Call `function`. Any error that it raises gains `context`."""
+    try:
+        return function(*args)
+    except Exception as error:
+        add_context(error, context)
+        raise
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Indented lines with aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,147 @@
+"""The rules that send the gradient back through B in place of the weight W."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import UninitializedParameter
+
+from sidegrad import _checks
+from sidegrad._autograd.compiling import uncompiled
+from sidegrad._randomness import xavier_scale, xavier_uniform
+from sidegrad._sizing import SIZE_FIRST, fill, has_no_size
+from sidegrad._text import describe
+from sidegrad._torch_private import transforms_active
+from sidegrad.feedback._rule import WeightRule
+
+# A multiplier for 32-bit multiplicative congruential generators (L'Ecuyer 1999).
+_MULTIPLIER = 741103597
+
+
+class _Stored(WeightRule):
+    """A rule that keeps B as `backward_weight`."""
+
+    backward_weight: Tensor
+
+    def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
+        if has_no_size(self.backward_weight) or self.backward_weight.shape == (0,):
+            self._draw(shape, like)
+        elif self.backward_weight.shape != shape:
+            raise ValueError(
+                f"Expected a backward weight of the weight's shape {tuple(shape)}, found "
+                f"{tuple(self.backward_weight.shape)}. Lay it out as the weight, not transposed."
+            )
+
+    @uncompiled(SIZE_FIRST)
+    def _draw(self, shape: tuple[int, ...], like: Tensor) -> None:
+        values = xavier_uniform(shape, self._generator())
+        if has_no_size(self.backward_weight):
+            fill(self.backward_weight, values, like)
+        else:
+            self.fill_buffer("backward_weight", values, like)
+
+    def _matrix(self, weight: Tensor) -> Tensor:
+        self._size(weight.shape, weight)
+        return self.backward_weight
+
+
+class Fixed(_Stored):
+    """B is a copy of `backward_weight`, which has the shape of the layer's weight.
+
+    >>> import sidegrad as sg
+    >>> layer, x = torch.nn.Linear(1, 1), torch.ones(1, requires_grad=True)
+    >>> sg.attach(layer, feedback=Fixed(torch.tensor([[5.0]])))(x).backward()
+    >>> x.grad
+    tensor([5.])
+    """
+
+    def __init__(self, backward_weight: Tensor) -> None:
+        super().__init__(seed=None, backward_weight=None)
+        if not isinstance(backward_weight, Tensor) or backward_weight.ndim < 2:
+            raise TypeError(
+                "Expected backward_weight as a tensor of the layer's weight's shape, found "
+                f"{describe(backward_weight)}."
+            )
+        self.backward_weight = backward_weight.detach().clone()
+
+
+class Random(_Stored):
+    """Feedback alignment (Lillicrap et al. 2016): B is fixed, and Xavier uniform."""
+
+    def __init__(self, *, seed: int | None = None) -> None:
+        super().__init__(seed, backward_weight=None)
+
+
+class KolenPollack(LazyModuleMixin, _Stored):
+    """B starts random, and is a parameter that receives W's gradient.
+
+    An optimizer that treats both alike gives B the update and the decay of W, so W - B shrinks by
+    the weight decay at each step.
+    """
+
+    def __init__(self, *, seed: int | None = None) -> None:
+        super().__init__(seed)
+        self.backward_weight = UninitializedParameter()
+
+    def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
+        fresh = has_no_size(self.backward_weight)
+        super()._size(shape, like)
+        if fresh:
+            self.backward_weight.requires_grad_(like.requires_grad)
+
+
+class SignSymmetric(WeightRule):
+    """B has the signs of W (Liao et al. 2016). With R Xavier uniform, `variant` sets the sizes.
+
+    "uSF"    B = sqrt(2 / (fan_in + fan_out)) sign(W)
+    "frSF"   B = abs(R) sign(W), with R fixed
+    "brSF"   B = abs(R) sign(W), with R drawn anew at each run
+    """
+
+    magnitudes: Tensor
+    streams: Tensor
+
+    def __init__(
+        self, variant: Literal["uSF", "frSF", "brSF"] = "uSF", *, seed: int | None = None
+    ) -> None:
+        _checks.one_of(variant, ("uSF", "frSF", "brSF"), "variant")
+        buffers = {"uSF": {}, "frSF": {"magnitudes": None}, "brSF": {"streams": torch.int32}}
+        super().__init__(seed, **buffers[variant])  # type: ignore[arg-type]
+        self.variant = variant
+
+    def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
+        for buffer in self.buffers():
+            if buffer.shape == (0,):
+                self._draw(shape, like)
+            elif buffer.shape != shape:
+                raise ValueError(
+                    f"The rule was sized for a weight of shape {tuple(buffer.shape)}, found "
+                    f"{tuple(shape)}. Pass a new rule."
+                )
+
+    @uncompiled(SIZE_FIRST)
+    def _draw(self, shape: tuple[int, ...], like: Tensor) -> None:
+        generator = self._generator()
+        if self.variant == "frSF":
+            self.fill_buffer("magnitudes", xavier_uniform(shape, generator).abs(), like)
+        else:
+            starts = torch.randint(2**31, shape, generator=generator, device=generator.device)
+            self.fill_buffer("streams", starts.int() | 1, like)
+
+    def _matrix(self, weight: Tensor) -> Tensor:
+        self._size(weight.shape, weight)
+        signs, scale = weight.detach().sgn(), xavier_scale(weight.shape)
+        if self.variant == "uSF":
+            return signs.mul_(scale)
+        if self.variant == "frSF":
+            return signs.mul_(self.magnitudes)
+        # Each element has a generator of its own. As a buffer, their state stays on the device, is
+        # saved, and is made equal across ranks.
+        if torch.is_grad_enabled() and not transforms_active():
+            self.streams.mul_(_MULTIPLIER)
+        sizes = self.streams.to(torch.promote_types(weight.dtype, torch.float32)).abs()
+        return signs.mul_(sizes.mul_(3**0.5 * scale / 2**31))
+
+    def extra_repr(self) -> str:
+        return repr(self.variant)

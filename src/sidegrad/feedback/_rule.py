@@ -1,0 +1,37 @@
+"""What all feedback rules share."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from sidegrad._randomness import private_generator
+from sidegrad._sizing import LateBuffers
+
+
+class Rule(LateBuffers):
+    """A rule for one layer. Its random values depend on the seed and on that layer's name."""
+
+    def __init__(self, seed: int | None, **buffers: torch.dtype | None) -> None:
+        super().__init__(**buffers)
+        if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
+            raise TypeError(f"seed must be an integer or None, found {seed!r}.")
+        self.seed = seed
+        self._layer = ""
+
+    def _bind(self, layer: str) -> None:
+        self._layer = layer
+
+    def _generator(self) -> torch.Generator:
+        return private_generator(zlib.crc32(f"feedback/{self._layer}".encode()), self.seed)
+
+
+class WeightRule(Rule):
+    """A rule that gives a conv or linear layer a backward weight of its own weight's shape."""
+
+    def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
+        """Get ready for a weight of `shape`, with the device and type of `like`."""
+
+    def _matrix(self, weight: Tensor) -> Tensor:
+        """The backward weight for one run of the layer."""
+        raise NotImplementedError

@@ -1,0 +1,54 @@
+"""Take a contrastive batch from all ranks."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from sidegrad import _checks
+from sidegrad._autograd.compiling import uncompiled
+from sidegrad._kernels.labels import IGNORED_LABEL
+
+
+def checked_gather(gather: bool | int) -> bool | int:
+    return gather if isinstance(gather, bool) else _checks.count(gather, "gather")
+
+
+@uncompiled("Gathering from other ranks runs outside compiled graphs. Use fullgraph=False.")
+def gathered(
+    data: Tensor, labels: Tensor, gather: bool | int, *, private_labels: bool
+) -> tuple[Tensor, Tensor]:
+    """All ranks' samples and labels, with ignored samples as padding.
+
+    Every rank then computes the whole loss, and differentiates it for its own samples. DDP takes
+    the mean over ranks where the sum is needed, so that gradient is multiplied by their number.
+    """
+    if not (dist.is_available() and dist.is_initialized()):
+        return data, labels
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    most = _most_samples(data) if gather is True else gather
+    if len(data) > most:
+        raise ValueError(
+            f"Expected at most gather={most} samples on a rank, found {len(data)}. Raise it to the "
+            "largest batch, or pass gather=True."
+        )
+    if private_labels:  # equal labels on different ranks are different samples
+        labels = labels * ranks + rank
+    labels = F.pad(labels, (0, most - len(data)), value=IGNORED_LABEL)
+    data = torch.cat([data, data.new_zeros(most - len(data), *data.shape[1:])])
+    parts = _from_all(data.detach())
+    parts[rank] = data.detach() + ranks * (data - data.detach())
+    return torch.cat(parts), torch.cat(_from_all(labels))
+
+
+def _most_samples(data: Tensor) -> int:
+    most = torch.full((), len(data), device=data.device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)  # on an accelerator a host sync, which gather=<number> avoids
+
+
+def _from_all(tensor: Tensor) -> list[Tensor]:
+    tensor = tensor.contiguous()
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return parts

@@ -1,0 +1,80 @@
+"""Predict later patches from earlier ones."""
+
+from typing import Any
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor, nn
+
+from sidegrad import _checks
+from sidegrad._randomness import Draws
+from sidegrad.objectives._heads import Layer
+from sidegrad.objectives._layout import channels_first
+
+
+class PatchInfoNCE(nn.Module):
+    """The loss of Greedy InfoMax (Löwe et al. 2019). It needs no target.
+
+    For k = 1..`steps`, the vector z at each position scores `<z, W_k z'>` against the vector z'
+    that lies `k + skip` further along the first position axis, and against `negatives` others,
+    drawn with replacement from all such z' in the batch. The loss is the cross-entropy of the true
+    one, averaged over positions and then over k. With `hinge=True` it is CLAPP's (Illing et al.
+    2021): `relu(1 - positive) + mean relu(1 + negative)`.
+    """
+
+    def __init__(
+        self,
+        steps: int = 5,
+        negatives: int = 16,
+        *,
+        skip: int = 1,
+        hinge: bool = False,
+        channel_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.steps = _checks.count(steps, "steps")
+        self.negatives = _checks.count(negatives, "negatives")
+        self.skip = _checks.count(skip, "skip", least=0)
+        self.hinge, self.channel_dim = hinge, channel_dim
+        self.predictors = Layer(10, bias=False)  # the W_k, stacked along the rows
+        self.draws = Draws()
+
+    def prepare_local(self, output: Tensor, target: Any) -> None:
+        maps = channels_first(output, self.channel_dim)
+        if maps.ndim < 3 or maps.shape[2] <= self.steps + self.skip:
+            raise ValueError(
+                f"Expected more than steps + skip = {self.steps + self.skip} positions along the "
+                f"first position axis, found an output of shape {tuple(output.shape)}. Lower steps "
+                "or skip, or select a layer with larger maps."
+            )
+        self.predictors.size((self.steps * maps.shape[1], maps.shape[1]), maps)
+
+    def forward(self, output: Tensor, target: Any = None) -> Tensor:
+        self.prepare_local(output, target)
+        z = channels_first(output, self.channel_dim).to(self.predictors.weight.dtype)
+        losses = []
+        for k, weight in enumerate(self.predictors.weight.chunk(self.steps), start=1):
+            distance = k + self.skip
+            context, later = (
+                rearrange(part, "sample channel ... -> (sample ...) channel")
+                for part in (z[:, :, :-distance], z[:, :, distance:])
+            )
+            predicted = later @ weight.T
+            positive = (context * predicted).sum(1, keepdim=True)
+            drawn = predicted.index_select(0, self._draw(len(later), z).flatten())
+            drawn = drawn.view(len(later), self.negatives, -1)
+            negative = einsum(context, drawn, "row c, row negative c -> row negative")
+            if self.hinge:
+                losses.append((1 - positive).relu().mean() + (1 + negative).relu().mean())
+            else:
+                losses.append(-torch.cat([positive, negative], 1).log_softmax(1)[:, 0].mean())
+        return torch.stack(losses).mean()
+
+    def _draw(self, rows: int, like: Tensor) -> Tensor:
+        generator = self.draws.generator
+        shape = (rows, self.negatives)
+        drawn = torch.randint(rows, shape, generator=generator, device=generator.device)
+        return drawn.to(like.device, non_blocking=True)
+
+    def extra_repr(self) -> str:
+        return f"steps={self.steps}, hinge={self.hinge}"

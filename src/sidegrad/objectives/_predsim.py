@@ -1,0 +1,106 @@
+"""predsim: match the similarities between samples, and predict their classes."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from sidegrad import _checks
+from sidegrad._kernels.labels import checked_labels
+from sidegrad._kernels.rows import unit_rows
+from sidegrad.objectives._classes import cross_entropy, one_hot
+from sidegrad.objectives._heads import Layer, head_maps, pooled
+from sidegrad.objectives._layout import channels_first
+
+_MOST_POOLED_FEATURES = 4096
+
+
+class PredSim(nn.Module):
+    """The local losses of Nøkland and Eidnes (2019).
+
+        sim  = mean((S(g(output)) - S(Y))^2)
+        pred = cross_entropy(linear(avgpool(output)), target)
+
+    S is the matrix of correlations between samples, Y holds the one-hot labels, and g is a square
+    linear map or a conv with kernels of 3. `mode` chooses the loss: "predsim" is
+    `beta * sim + (1 - beta) * pred`; "sim" and "pred" are one term; "unsupervised" is sim with the
+    module's input in place of Y, and needs neither `classes` nor a target.
+    """
+
+    def __init__(
+        self,
+        classes: int | None = None,
+        mode: Literal["predsim", "sim", "pred", "unsupervised"] = "predsim",
+        *,
+        beta: float = 0.99,
+        channel_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.mode = _checks.one_of(mode, ("predsim", "sim", "pred", "unsupervised"), "mode")
+        self.classes = 0 if mode == "unsupervised" else _checks.count(classes, "classes")
+        self.beta, self.channel_dim = _checks.fraction(beta, "beta"), channel_dim
+        self.transform = None if mode == "pred" else Layer(7, bias=False)
+        self.classifier = Layer(0, constant=0) if mode in ("predsim", "pred") else None
+        self._waives_layer_input = mode != "unsupervised"
+
+    def prepare_local(self, output: Tensor, target: Any) -> None:
+        maps = head_maps(output, self.channel_dim)
+        if self.classes:
+            checked_labels(target, len(maps))
+        if self.transform is not None:
+            self.transform.size_for(maps, maps.shape[1])
+        if self.classifier is not None:
+            features = maps.shape[1] * torch.Size(_grid(maps)).numel()
+            self.classifier.size((self.classes, features), maps)
+
+    def forward(
+        self, output: Tensor, target: Any = None, *, layer_input: Tensor | None = None
+    ) -> Tensor:
+        self.prepare_local(output, target)
+        maps = channels_first(output, self.channel_dim)
+        losses = []
+        if self.transform is not None:
+            losses.append(self._sim(self.transform.transform(maps), target, layer_input))
+        if self.classifier is not None:
+            logits = self.classifier.transform(pooled(maps, _grid(maps)))
+            losses.append(cross_entropy(logits, target))
+        if len(losses) == 1:
+            return losses[0]
+        return self.beta * losses[0] + (1 - self.beta) * losses[1]
+
+    def _sim(self, features: Tensor, target: Any, layer_input: Tensor | None) -> Tensor:
+        found = _correlations(features)
+        if self.classes:
+            labels = one_hot(target, self.classes, found)
+            kept = labels.sum(1)
+            errors = (found - _correlations(labels)).square() * kept * kept[:, None]
+            return errors.sum() / kept.sum().square().clamp(min=1)
+        if layer_input is None or len(layer_input) != len(found):
+            raise ValueError(
+                f"Unsupervised predsim needs the module's input, with {len(found)} samples on its "
+                "first axis, as layer_input. Attach it to a module that takes the batch first."
+            )
+        before = channels_first(layer_input, self.channel_dim if layer_input.ndim > 2 else None)
+        return (found - _correlations(before.to(found.dtype))).square().mean()
+
+    def extra_repr(self) -> str:
+        return repr(self.mode)
+
+
+def _correlations(maps: Tensor) -> Tensor:
+    """Pearson correlations between samples. A map is first reduced to each channel's deviation."""
+    if maps.ndim > 2 and maps.shape[1] > 3 and maps.shape[2] > 1:
+        variances = maps.flatten(2).var(2)
+        varies = variances > 0  # the root has no derivative at a constant map
+        maps = variances.where(varies, 1).sqrt().where(varies, 0)
+    rows = maps.flatten(1)
+    rows = unit_rows(rows - rows.mean(1, keepdim=True))
+    return rows @ rows.T
+
+
+def _grid(maps: Tensor) -> list[int]:
+    """Halve the longest position axis until the classifier's input is small enough."""
+    grid = list(maps.shape[2:])
+    while maps.shape[1] * torch.Size(grid).numel() > _MOST_POOLED_FEATURES and max([1, *grid]) > 1:
+        grid[grid.index(max(grid))] //= 2
+    return grid

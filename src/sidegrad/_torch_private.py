@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.nn.parameter import is_lazy
 
 
@@ -33,6 +34,22 @@ def saving_is_hooked() -> bool:
 def _saving_is_hooked() -> bool:
     autograd: Any = torch._C._autograd
     return autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def compiling_whole() -> bool:
+    """Whether torch.compile is tracing the caller with `fullgraph=True`."""
+    return torch.compiler.is_dynamo_compiling() and bool(_one_graph())
+
+
+def refuse_fullgraph(message: str) -> None:
+    """Under `fullgraph=True`, stop the compiler with `message`."""
+    if compiling_whole():
+        torch._dynamo.graph_break(msg=message)
+
+
+@torch.compiler.assume_constant_result
+def _one_graph() -> bool:
+    return bool(InstructionTranslator.current_tx().one_graph)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

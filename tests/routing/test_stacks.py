@@ -1,18 +1,10 @@
-"""Mixed precision, compilation, DDP and threads."""
+"""Mixed precision and compilation, beyond the matrix in `tests/stacks`."""
 
 import copy
-import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import sidegrad as sg
@@ -105,7 +97,7 @@ def test_compiled(compiler, way, reach):
 
 
 @pytest.mark.usefixtures("float64")
-def test_returned_loss_compiles_whole_on_conv_and_linear(compiler, reach):
+def test_conv_and_linear_compile_whole(compiler, way, reach):
     x, labels = torch.randn(4, 3, 5, 5), torch.tensor([0, 1, 0, 1])
     objectives = {"0": sg.objectives.SupCon(), "2": sg.objectives.FeatureMapContrast(), "3": wavy}
 
@@ -114,13 +106,24 @@ def test_returned_loss_compiles_whole_on_conv_and_linear(compiler, reach):
         return torch.compile(net, fullgraph=True, **compiler)
 
     options = {"reach": reach, "wrap": wrap, "target": labels}
-    assert_matches_oracle(small_net(), objectives, x, "returned", **options)
+    assert_matches_oracle(small_net(), objectives, x, way, **options)
 
 
-def test_injection_under_fullgraph_names_the_other_way(compiler):
-    net = torch.compile(sg.attach(toy(), {"1": half_square}), fullgraph=True, **compiler)
-    with pytest.raises(RuntimeError, match="return_local_loss=True"):
-        net(one())
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize("scale", ["number", "tensor", "scaler"])
+def test_injection_under_fullgraph_happens_once_through_any_outputs(compiler, used, scale, device):
+    model = Wired(lambda self, x: [(y := self.f(x)) * 0, y * 0], f=toy())
+    net = sg.attach(model, {"f.1": half_square})
+    scaler = torch.amp.GradScaler(device.type, init_scale=4)
+    scale = {"number": 4, "tensor": scaler.scale(torch.ones(())), "scaler": scaler}[scale]
+
+    def loss(x):
+        outputs = net(x, local_scale=scale)
+        return sum(outputs[i] for i in used)
+
+    torch.compile(loss, fullgraph=True, **compiler)(one()).backward()
+    assert toy_grads(net) == (0, 48)
+    assert net.losses == {"f.1": 18}
 
 
 @pytest.mark.parametrize("compiled", ["inside", "outside"])
@@ -134,52 +137,3 @@ def test_checkpoint_and_compile_together(compiler, way, compiled, name):
         return net
 
     assert_matches_oracle(model, {name: wavy}, torch.randn(4, 3, 5, 5).double(), way, wrap=wrap)
-
-
-def test_threads_keep_their_own_targets(way):
-    barrier = threading.Barrier(2, timeout=30)
-
-    def wiring(self, x):
-        barrier.wait()  # both calls are open before either reaches the layer
-        return self.f(x)
-
-    net = sg.attach(Wired(wiring, f=toy()), {"f.1": lambda y, target: (y * target).sum()})
-    x = one()
-
-    def step(target):
-        loss = loss_of(net, way, x, local_target=target)
-        return torch.autograd.grad(loss, net.model.f[1].weight)[0].item()
-
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(step, [10, 100])) == [22, 202]
-
-
-def ddp_rank(rank, store):
-    timeout = timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
-    x = (rank + 1) * one()
-    for way in ("injected", "returned"):
-        for block in (False, True):
-            model = toy()
-            model[1] = nn.Sequential(model[1]) if block else model[1]
-            head = Wired(lambda self, y, _: self.k * half_square(y, _), k=nn.Parameter(one()))
-            net = DistributedDataParallel(sg.attach(model, {"1": head}))
-            for _ in range(2):
-                net.zero_grad()
-                loss_of(net, way, x).backward()
-                assert toy_grads(net) == (4.5, 33, 45)
-    with pytest.raises(TypeError, match="Attach to the bare model"):
-        sg.attach(DistributedDataParallel(toy()), {"module.1": half_square})
-    model = nn.Sequential(toy())
-    net = sg.attach(model, {"0": half_square})
-    fully_shard(model[0][1], mesh=init_device_mesh(x.device.type, (2,)))
-    with pytest.raises(RuntimeError, match='layer "0" contains the FSDP unit "1"'):
-        net(x)
-    dist.destroy_process_group()
-
-
-@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
-def test_ddp_on_two_ranks(tmp_path, monkeypatch):
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
-    torch.multiprocessing.spawn(ddp_rank, (tmp_path / "store",), nprocs=2)

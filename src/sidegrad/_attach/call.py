@@ -1,5 +1,6 @@
 """The record of one call through the wrapper."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -77,7 +78,7 @@ class Call:
         elif direct is not None and not site.is_stock:
             picked = site.picked(output)
             diverted = self.diversion.divert(site, direct, picked)
-            output = trees.map_tensors(lambda t: diverted if t is picked else t, output)
+            output = trees.replaced(output, [picked], [diverted])
         return output
 
     def backward_weight(self, site: Site, weight: Tensor) -> Tensor:
@@ -104,6 +105,18 @@ class Call:
             self.isolation.check(output, self.pending)
         return self.diversion.connect(output)
 
+    def tie_all(
+        self, output: Any, tokens: list[Tensor], on_backward: Callable[[], None] | None
+    ) -> Any:
+        """Make a backward through any tensor in `output` run the tokens' nodes."""
+        found = carriers(trees.tensors(output))
+        if not found:
+            raise TypeError(
+                f"Expected a floating-point tensor in the model's output to carry the gradient of "
+                f"{next(iter(self.terms.values())).layer}, found {describe(output)}. {OTHER_WAY}"
+            )
+        return trees.replaced(output, found, [injection.tie(t, tokens, on_backward) for t in found])
+
     @property
     def closed(self) -> list[Closed]:
         return [] if self.isolation is None else self.isolation.closed
@@ -115,7 +128,7 @@ class Call:
 class ReturningCall(Call):
     """Returns the weighted sum of the local losses beside the output."""
 
-    def finish(self, output: Any) -> tuple[Any, Tensor]:
+    def finish(self, output: Any) -> Any:
         output = super().finish(output)
         weighted = []
         for closed in self.closed:
@@ -163,21 +176,33 @@ class InjectingCall(Call):
     def _tied(self, output: Any) -> Any:
         tokens = list(self.tokens)
         for closed in self.closed:
-            with unhooked():  # a token's value is the gradient that it is sent
-                factor = torch.ones_like(closed.loss) * closed.factor
-                tokens.append(closed.gradients.carrier(factor))
+            with unhooked():
+                loss = closed.gradients.carrier(closed.loss)
+            tokens.append(injection.trigger(loss, closed.factor))
         for name, term, local, layer_input, scale in self.pending:
             inject = injection.inject if injection.can_wait(term) else injection.inject_now
             tokens.append(inject(term, local, layer_input, scale, self.log.slot(name)))
-        ids = {id(tensor) for tensor in carriers(trees.tensors(output))}
-        if not ids:
-            raise TypeError(
-                f"Expected a floating-point tensor in the model's output to carry the gradient of "
-                f"{next(iter(self.terms.values())).layer}, found {describe(output)}. {OTHER_WAY}"
-            )
         self.guard.arm()
-        tie = partial(injection.tie, tokens=tokens, on_backward=self.guard.disarm)
-        return trees.map_tensors(lambda t: tie(t) if id(t) in ids else t, output)
+        return self.tie_all(output, tokens, self.guard.disarm)
+
+
+class CompiledCall(ReturningCall):
+    """Injects within one compiled graph, whose compiler decides what to put off until backward."""
+
+    def __init__(
+        self, sites: list[Site], terms: dict[str, Term], log: CallLog, scale: Scale | None
+    ) -> None:
+        super().__init__(sites, terms, log)
+        self.scale = scale
+
+    def take(self, site: Site, run: Run, local: Tensor, factor: float | Tensor = 1.0) -> None:
+        super().take(site, run, local, injection.factor(self.terms[site.name], local, self.scale))
+
+    def finish(self, output: Any) -> Any:
+        output, loss = super().finish(output)
+        if not self.terms:
+            return output
+        return self.tie_all(output, [injection.trigger(loss, self.pending[-1].factor)], None)
 
 
 class _BypassGuard:

@@ -50,4 +50,4 @@ class Diversion:
             for site, rule, a in self.activations
         ]
         projected = project_back(logits, [a for _, _, a in self.activations], matrices)
-        return trees.map_tensors(lambda t: projected if t is logits else t, output)
+        return trees.replaced(output, [logits], [projected])

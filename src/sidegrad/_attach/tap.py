@@ -13,7 +13,12 @@ from sidegrad._attach.isolation import ISOLATION_IS_EAGER
 from sidegrad._attach.site import Site
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._routing.injection import save_as_inject
-from sidegrad._torch_private import saving_is_hooked
+from sidegrad._torch_private import refuse_fullgraph, saving_is_hooked
+
+_BLOCK_IS_EAGER = (
+    'sidegrad compiles whole only on conv and linear layers or with reach="upstream", and outside '
+    "checkpoints. Use that, or fullgraph=False."
+)
 
 
 class Current(threading.local):
@@ -54,6 +59,7 @@ class Tap:
             return self._run_isolated(call, args, kwargs)
         injects = isinstance(call, InjectingCall) and self.site.name in call.terms
         if injects or hooked or self.site.is_block:
+            refuse_fullgraph(f"{self.site.label}: {_BLOCK_IS_EAGER}")
             return self._run_uncompiled(call, args, kwargs)
         return self._run(call, args, kwargs)
 
@@ -67,10 +73,7 @@ class Tap:
             save_as_inject(run.local, run.layer_input)
         return run.output
 
-    _run_uncompiled = uncompiled(
-        "sidegrad compiles whole only with return_local_loss=True, on conv and linear "
-        'layers or with reach="upstream". Use that, or fullgraph=False.'
-    )(_run)
+    _run_uncompiled = uncompiled(_BLOCK_IS_EAGER)(_run)
     _run_isolated = uncompiled(ISOLATION_IS_EAGER)(_run)
 
     @property

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sidegrad._attach.call import Call, InjectingCall, ReturningCall
-from sidegrad._attach.isolation import Isolation
+from sidegrad._attach.call import Call, CompiledCall, InjectingCall, ReturningCall
+from sidegrad._attach.isolation import ISOLATION_IS_EAGER, Isolation
 from sidegrad._attach.log import CallLog, Latest
 from sidegrad._attach.mappings import ByLayer, Weights
 from sidegrad._attach.selection import label
@@ -18,7 +18,12 @@ from sidegrad._routing.injection import Scale, checked_scale
 from sidegrad._routing.objective import Term
 from sidegrad._sizing import is_unsized
 from sidegrad._text import table
-from sidegrad._torch_private import ChecksDistribution, NoDataParallel
+from sidegrad._torch_private import (
+    ChecksDistribution,
+    NoDataParallel,
+    compiling_whole,
+    refuse_fullgraph,
+)
 
 STATE_FORMAT = 1
 
@@ -82,6 +87,7 @@ class Attached(NoDataParallel, ChecksDistribution):
     ) -> Any:
         if call is not None and call.grad_enabled and self._isolated:
             layer = self._isolated[0].label
+            refuse_fullgraph(f"{layer}: {ISOLATION_IS_EAGER}")
             call.isolation = Isolation(self, layer, (args, kwargs), target, call.log)
         hooks = [
             layer.register_forward_pre_hook(lambda *_: None)
@@ -164,7 +170,8 @@ class Attached(NoDataParallel, ChecksDistribution):
         terms, log = self._terms(target), CallLog(self._latest)
         if returning:
             return ReturningCall(self._sites, terms, log)
-        return InjectingCall(self._sites, terms, log, scale)
+        kind = CompiledCall if compiling_whole() else InjectingCall
+        return kind(self._sites, terms, log, scale)
 
     def _terms(self, target: Any) -> dict[str, Term]:
         return {

@@ -86,10 +86,11 @@ class _Auditor:
         for site in watch.never_ran:
             self._note("never ran", site.name, "was not called. Select a module that is.")
 
-        task, task_grads = None, {}
+        task = None
+        task_grads: Grads = {}
         if self.task is not None:
-            _, loss, task_grads = self._step([], task=True)
-            task = self._measured(None, loss, task_grads)
+            _, task_loss, task_grads = self._step([], task=True)
+            task = self._measured(None, task_loss, task_grads)
         objectives = {}
         plain = self._step(None, task=True)[2] if self.task and self.net._isolated else {}
         losses = watch.latest.by_layer()

@@ -72,7 +72,7 @@ class Watch(ReturningCall):
         if count is not None:
             self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 
-    def finish(self, output: Any) -> tuple[Any, Tensor]:
+    def finish(self, output: Any) -> Any:
         self.never_ran = [site for name, site in self.sites.items() if name not in self.ran]
         self.ran.update(self.sites)
         return super().finish(output)

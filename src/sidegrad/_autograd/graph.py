@@ -27,6 +27,12 @@ def walk(roots: Iterable[Node | None], stop: Container[Node | None] = ()) -> Ite
             stack.extend(to for to, _ in node.next_functions)
 
 
+def notes(node: Any) -> dict[Any, Any]:
+    """A dict that lives as long as `node`."""
+    metadata: dict[Any, Any] = node.metadata
+    return metadata
+
+
 def leaf_of(node: Node) -> Tensor | None:
     """The leaf tensor whose gradient `node` accumulates, if it is such a node."""
     leaf: Tensor | None = None if node.next_functions else getattr(node, "variable", None)

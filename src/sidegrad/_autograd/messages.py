@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node, get_gradient_edge
 
-from sidegrad._autograd import trees
+from sidegrad._autograd import graph, trees
 from sidegrad._torch_private import backward_id
 
 Merge = Callable[[list[Any]], Any]
@@ -55,7 +55,7 @@ class Message:
         for tensor in outputs:
             self._arrivals[_edge(tensor)] = {self._post.seed: None}
         order = _downstream_first(node for node, _ in self._arrivals)
-        if any(isinstance(node, FunctionCtx) and _BOX in node.metadata for node in order):
+        if any(isinstance(node, FunctionCtx) and _BOX in graph.notes(node) for node in order):
             raise RuntimeError(
                 "A layer behind this output carries a message already. Seed one message for each "
                 "forward; for several outputs, pass them together."
@@ -104,7 +104,7 @@ class Message:
         for node in order:
             boxes = incoming.pop(node)
             if isinstance(node, FunctionCtx):
-                box = node.metadata[_BOX] = _Box(self._post, _name(node), list(boxes))
+                box = graph.notes(node)[_BOX] = _Box(self._post, _name(node), list(boxes))
                 self._post.boxes.append(box)
                 boxes = {box: None}
             for edge in _edges(node):

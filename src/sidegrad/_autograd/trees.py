@@ -5,7 +5,7 @@ A model may return anything, and torch's own pytrees see only registered types.
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +31,18 @@ def tensors(tree: Any) -> list[Tensor]:
 def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Replace each tensor by `fn(tensor)`. Holders of a changed tensor are copied, not edited."""
     return _mapped(fn, tree, {})
+
+
+def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+    """`tree`, with each tensor of `old` replaced by its partner in `new`."""
+
+    def partner(tensor: Tensor) -> Tensor:
+        for before, after in zip(old, new, strict=True):
+            if tensor is before:
+                return after
+        return tensor
+
+    return partner(tree) if isinstance(tree, Tensor) else map_tensors(partner, tree)
 
 
 def _mapped(fn: Callable[[Tensor], Tensor], node: Any, done: dict[int, Any]) -> Any:

@@ -4,8 +4,7 @@ The local gradient reaches the weight and bias alone, and the input's gradient m
 another matrix than the weight.
 """
 
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,8 @@ from torch import Tensor
 
 from sidegrad._autograd.precision import autocast
 from sidegrad._routing.calculus import Conv, Linear, Op, Size, per_axis
-from sidegrad._torch_private import backward_id, copy_on_write, transforms_active
+from sidegrad._routing.deferral import Deferral, sum_of
+from sidegrad._torch_private import copy_on_write, transforms_active
 
 BackwardWeight = Callable[[Tensor], Tensor]
 Routed = tuple[Tensor, Tensor | None]
@@ -154,45 +154,6 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
     return outputs[0], outputs[1] if wiring.local else None
 
 
-@dataclass
-class _Deferral:
-    """The local gradient that a layer keeps from a block's pass until the user's comes by."""
-
-    parameters: frozenset[int]
-    active: bool = False
-    input_wanted: bool = True
-    backward: int | None = None  # the user's pass
-    h: Tensor | None = None
-
-    def keep(self, h: Tensor | None) -> None:
-        self.h = _sum(self.h, h)
-
-    def take(self) -> Tensor | None:
-        h, self.h = self.h, None
-        return h if self.backward == backward_id() else None
-
-
-@contextmanager
-def deferring(nodes: Iterable[Any], targets: set[int], outside: Container[Any]) -> Iterator[None]:
-    """Have the layers among `nodes` whose parameters are all `targets` put off their gradients."""
-    deferrals = []
-    for node in nodes:
-        deferral = getattr(node, "deferral", None)
-        if isinstance(deferral, _Deferral) and deferral.parameters <= targets:
-            deferral.h, deferral.backward = deferral.take(), backward_id()
-            deferral.active, deferral.input_wanted = True, node.next_functions[0][0] not in outside
-            deferrals.append(deferral)
-    try:
-        yield
-    finally:
-        for deferral in deferrals:
-            deferral.active = False
-
-
-def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    return b if a is None else a if b is None else a + b
-
-
 class _Split(torch.autograd.Function):
     """One forward; one input gradient, from `g`; one weight gradient, from `g + h`."""
 
@@ -208,7 +169,7 @@ class _Split(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         # The matrix is not saved, since a checkpoint's recomputation knows of no feedback.
         ctx.op, ctx.matrix = op, None if matrix is None else matrix.detach()
-        ctx.deferral = _Deferral(wiring.parameters) if wiring.parameters else None
+        ctx.deferral = Deferral(wiring.parameters) if wiring.parameters else None
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
         # Detached because some backends return a view, on which in-place ops would be forbidden.
@@ -218,13 +179,13 @@ class _Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, h: Tensor | None = None) -> tuple[Tensor | None, ...]:
         input_wanted, weight_wanted, bias_wanted, matrix_wanted = ctx.needs_input_grad[2:]
-        if ctx.deferral is not None and ctx.deferral.active:
+        if ctx.deferral is not None and ctx.deferral.owner is not None:
             ctx.deferral.keep(g)
             input_wanted = input_wanted and ctx.deferral.input_wanted
             weight_wanted = bias_wanted = False
         elif ctx.deferral is not None:
             h = ctx.deferral.take()
-        both = _sum(g, h)
+        both = sum_of(g, h)
         if both is None:
             return (None,) * 6
         op, (input, weight) = ctx.op, ctx.saved_tensors
@@ -240,6 +201,6 @@ class _Split(torch.autograd.Function):
             grads = op.grads(h, input.detach(), back, [False, weight_wanted, bias_wanted])
             if g is not None:
                 task = op.grads(g, input, back, [input_wanted, weight_wanted, bias_wanted])
-                grads = [_sum(*parts) for parts in zip(grads, task, strict=True)]
+                grads = [sum_of(*parts) for parts in zip(grads, task, strict=True)]
         grad_matrix = grads[1].clone() if matrix_wanted and grads[1] is not None else None
         return None, None, *grads, grad_matrix

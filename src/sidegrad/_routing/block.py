@@ -19,7 +19,7 @@ from sidegrad._autograd import graph, trees
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._autograd.precision import can_have_gradient
 from sidegrad._autograd.reentry import nested_grad, refuse_reentrant_checkpoint, second_pass
-from sidegrad._routing.affine import deferring
+from sidegrad._routing.deferral import deferring
 from sidegrad._text import add_context
 from sidegrad._torch_private import base, copy_on_write, saving_is_hooked, transforms_active
 
@@ -138,7 +138,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
         with (
             graph.blocked([*cuts, *targets.values()]),
             second_pass(ctx.block.recomputable),
-            deferring([] if create_graph else inside, set(map(id, ctx.targets)), outside),
+            deferring(inside, set() if create_graph else set(map(id, ctx.targets)), outside),
         ):
             results = nested_grad(
                 sources,

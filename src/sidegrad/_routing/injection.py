@@ -80,6 +80,12 @@ def inject_now(
         return inject(done, loss, None, scale, log)
 
 
+def trigger(loss: Tensor, scale: float | Tensor) -> Tensor:
+    """Return a token that sends `scale` to the scalar `loss`, once, however many ties it has."""
+    token: Tensor = _Trigger.apply(loss, torch.ones_like(loss) * scale)
+    return token
+
+
 def save_as_inject(local: Tensor, layer_input: Tensor | None) -> None:
     """Save what `inject` saves, and nothing more, for a checkpoint that counts saved tensors."""
     if saving_is_hooked():
@@ -89,7 +95,7 @@ def save_as_inject(local: Tensor, layer_input: Tensor | None) -> None:
 def tie(
     output: Tensor, tokens: Sequence[Tensor], on_backward: Callable[[], None] | None = None
 ) -> Tensor:
-    """An alias of `output` whose backward also sends each token its own value as its gradient."""
+    """An alias of `output` whose backward also runs the tokens' nodes."""
     tied: Tensor = _Tie.apply(on_backward, output, *tokens)
     return tied
 
@@ -179,6 +185,18 @@ def _refuse_other_leaves(term: Term, loss: Tensor, known: list[Tensor]) -> None:
             )
 
 
+class _Trigger(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, seed: Tensor) -> Tensor:
+        ctx.seed = seed  # not saved: a checkpoint's recomputation does not come here
+        ctx.set_materialize_grads(False)
+        return loss.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if signal is None else ctx.seed, None
+
+
 class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -191,7 +209,7 @@ class _Tie(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or in_second_pass():
+        if grad is None or (not torch.compiler.is_compiling() and in_second_pass()):
             return None, grad, *[None] * len(ctx.tokens)
         if ctx.on_backward is not None:
             ctx.on_backward()

@@ -75,7 +75,7 @@ class Cuts:
     def refuse_bypass(self, block: Block, reader: str) -> None:
         """Raise if `block`, which `reader` is made from, reaches behind an earlier cut."""
         arguments = (self.spent_arguments.get(edge) for edge in block.ends)
-        for layer in (*(node.metadata.get(_SPENT) for node in block.nodes), *arguments):
+        for layer in (*(graph.notes(node).get(_SPENT) for node in block.nodes), *arguments):
             if layer is not None:
                 raise _bypass(layer, reader)
 
@@ -109,7 +109,7 @@ def seal(block: Block, layer: str) -> None:
     """Make any later gradient that enters `block` an error."""
     guard = partial(_refuse_gradient, layer)
     for node in block.nodes:
-        node.metadata[_SPENT] = layer
+        graph.notes(node)[_SPENT] = layer
         node.register_prehook(guard)
 
 

@@ -1,7 +1,7 @@
 """Let the conv and linear layers in a block take one weight gradient for both of its passes.
 
 A block's local pass would compute each weight gradient from h, and the user's pass again from g.
-Run along the affine route, a layer can keep h, and add it to g.
+Run along the affine route, a layer can keep h, and add it to g; `deferral.py` says when.
 """
 
 from collections.abc import Callable

@@ -17,7 +17,11 @@ Head = Callable[[Tensor], Tensor]
 
 _GRID = 3
 WIDTH = 128
-_POOLS = (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
+_POOLS: Sequence[Callable[..., Tensor]] = (
+    F.adaptive_avg_pool1d,
+    F.adaptive_avg_pool2d,
+    F.adaptive_avg_pool3d,
+)
 _LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 
 

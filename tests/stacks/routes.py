@@ -1,0 +1,130 @@
+"""One small model on every route, and the same routes in plain float64 autograd."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sidegrad as sg
+
+ROUTES = ["layer", "block", "upstream", "isolated", "feedback", "direct"]
+WAYS = ["injected", "returned"]
+WEIGHT = 0.7
+
+
+class Model(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.stem = nn.Conv2d(2, 4, 1)
+        self.conv = nn.Conv2d(4, 4, 3, padding=1)
+        inner = nn.Conv2d(4, 4, 1, bias=False)
+        self.block = nn.Sequential(inner, norm(4), nn.SiLU(inplace=True))
+        self.last = nn.Linear(36, 3)
+
+    def forward(self, x):
+        x = F.silu(self.conv(self.stem(x).tanh()), inplace=True)
+        return self.last(self.block(x).flatten(1))
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(36, 3)
+
+    def forward(self, output, target):
+        return F.cross_entropy(self.linear(output.flatten(1)), (target + 1) % 3)
+
+
+def site(route):
+    return "block" if route in ("block", "upstream", "isolated") else "conv"
+
+
+def batch(seed, dtype=torch.float64, size=6):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(size, 2, 3, 3, generator=generator, device="cpu")
+    y = torch.randint(3, (size,), generator=generator, device="cpu")
+    return x.to(torch.get_default_device(), dtype), y.to(torch.get_default_device())
+
+
+def build(route, dtype=torch.float64, norm=nn.BatchNorm2d, edit=None):
+    """The wrapper, sized, and its oracle. `edit` changes the model before attaching."""
+    torch.manual_seed(0)
+    model, head = Model(norm).to(dtype), Head().to(dtype)
+    bare = copy.deepcopy(model)
+    feedback = {
+        "feedback": {"conv": sg.feedback.Random(), "last": sg.feedback.KolenPollack()},
+        "direct": {"last": sg.feedback.Direct(), "conv": sg.feedback.Direct()},
+    }.get(route)
+    reach = route if route in ("upstream", "isolated") else "layer"
+    if edit is not None:
+        edit(model)
+    net = sg.attach(model, {site(route): head}, weight=WEIGHT, reach=reach, feedback=feedback)
+    if route == "direct":
+        loss_of(net, "returned", *batch(0, dtype))
+    matrices = {name: rule.backward_weight for name, rule in net.feedback.items()}
+    return net, Oracle(route, bare, head, matrices)
+
+
+def loss_of(net, way, x, y, factor=1.0, **options):
+    """The loss to call backward on, times `factor`."""
+    if way == "injected":
+        options = options or {"local_scale": factor}
+        return F.cross_entropy(net(x, local_target=y, **options), y) * factor
+    logits, local = net(x, local_target=y, return_local_loss=True)
+    return (F.cross_entropy(logits, y) + local) * factor
+
+
+class Oracle(nn.Module):
+    """Its parameters are in the wrapper's order. Nothing in it uses sidegrad."""
+
+    def __init__(self, route, model, head, matrices):
+        super().__init__()
+        self.route, self.weight = route, WEIGHT
+        self.model, self.head = model.double(), copy.deepcopy(head).double()
+        self.matrices = {
+            name: matrix.detach().double().clone() for name, matrix in matrices.items()
+        }
+        if route == "feedback":
+            self.learned = nn.ParameterList([self.matrices.pop("last")])
+
+    def forward(self, x, y):
+        """The task's loss plus the weighted local loss."""
+        m, route, x = self.model, self.route, x.double()
+        a = m.stem(x).tanh()
+        z = m.conv(a.detach() if route in ("feedback", "direct") else a)
+        if route == "feedback":  # a term of value zero carries the gradient through B
+            z = z + F.conv2d(a - a.detach(), self.matrices["conv"], padding=1)
+        b = m.block(F.silu(z))
+        if site(route) == "conv":
+            features = m.conv(a.detach())
+        else:
+            features = m.block(F.silu(z).detach()) if route == "block" else b
+        b = b.flatten(1)
+        logits = m.last(b.detach() if route in ("isolated", "feedback", "direct") else b)
+        if route == "feedback":
+            (learned,) = self.learned
+            logits = logits + F.linear(b - b.detach(), learned.detach())
+            logits = logits + F.linear(b.detach(), learned - learned.detach())
+        if route == "direct":
+            for name, activation in (("conv", a.flatten(1)), ("last", b)):
+                logits = logits + F.linear(activation - activation.detach(), self.matrices[name])
+        local = self.head(features, y)
+        self.logged = local.detach()
+        return F.cross_entropy(logits, y) + self.weight * local
+
+
+def assert_close(found, expected, tolerance=1e-10):
+    """Compare tensor by tensor, relative to each one's norm."""
+    for i, (ours, right) in enumerate(zip(found, expected, strict=True)):
+        ours = ours.full_tensor() if hasattr(ours, "full_tensor") else ours
+        error = (ours.double() - right).norm()
+        assert error <= tolerance * right.norm(), f"tensor {i} is off by {error / right.norm():.2g}"
+
+
+def assert_same_gradients(net, oracle, tolerance=1e-10):
+    assert_close(*([p.grad for p in each.parameters()] for each in (net, oracle)), tolerance)
+
+
+def assert_logged(net, oracle, tolerance=1e-10):
+    assert_close(net.losses.values(), [oracle.logged], tolerance)

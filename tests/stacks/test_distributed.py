@@ -1,0 +1,163 @@
+"""On two ranks: gathered negatives, what is refused, and the backward toolkit."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import sidegrad as sg
+from sidegrad.objectives import FeatureMapContrast, NTXent, SupCon
+from tests import oracles
+from tests.stacks import ranks
+from tests.stacks.routes import WAYS, assert_close
+from tests.steps import Wired, half_square, loss_of, one, toy, toy_grads
+
+
+def toy_case(way):
+    head = Wired(lambda self, y, _: self.k * half_square(y, _), k=nn.Parameter(one()))
+    net = DistributedDataParallel(sg.attach(toy(), {"1": head}))
+    loss_of(net, way, (dist.get_rank() + 1) * one()).backward()
+    assert toy_grads(net) == (4.5, 33, 45)
+
+
+def gathering(kind, sizes, gather, reach, way):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(2, 3, 1), nn.Tanh(), nn.Conv1d(3, 3, 1)).double()
+    twin, rank = copy.deepcopy(model), dist.get_rank()
+    x, y = torch.randn(sum(sizes), 2, 4).double(), torch.randint(3, (sum(sizes),))
+    objective = {
+        "SupCon": SupCon(head=nn.Flatten(), gather=gather),
+        "NTXent": NTXent(head=nn.Flatten(), gather=gather),
+        "maps": FeatureMapContrast(channel_dim=1, gather=gather),
+        "class maps": FeatureMapContrast(channel_dim=1, positives="class", gather=gather),
+    }[kind]
+    net = sg.attach(model, {"2": objective}, reach=reach)
+    shared = DistributedDataParallel(net)
+    own = x.split(sizes)[rank], y.split(sizes)[rank]
+    loss_of(shared, way, own[0], task=lambda out: 0 * out.sum(), local_target=own[1]).backward()
+
+    hidden = twin[:2](x)
+    maps = twin[2](hidden.detach() if reach == "layer" else hidden)
+    views = [100 * r + i for r, size in enumerate(sizes) for i in [*range(size // 2)] * 2]
+    rows, labels = {
+        "SupCon": (maps.flatten(1), y),
+        "NTXent": (maps.flatten(1), views),
+        "maps": (maps.flatten(0, 1), torch.arange(len(x)).repeat_interleave(3)),
+        "class maps": (maps.flatten(0, 1), (3 * y[:, None] + torch.arange(3)).flatten()),
+    }[kind]
+    loss = oracles.contrast(rows, labels, 0.1)
+    (loss + 0 * hidden.sum()).backward()
+    assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)))
+    assert_close(net.losses.values(), [loss.detach()])
+
+
+def an_extra_backward_on_one_rank_does_not_hang():
+    net = sg.attach(nn.Linear(2, 2), SupCon(head=nn.Flatten(), gather=True))
+    loss = net(torch.randn(4, 2), local_target=[0, 0, 1, 1]).sum()
+    grads = [
+        torch.autograd.grad(loss, net.model.weight, retain_graph=True)
+        for _ in range(1 + dist.get_rank())
+    ]
+    assert torch.equal(*grads[0], *grads[-1])
+
+
+def a_batch_beyond_the_stated_size():
+    with pytest.raises(ValueError, match="at most gather=2 samples on a rank, found 4"):
+        SupCon(head=nn.Flatten(), gather=2)(torch.randn(4, 2), [0, 0, 1, 1])
+
+
+def parts_with_no_size():
+    for options in ({"objectives": {"1": SupCon()}}, {"feedback": {"1": sg.feedback.Direct()}}):
+        net = sg.attach(toy(), **options)
+        with pytest.raises(RuntimeError, match=r'layer "1" has no size yet.*once before you wrap'):
+            DistributedDataParallel(net)
+        net(torch.ones(2, 1), local_target=[0, 0])
+        DistributedDataParallel(net)
+
+
+def wrapping_in_the_wrong_order():
+    with pytest.raises(TypeError, match="Attach to the bare model"):
+        sg.attach(DistributedDataParallel(toy()), {"module.1": half_square})
+    model = nn.Sequential(toy())
+    net = sg.attach(model, {"0": half_square})
+    fully_shard(model[0][1], mesh=init_device_mesh(one().device.type, (2,)))
+    with pytest.raises(RuntimeError, match='layer "0" contains the FSDP unit "1"'):
+        net(one())
+    with pytest.raises(RuntimeError, match="Audit before you shard"):
+        sg.audit(net, one())
+
+
+def matrices_agree_whatever_the_seeds():
+    torch.manual_seed(dist.get_rank())
+    rules = [sg.feedback.Random(), sg.feedback.KolenPollack(), sg.feedback.Direct()]
+    rules += [sg.feedback.SignSymmetric(variant) for variant in ("frSF", "brSF")]
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in rules))
+    net = sg.attach(model, feedback={str(i): rule for i, rule in enumerate(rules)})
+    x = torch.ones(2, 3, requires_grad=True)
+    net(x)
+    shared = DistributedDataParallel(net)
+    for _ in range(2):
+        shared(x).sum().backward()
+    for tensor in (x.grad, *net.feedback.state_dict().values()):
+        both = [torch.empty_like(tensor) for _ in range(2)]
+        dist.all_gather(both, tensor)
+        assert torch.equal(*both)
+
+
+def reversible(**options):
+    torch.manual_seed(0)
+    blocks = [sg.Coupling(nn.Linear(2, 2), nn.BatchNorm1d(2)).double() for _ in range(3)]
+    twin, x = nn.Sequential(*copy.deepcopy(blocks)), torch.randn(2, 5, 4).double()
+    shared = DistributedDataParallel(sg.Reversible(*blocks), **options)
+    for _ in range(2):
+        shared(x[dist.get_rank()]).sin().sum().backward()
+        sum(twin(part).sin().sum() / 2 for part in x).backward()
+    assert_close(*([p.grad for p in each.parameters()] for each in (shared, twin)))
+
+
+class Grow(sg.TreeFunction):
+    @staticmethod
+    def forward(ctx, params, key, x):
+        ctx.key, ctx.x = key, x
+        return params.setdefault(key, one()) * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return {ctx.key: grad * ctx.x}, None, None
+
+
+def growing():
+    params = nn.ParameterDict({"a": one()})
+    model = Wired(lambda self, key, x: Grow.apply(self.params, key, x), params=params)
+    x, shared = (dist.get_rank() + 1) * one(), DistributedDataParallel(model)
+    with pytest.raises(RuntimeError, match="wrap the model anew"):
+        shared("b", x)
+    del shared
+    DistributedDataParallel(model, find_unused_parameters=True)("b", x).backward()
+    assert toy_grads(model) == (None, 1.5)
+
+
+def jobs():
+    yield from (partial(toy_case, way) for way in WAYS)
+    for way in WAYS:
+        for kind in ("SupCon", "NTXent", "maps", "class maps"):
+            for sizes, gather in (([4, 4], True), ([6, 2], True), ([2, 6], 7)):
+                for reach in ("layer", "upstream", "isolated"):
+                    yield partial(gathering, kind, sizes, gather, reach, way)
+    yield from (an_extra_backward_on_one_rank_does_not_hang, a_batch_beyond_the_stated_size)
+    yield from (parts_with_no_size, wrapping_in_the_wrong_order, matrices_agree_whatever_the_seeds)
+    yield from (reversible, partial(reversible, find_unused_parameters=True))
+    yield from (partial(reversible, static_graph=True), growing)
+
+
+@pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
+def test_on_two_ranks(device, subtests):
+    for name, error in ranks.outcomes({repr(job): job for job in jobs()}, device).items():
+        with subtests.test(name):
+            ranks.reraise(error)

@@ -9,15 +9,15 @@ from torch import nn
 import sidegrad as sg
 
 BATCH = 64
-# Each method's rule and learning rate. The rates were chosen with --validate.
 METHODS = {
-    "backprop": (None, 0.01),
-    "FA": (sg.feedback.Random(), 0.003),
-    "DFA": (sg.feedback.Direct(), 0.003),
-    "uSF": (sg.feedback.SignSymmetric("uSF"), 0.01),
-    "brSF": (sg.feedback.SignSymmetric("brSF"), 0.01),
-    "frSF": (sg.feedback.SignSymmetric("frSF"), 0.01),
+    "backprop": None,
+    "FA": sg.feedback.Random(),
+    "DFA": sg.feedback.Direct(),
+    "uSF": sg.feedback.SignSymmetric("uSF"),
+    "brSF": sg.feedback.SignSymmetric("brSF"),
+    "frSF": sg.feedback.SignSymmetric("frSF"),
 }
+CLIPPED = ("FA", "DFA")  # without clipping they diverge at this rate, and are slow at lower ones
 
 
 def build_model():
@@ -36,10 +36,16 @@ def build_model():
 
 def train(method, args, data):
     torch.manual_seed(args.seed)
-    rule, rate = METHODS[method]
+    rule = METHODS[method]
     feedback = rule and dict.fromkeys([nn.Conv2d, nn.Linear], rule)
     net = sg.attach(build_model(), feedback=feedback).to(args.device)
-    optimizer = torch.optim.SGD(net.parameters(), args.rate or rate, 0.9, weight_decay=1e-3)
+    optimizer = torch.optim.SGD(net.parameters(), args.rate, 0.9, weight_decay=1e-3)
+
+    def clip(*_):
+        nn.utils.clip_grad_norm_(net.parameters(), 1)
+
+    if method in CLIPPED:
+        optimizer.register_step_pre_hook(clip)
     schedule = recipe.staircase(optimizer, recipe.steps(args, data, BATCH), (0.5, 0.75), 0.1)
     name = f"lenet-{method}"
     recipe.fit(name, args, net, optimizer, schedule, data, BATCH, recipe.classify(net))
@@ -47,7 +53,7 @@ def train(method, args, data):
 
 
 def main():
-    args, *splits = recipe.parse(__doc__, epochs=100, methods=METHODS)
+    args, *splits = recipe.parse(__doc__, epochs=100, methods=METHODS, rate=0.01)
     data, held_out = ((F.interpolate(x, 32, mode="bilinear"), y) for x, y in splits)
     for method in args.methods:
         error = 100 - probing.accuracy(train(method, args, data), *held_out)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -16,6 +18,8 @@ settings.load_profile("seeded")
 DEVICES = ["cpu"]
 if torch.accelerator.is_available() and torch.accelerator.current_accelerator().type != "mps":
     DEVICES.append(torch.accelerator.current_accelerator().type)
+if "cuda" not in DEVICES:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(autouse=True, params=DEVICES)

@@ -28,9 +28,11 @@ def gradients(model, objectives, x, task, *, target=None, reach="layer", weight=
     """Return the gradients of one step, by name, and each layer's loss.
 
     Every loss gets a forward of its own, on a fresh copy of the model with the same seed. For
-    reach="layer", that forward detaches the inputs of the one run that the loss is about.
+    reach="layer", that forward detaches the inputs of the one run that the loss is about. Every
+    forward detaches the outputs of isolated modules.
     """
     totals, losses = {}, {}
+    reaches = reach if isinstance(reach, dict) else dict.fromkeys(objectives, reach)
 
     def fresh():
         parts = copy.deepcopy((model, objectives))
@@ -38,6 +40,8 @@ def gradients(model, objectives, x, task, *, target=None, reach="layer", weight=
         named = {"x": x.detach().double().requires_grad_()}
         named |= dict(parts[0].double().named_parameters())
         named |= {f"{n}/{k}": p for n, o in heads.items() for k, p in o.named_parameters()}
+        for name in (name for name in reaches if reaches[name] == "isolated"):
+            parts[0].get_submodule(name).register_forward_hook(lambda _, __, out: _detached(out))
         torch.manual_seed(1)
         return *parts, {name: t for name, t in named.items() if t.requires_grad}
 
@@ -51,7 +55,7 @@ def gradients(model, objectives, x, task, *, target=None, reach="layer", weight=
     twin, _, named = fresh()
     add(task(twin(named["x"].clone())), named)
     for name in objectives:
-        layer_only = (reach[name] if isinstance(reach, dict) else reach) == "layer"
+        layer_only = reaches[name] == "layer"
         for run in itertools.count():
             twin, twin_objectives, named = fresh()
             module = twin.get_submodule(name)
@@ -68,19 +72,23 @@ def gradients(model, objectives, x, task, *, target=None, reach="layer", weight=
     return totals, losses
 
 
+def _detached(value):
+    if isinstance(value, tuple):
+        return tuple(map(_detached, value))
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
 def _record(module, detached_run, pick):
     outputs = []
 
-    def cut(value):
-        return value.detach().clone() if isinstance(value, torch.Tensor) else value
-
     def before(_, args, kwargs):
         if len(outputs) == detached_run:
-            return tuple(map(cut, args)), {key: cut(value) for key, value in kwargs.items()}
+            return _detached(args), {key: _detached(value) for key, value in kwargs.items()}
         return None
 
     module.register_forward_pre_hook(before, with_kwargs=True)
     module.register_forward_hook(
-        lambda _, __, out: outputs.append((out if pick is None else out[pick]).clone())
+        lambda _, __, out: outputs.append((out if pick is None else out[pick]).clone()),
+        prepend=True,
     )
     return outputs

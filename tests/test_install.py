@@ -16,18 +16,24 @@ def run(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", "git", "no compiler"])
 def test_quickstart(source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
-    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("*.egg-info"))
-    for name in ("pyproject.toml", "README.md"):
+    shutil.copytree(
+        ROOT / "src", project / "src", ignore=shutil.ignore_patterns("*.egg-info", "*.so")
+    )
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, project)
     pip, offline = (
         (sys.executable, "-m", "pip"),
         ("--no-deps", "--no-index", "--no-build-isolation"),
     )
-    if source == "wheel":
-        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, project)
+    if source != "git":  # a wheel, by way of a source archive
+        script = "from setuptools.build_meta import build_sdist; build_sdist('.')"
+        run(sys.executable, "-c", script, cwd=project)
+        compilers = dict.fromkeys(["CC", "CXX"], "no-such-compiler") if source != "wheel" else {}
+        archive, env = next(project.glob("*.tar.gz")), os.environ | compilers
+        run(*pip, "wheel", *offline, "--no-cache-dir", "--wheel-dir", tmp_path, archive, env=env)
         (requirement,) = tmp_path.glob("*.whl")
     elif shutil.which("git") is None:
         pytest.skip("needs git")
@@ -38,10 +44,15 @@ def test_quickstart(source, tmp_path):
         requirement = f"git+{project.as_uri()}"
     run(*pip, "install", *offline, "--target", site, requirement)
 
-    script = snippets(ROOT / "README.md", "python")[0] + "print(sg.__file__)"
+    script = (
+        snippets(ROOT / "README.md", "python")[0]
+        + "print(sg.functional.contrast_kernel(x), sg.__file__)"
+    )
     output = run(
         sys.executable, "-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}
     )
     assert output.startswith("{'0': tensor(")
-    assert output.splitlines()[-1] == str(site / "sidegrad/__init__.py")
+    kernel, file = output.splitlines()[-1].split(maxsplit=1)
+    assert file == str(site / "sidegrad/__init__.py")
+    assert (kernel == "tiled") == (source == "no compiler" or shutil.which("c++") is None)
     assert (site / "sidegrad/py.typed").is_file()

@@ -1,5 +1,8 @@
 """Pins the private torch names in use, so that a new torch fails here first."""
 
+import inspect
+
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -57,3 +60,51 @@ def test_conv_internals():
 
 def test_data_parallel_replicates_through_the_method_that_we_override():
     assert "_replicate_for_data_parallel" in nn.parallel.replicate.__code__.co_names
+
+
+def test_callbacks_and_the_running_node():
+    x, seen = torch.ones((), requires_grad=True), []
+    y = x.sin()
+    y.register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad is not None)))
+    y.register_hook(lambda _: seen.append(private.running_node_name()))
+    y.backward()
+    assert seen == ["SinBackward0", True]
+
+
+def test_a_checkpoint_shares_its_notes_with_its_recomputation():
+    seen = []
+
+    def look(x):
+        seen.extend(private.checkpoint_notes())
+        return x.sin()
+
+    checkpoint(look, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert len(seen) == 2
+    assert seen[0] is seen[1]
+    assert private.checkpoint_notes() == []
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiling_whole(fullgraph):
+    torch.compiler.reset()
+    options = {"backend": "eager", "fullgraph": fullgraph}
+    assert (
+        torch.compile(lambda x: x + private.compiling_whole(), **options)(torch.zeros(()))
+        == fullgraph
+    )
+    assert not private.compiling_whole()
+
+
+@pytest.mark.parametrize("written", [0, 1])
+@pytest.mark.parametrize("writer", ["torch", "numpy"])
+def test_a_copy_on_write_is_a_copy(written, writer):
+    original = torch.zeros(3, device="cpu")
+    pair = [original, private.copy_on_write(original)]
+    (pair[written] if writer == "torch" else pair[written].numpy())[0] = 1
+    assert (pair[written][0], pair[1 - written][0]) == (1, 0)
+
+
+def test_ddp_internals():
+    assert not private.inside_ddp()
+    source = inspect.getsource(nn.parallel.DistributedDataParallel.__init__)
+    assert "_ddp_params_and_buffers_to_ignore" in source

@@ -158,7 +158,7 @@ def threads(route, way):
         barrier.wait()
 
     for module in (net.model.stem, net.model.last):  # both calls are open all the while
-        module.register_forward_hook(lambda *_: (barrier.wait() and None) or None)
+        module.register_forward_hook(meet)
 
     def step(data):
         return torch.autograd.grad(loss_of(net, way, *data), net.parameters())

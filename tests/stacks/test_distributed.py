@@ -138,8 +138,8 @@ def growing():
     x, shared = (dist.get_rank() + 1) * one(), DistributedDataParallel(model)
     with pytest.raises(RuntimeError, match="wrap the model anew"):
         shared("b", x)
-    del shared
-    DistributedDataParallel(model, find_unused_parameters=True)("b", x).backward()
+    shared = DistributedDataParallel(model, find_unused_parameters=True)
+    shared("b", x).backward()
     assert toy_grads(model) == (None, 1.5)
 
 

@@ -25,10 +25,11 @@ def documented():
 def assert_as_documented(stack, route, way, run):
     cell = documented()[stack][route]
     if cell in ("both", way):
-        return run()
-    fix = "return_local_loss=True" if cell == "returned" else FIXES
-    with pytest.raises(RuntimeError, match=rf'(?s)layer "{site(route)}".*({fix})'):
         run()
+    else:
+        fix = "return_local_loss=True" if cell == "returned" else FIXES
+        with pytest.raises(RuntimeError, match=rf'(?s)layer "{site(route)}".*({fix})'):
+            run()
 
 
 def test_the_table_is_whole():

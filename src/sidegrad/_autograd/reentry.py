@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,14 +53,16 @@ def buffers_kept(recomputable: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as undo:
 
-        def remember(module: nn.Module, _: Any) -> None:
+        def remember(buffers: dict[str, Tensor], module: nn.Module, _: Any) -> None:
             if backward_id() is not None:  # else another thread is running a true forward
-                for name, buffer in module.named_buffers(recurse=False):
-                    undo.callback(_restore, module, name, buffer, buffer.clone())
+                for name, buffer in buffers.items():
+                    if getattr(module, name) is buffer:  # else a replay has put a copy there
+                        undo.callback(_restore, module, name, buffer, buffer.clone())
 
         for module in recomputable.modules():
-            if next(module.buffers(recurse=False), None) is not None:
-                undo.enter_context(module.register_forward_pre_hook(remember, prepend=True))
+            if buffers := dict(module.named_buffers(recurse=False)):
+                hook = partial(remember, buffers)
+                undo.enter_context(module.register_forward_pre_hook(hook, prepend=True))
         yield
 
 

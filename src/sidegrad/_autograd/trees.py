@@ -68,7 +68,10 @@ def _items(node: Any) -> dict[Any, Any]:
 def _attributes(node: Any) -> dict[str, Any]:
     if isinstance(node, (Tensor, ModuleType, int, float, str)) or callable(node):
         return {}
-    slots = [name for cls in type(node).__mro__ for name in vars(cls).get("__slots__", ())]
+    if node is None or type(node) in (list, tuple, dict):
+        return {}
+    classes = type(node).__mro__ if hasattr(node, "__slots__") else ()
+    slots = [name for cls in classes for name in vars(cls).get("__slots__", ())]
     filled = {name: getattr(node, name) for name in slots if name[0] != "_" and hasattr(node, name)}
     return filled | dict(getattr(node, "__dict__", {}))
 
@@ -79,7 +82,8 @@ def _updated(node: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> An
     if isinstance(node, tuple):
         new = getattr(node, "_make", type(node))([items.get(i, old) for i, old in enumerate(node)])
     else:
-        new = copy.copy(node)
+        # torch.compile cannot trace copy.copy on a list or a dict.
+        new = type(node)(node) if type(node) in (list, dict) else copy.copy(node)
         for key, value in items.items():
             new[key] = value
     for name, value in attributes.items():

@@ -27,6 +27,7 @@ def contrast_pass(  # type: ignore[no-untyped-def]
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     own = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     scale_i = tl.load(inverse_lengths + i, i < count, 0.0) * scale
+    present_i = tl.load(groups + i, i < count, -1) >= 0
     sums = tl.zeros((BLOCK,), tl.float32)
     push = tl.zeros((BLOCK, WIDTH), tl.float32)
     for start in range(0, count, BLOCK):
@@ -38,9 +39,9 @@ def contrast_pass(  # type: ignore[no-untyped-def]
             right = _block(rows, j, d, count, features)
             products = tl.dot(left, tl.trans(right), products, input_precision="tf32x3")
         inverse_j = tl.load(inverse_lengths + j, j < count, 0.0)
-        present = tl.load(groups + j, j < count, -1) >= 0
+        present = present_i[:, None] & (tl.load(groups + j, j < count, -1) >= 0)[None, :]
         terms = tl.exp2(products * scale_i[:, None] * inverse_j[None, :])
-        terms = tl.where(present[None, :] & (i[:, None] != j[None, :]), terms, 0.0)
+        terms = tl.where(present & (i[:, None] != j[None, :]), terms, 0.0)
         if GRADIENT:
             share_i = tl.load(shares + i, i < count, 0.0)
             share_j = tl.load(shares + j, j < count, 0.0)

@@ -21,7 +21,7 @@ from sidegrad._autograd.precision import autocast_dtype
 from sidegrad._autograd.reentry import in_second_pass, nested_grad, unhooked
 from sidegrad._protocol import needs_forward, state_of
 from sidegrad._routing.objective import Term
-from sidegrad._torch_private import saving_is_hooked, transforms_active, version
+from sidegrad._torch_private import refuse_fullgraph, saving_is_hooked, transforms_active, version
 
 Scale = float | Tensor | torch.amp.GradScaler
 Log = Callable[[Tensor], None]
@@ -44,6 +44,10 @@ def factor(term: Term, local: Tensor, scale: Scale | None) -> float | Tensor:
     if transforms_active():
         raise RuntimeError(f"{term.layer}: torch.func cannot see injected gradients. {OTHER_WAY}")
     if isinstance(scale, torch.amp.GradScaler):
+        refuse_fullgraph(
+            f"{term.layer}: torch cannot compile a GradScaler. Pass its factor, as in "
+            "local_scale=scaler.scale(torch.ones((), device=device))."
+        )
         return scale.scale(torch.ones((), device=local.device))
     if scale is None and autocast_dtype(local) == torch.float16:
         raise RuntimeError(

@@ -1,0 +1,46 @@
+"""The kernels under sanitizers, and compiled for GPUs."""
+
+import os
+import platform
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from sidegrad._kernels import gpu, native
+from tests.test_install import run
+
+HERE = Path(__file__).parent
+needs_a_compiler = pytest.mark.skipif(
+    platform.system() != "Linux" or not shutil.which("g++"), reason="needs Linux and g++"
+)
+
+
+@needs_a_compiler
+def test_the_native_kernel_under_sanitizers(tmp_path):
+    flags = ["-std=c++17", "-O1", "-fopenmp", "-Wno-psabi", "-fsanitize=address,undefined"]
+    flags += ["-fno-sanitize-recover=all", "-I", Path(native.__file__).parent]
+    run("g++", *flags, HERE / "sanitized.cpp", "-o", tmp_path / "sanitized")
+    ran = run(tmp_path / "sanitized", env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+    assert list(map(int, ran.split())) == sorted(native.INSTRUCTIONS[n] for n in native.SUPPORTED)
+
+
+@needs_a_compiler
+def test_the_native_kernel_links_to_neither_torch_nor_python():
+    libraries = run("readelf", "--dynamic", find_spec("sidegrad._kernels._native").origin)
+    needed = [line for line in libraries.splitlines() if "(NEEDED)" in line]
+    assert needed
+    assert not [line for line in needed if any(n in line for n in ("torch", "c10", "python"))]
+
+
+@pytest.mark.skipif(not gpu.INSTALLED, reason="needs triton")
+@pytest.mark.parametrize("arch", ["80", "90"])
+def test_the_triton_kernel_compiles_and_fits_shared_memory(arch, tmp_path):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    lines = run(sys.executable, HERE / "compile_triton.py", arch, env=env).splitlines()
+    assert len(lines) == 6
+    for code, shared in (map(int, line.split()) for line in lines):
+        assert code > 0
+        assert shared <= 99 * 1024  # the least that a GPU since sm_80 allows a block

@@ -1,0 +1,195 @@
+"""Every kernel passes the same tests. Triton's runs in its interpreter unless there is a GPU."""
+
+import math
+import os
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import sidegrad as sg
+from sidegrad._kernels import choice, gpu, native
+from sidegrad.functional import contrast_kernel, feature_map_contrast_loss, supcon_loss
+from tests.kernels.test_losses import with_gradient
+from tests.steps import loss_of
+
+
+@pytest.fixture(params=choice.KERNELS)
+def kernel(request, device):
+    name = request.param
+    if name in native.INSTRUCTIONS and (name not in native.SUPPORTED or device.type != "cpu"):
+        pytest.skip(f"{name} cannot run here")
+    if name == "triton" and not gpu.can_launch(torch.empty(0)):
+        pytest.skip("needs triton, and CUDA or TRITON_INTERPRET=1")
+    return name
+
+
+def dense(rows, labels, t):
+    """The formula on the whole matrix, in float64."""
+    labels = torch.as_tensor(labels)
+    rows, labels = rows.double()[labels != -100], labels[labels != -100]
+    lengths = rows.norm(dim=1, keepdim=True)
+    z = (rows / lengths.where(lengths > 0, 1)).where(lengths > 0, 0)
+    others = ~torch.eye(len(z), dtype=torch.bool)
+    positives = others & (labels == labels[:, None])
+    counts = positives.any(1)
+    scores, others, positives = (z @ z.T / t)[counts], others[counts], positives[counts]
+    losses = (scores.exp() * others).sum(1).log() - (scores * positives).sum(1) / positives.sum(1)
+    return losses.sum() / counts.sum().clamp(min=1)
+
+
+def assert_right(kernel, rows, labels, t=0.1, tolerance=1e-5):
+    loss, gradient = with_gradient(lambda z: supcon_loss(z, labels, t, kernel=kernel), rows)
+    right_loss, right = with_gradient(lambda z: dense(z, labels, t), rows.double())
+    assert (loss - right_loss).abs() <= 1e-5 * right_loss.abs().clamp(min=1 / t)
+    floor = 1 / (t * len(rows) * rows.double().norm(dim=1).max())  # for sums that cancel
+    assert (gradient - right).norm() <= tolerance * (right.norm() + floor)
+    with torch.no_grad():
+        assert supcon_loss(rows, labels, t, kernel=kernel) == loss
+
+
+@settings(max_examples=30)
+@given(
+    count=st.sampled_from([1, 2, 3, 7, 63, 64, 65, 130, 201]),
+    features=st.sampled_from([1, 2, 3, 15, 16, 17, 33, 64, 65, 131]),
+    classes=st.sampled_from([1, 3, 100]),
+    t=st.sampled_from([0.02, 0.1, 5]),
+    seed=st.integers(0, 9),
+)
+def test_any_size_with_ignored_and_zero_rows(kernel, count, features, classes, t, seed):
+    torch.manual_seed(seed)
+    rows, labels = torch.randn(features, count).T, torch.randint(classes, (count,))
+    labels[2::5], rows[3::7] = -100, 0
+    assert_right(kernel, rows, labels, t)
+
+
+@pytest.mark.parametrize(("count", "features"), [(4200, 4), (700, 260)])
+def test_many_tiles(kernel, count, features, device):
+    if kernel == "triton" and device.type == "cpu":
+        count = 70  # the interpreter is slow
+    assert_right(kernel, torch.randn(count, features), torch.randint(50, (count,)))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_extreme_lengths_and_scores(kernel, scale, sign):
+    rows = torch.randn(1, 8) + 0.1 * torch.randn(4, 8)
+    rows = torch.cat([rows[:1], sign * rows[1:]])
+    assert_right(kernel, rows * scale, [0, 0, 1, 1], 0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_accumulates_in_float32(kernel, dtype, device):
+    if (kernel, dtype, device.type) == ("triton", torch.bfloat16, "cpu"):
+        pytest.skip("Triton's interpreter has no bfloat16 product")
+    rows, labels = torch.randn(90, 20).to(dtype), torch.randint(5, (90,))
+    labels[0], rows[1] = -100, 0
+    assert_right(kernel, rows, labels, tolerance=torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
+def test_non_finite_rows_show_unless_ignored(kernel, bad):
+    rows = torch.randn(5, 3)
+    rows[4, 1] = bad
+    loss, gradient = with_gradient(lambda z: supcon_loss(z, [0, 0, 1, 1, 1], kernel=kernel), rows)
+    assert loss.isnan()
+    assert gradient.isnan().any()
+    assert supcon_loss(rows, [0, 0, 1, 1, -100], kernel=kernel).isfinite()
+
+
+def test_a_sum_over_channels_last_maps(kernel):
+    maps = torch.randn(5, 14, 2, 3).to(memory_format=torch.channels_last)
+    found = with_gradient(
+        lambda m: feature_map_contrast_loss(m, reduction="sum", kernel=kernel), maps
+    )
+    labels = torch.arange(5).repeat_interleave(14)
+    right = with_gradient(lambda m: 70 * dense(m.reshape(70, 6), labels, 0.1), maps)
+    torch.testing.assert_close(found, right, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("use", ["compile", "grad", "vmap", "create_graph"])
+def test_under_compile_and_transforms(kernel, use):
+    rows, labels = torch.randn(2, 9, 4), torch.arange(9) % 3
+
+    def results(loss):
+        if use == "compile":
+            torch.compiler.reset()
+            return with_gradient(torch.compile(loss, fullgraph=True, backend="aot_eager"), rows[0])
+        if use == "create_graph":
+            return torch.autograd.functional.hvp(loss, *rows)
+        return torch.func.grad(loss)(rows[0]) if use == "grad" else torch.vmap(loss)(rows)
+
+    found = results(lambda z: supcon_loss(z, labels, kernel=kernel))
+    right = results(lambda z: supcon_loss(z.double(), labels, kernel="strips").float())
+    torch.testing.assert_close(found, right, rtol=1e-4, atol=1e-4)
+
+
+def test_an_objective_says_which_kernel_ran(kernel, way):
+    net = sg.attach(torch.nn.Linear(3, 3), sg.objectives.SupCon(kernel=kernel))
+    assert net.objectives[""].last_kernel is None
+    loss_of(net, way, torch.randn(4, 3), local_target=[0, 0, 1, 1]).backward()
+    assert net.objectives[""].last_kernel == kernel
+
+
+@pytest.mark.parametrize("name", native.SUPPORTED)
+def test_native_results_repeat_exactly_with_any_number_of_threads(name):
+    with torch.device("cpu"):
+        rows, labels = torch.randn(4500, 7), torch.randint(9, (4500,))
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(with_gradient(lambda z: supcon_loss(z, labels, kernel=name), rows))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
+
+
+def test_the_choice(monkeypatch):
+    rows = torch.ones(4, 2, device="cpu")
+    monkeypatch.setitem(os.environ, "TRITON_INTERPRET", "1")  # no reason to choose the interpreter
+    for supported in (("avx512", "avx2", "portable"), ("avx2", "portable"), ("portable",), ()):
+        monkeypatch.setattr(native, "SUPPORTED", supported)
+        assert contrast_kernel(rows) == contrast_kernel(rows.half()) == (*supported, "tiled")[0]
+        assert contrast_kernel(rows.double()) == contrast_kernel(rows.to("meta")) == "tiled"
+        assert contrast_kernel(rows, 0.01) == "strips"
+
+
+def test_a_gpu_gets_triton(device):
+    if device.type != "cuda" or not gpu.INSTALLED:
+        pytest.skip("needs CUDA and triton")
+    assert contrast_kernel(torch.ones(4, 16)) == "triton"
+    assert contrast_kernel(torch.ones(4, 1024)) == "tiled"
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "t", "message"),
+    [
+        ("fast", torch.float32, 0.1, 'kernel must be "avx512" or'),
+        ("tiled", torch.float32, 0.001, "temperature >= 0.02. Pass kernel=None"),
+        ("portable", torch.float64, 0.1, "the input is float64"),
+    ],
+)
+def test_forcing_a_kernel_that_cannot_serve(name, dtype, t, message):
+    with pytest.raises(ValueError, match=message):
+        supcon_loss(torch.ones(2, 2, dtype=dtype), [0, 0], t, kernel=name)
+
+
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+@pytest.mark.parametrize("fault", [lambda *_: {}[0], lambda self, shares: 0 * self.rows])
+def test_a_triton_kernel_that_fails_its_check_warns_once_and_falls_back(kernel, fault, monkeypatch):
+    monkeypatch.setattr(gpu.TritonPasses, "push", fault)
+    gpu.proves_right.cache_clear()
+    objective, rows = (
+        sg.objectives.SupCon(head=torch.nn.Flatten(), kernel=kernel),
+        torch.randn(4, 3),
+    )
+    try:
+        with pytest.warns(RuntimeWarning, match=r"failed its check.*uses the tiled kernel"):
+            objective(rows, [0, 0, 1, 1])
+        assert objective.last_kernel == "tiled"
+        assert_right(kernel, rows, [0, 0, 1, 1])
+    finally:
+        gpu.proves_right.cache_clear()

@@ -3,27 +3,37 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+BUILD := pyproject.toml setup.py Makefile src/sidegrad/_kernels/native.cpp
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench cuda
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/contrastive.py
-	$(BIN)/python benchmarks/step.py
+bench: $(VENV)/.peers
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+cuda: $(VENV)/.peers
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
+	$(BIN)/python -m pytest -k cuda
+	$(BIN)/python benchmarks/run.py --device cuda $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml Makefile | $(BIN)/pip
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(BUILD) | $(BIN)/pip
 	$(BIN)/python -m pip install "$(TORCH)" --editable ".[$*]"
+	touch $@
+
+# These pin old versions of torch, or ask for packages that their layers do not use.
+$(VENV)/.peers: $(VENV)/.dev
+	$(BIN)/python -m pip install --no-deps biotorch memcnn revlib
 	touch $@
 
 $(BIN)/pip:

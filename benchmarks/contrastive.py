@@ -1,15 +1,16 @@
 """Feature-map contrast on maps of (100, 128, 4, 4): loss and gradient, against its peers."""
 
-import argparse
+import subprocess
+import tempfile
 from functools import partial
-from importlib.metadata import version
+from pathlib import Path
 
 import measuring
 import torch
 import torch.nn.functional as F
 from pytorch_metric_learning.losses import SupConLoss
 
-from sidegrad.functional import feature_map_contrast_loss
+from sidegrad.functional import contrast_kernel, feature_map_contrast_loss
 
 TEMPERATURE = 0.1
 LOOP_ANCHORS = 2
@@ -67,18 +68,34 @@ def loss_and_gradient(function, maps):
     return loss.detach(), torch.autograd.grad(loss, maps)[0]
 
 
+def kernels_for(maps):
+    """The chosen kernel, then the others that can run here."""
+    names = [contrast_kernel(maps)]
+    for name in ("avx2", "portable", "tiled"):
+        try:
+            feature_map_contrast_loss(maps[:2], kernel=name)
+        except ValueError:
+            continue
+        names.append(name)
+    return {f"sidegrad, {name}": partial(feature_map_contrast_loss, kernel=name) for name in names}
+
+
+def peak_gflops():
+    """What independent multiply-adds in registers reach, on torch's number of threads."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("peak.cpp"), f"{folder}/peak"
+        options = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        subprocess.run(["c++", *options, source, "-o", program], check=True)
+        return float(subprocess.check_output([program, str(torch.get_num_threads())]))
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=15)
-    args = parser.parse_args()
-    torch.manual_seed(0)
+    args = measuring.flags(__doc__, rounds=15)
     maps = torch.randn(100, 128, 4, 4, device=args.device, requires_grad=True)
     small = maps[:3, :4].detach().requires_grad_()
     torch.testing.assert_close(nested_loop(small, 12), feature_map_contrast_loss(small))
 
-    functions = {
-        "sidegrad": feature_map_contrast_loss,
+    functions = kernels_for(maps) | {
         "dense, lean, compiled": torch.compile(dense_lean),
         "dense, compiled": torch.compile(dense),
         "dense, lean": dense_lean,
@@ -86,12 +103,12 @@ def main():
         "pytorch-metric-learning": metric_learning,
     }
     runs = {name: partial(loss_and_gradient, f, maps) for name, f in functions.items()}
-
-    loss, gradient = runs["sidegrad"]()
+    ours, errors = next(iter(runs)), {}
+    loss, gradient = loss_and_gradient(dense_lean, maps.double())
     for name, run in runs.items():  # compiles, and checks that all compute the same thing
         other_loss, other_gradient = run()
-        torch.testing.assert_close(other_loss, loss, rtol=1e-4, atol=0)
-        assert (other_gradient - gradient).norm() < 1e-4 * gradient.norm(), name
+        errors[name] = ((other_gradient - gradient).norm() / gradient.norm()).item()
+        assert max(errors[name], abs(other_loss / loss - 1)) < 1e-4, name
 
     default = measuring.milliseconds(runs, args.device, rounds=3, warm_up=0)
     measuring.return_freed_memory()
@@ -101,26 +118,30 @@ def main():
     rows = [
         [
             name,
-            measuring.spread(tuned[name], digits=0),
-            f"{tuned[name].median() / tuned['sidegrad'].median():.1f}",
-            f"{tuned[name].min() / tuned['sidegrad'].min():.1f}",
-            f"{default[name].median() / default['sidegrad'].median():.1f}",
+            *columns,
+            f"{default[name].median() / default[ours].median():.1f}",
             f"{memory[name]:,.0f}",
+            f"{errors[name]:.0e}",
         ]
-        for name in runs
+        for name, columns in measuring.time_columns(tuned, ours).items()
     ]
 
     name = f"nested Python loop, extrapolated from {LOOP_ANCHORS} anchors"
     loop = partial(loss_and_gradient, partial(nested_loop, anchors=LOOP_ANCHORS), maps)
     sliced = measuring.milliseconds({name: loop}, args.device, rounds=3, warm_up=1)[name]
-    whole = sliced * maps.shape[:2].numel() / LOOP_ANCHORS
-    ratio = whole.median() / tuned["sidegrad"].median()
-    rows.append([name, f"{whole.median() / 3.6e6:.1f} hours", f"{ratio:,.0f}", "-", "-", "-"])
+    whole = sliced.median() * maps.shape[:2].numel() / LOOP_ANCHORS
+    rows.append(
+        [name, f"{whole / 3.6e6:.1f} hours", f"{whole / tuned[ours].median():,.0f}", *"---"]
+    )
 
-    print(measuring.provenance(args.device), end="; ")
-    print(f"pytorch-metric-learning {version('pytorch-metric-learning')}\n")
-    ratios = ["Ratio of medians", "Ratio of best rounds", "Ratio, default allocator"]
-    measuring.print_table(["Method", "Time (ms)", *ratios, "Extra memory (MB)"], rows)
+    header = ["Method", "Time (ms)", "Ratio", "Ratio, default allocator", "Extra memory (MB)"]
+    measuring.print_table([*header, "Gradient error"], rows)
+    if args.device.type == "cpu":
+        # Each pair of rows takes four products of 16 features: two scores and two pushes.
+        gflops, peak = 12_800**2 / 2 * 4 * 2 * 16 / 1e6 / tuned[ours].median(), peak_gflops()
+        print(f"The kernel's matrix products alone come to {gflops:.0f} GFLOP/s, which is")
+        print(f"{gflops / peak:.0%} of the measured peak of {peak:.0f} GFLOP/s.\n")
+    print(measuring.provenance(args.device, "pytorch-metric-learning"))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,28 @@
 """Timing, memory and provenance for the benchmarks. They need Linux with glibc."""
 
+import argparse
 import ctypes
+import multiprocessing
 import platform
 import re
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from matplotlib.figure import Figure
 
 _libc = ctypes.CDLL("libc.so.6")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+
+
+def flags(description, rounds):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--plots", type=Path, default=Path("out/plots"), help="a folder")
+    torch.manual_seed(0)
+    return parser.parse_args()
 
 
 def keep_freed_memory():
@@ -51,24 +64,73 @@ def extra_megabytes(function, device):
     return (_status_bytes("VmHWM") - before) / 1e6
 
 
+def step_megabytes(build, device, *arguments):
+    """In a new process, how far the step `build(device, *arguments)` raises memory, and to what."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_step_megabytes, (build, device, *arguments))
+
+
+def _step_megabytes(build, device, *arguments):
+    return_freed_memory()
+    step = build(device, *arguments)
+    step()
+    rise = extra_megabytes(step, device)
+    if device.type != "cpu":
+        return rise, torch.accelerator.max_memory_allocated(device) / 1e6
+    return rise, _status_bytes("VmHWM") / 1e6
+
+
+def assert_same_gradients(first, second, tolerance=1e-3):
+    """Check that two ways to take a step compute the same thing."""
+    ours, theirs = (
+        torch.cat([p.grad.flatten() for p in module.parameters() if p.requires_grad])
+        for module in (first, second)
+    )
+    assert (ours - theirs).norm() <= tolerance * theirs.norm(), (
+        ours - theirs
+    ).norm() / theirs.norm()
+
+
+def time_columns(times, baseline, digits=1):
+    """For each name, its time and its ratio to `baseline`, round by round."""
+    return {name: [spread(t, digits), spread(t / times[baseline], 2)] for name, t in times.items()}
+
+
+def plot(lines, xlabel, ylabel, path, log=False):
+    """Draw `lines`, which maps each label to {x: y}."""
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for (label, points), marker in zip(lines.items(), "osx^+v", strict=False):
+        axes.plot(list(points), list(points.values()), marker=marker, label=label)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    axes.set(**({"xscale": "log", "yscale": "log"} if log else {"ylim": (0, None)}))
+    axes.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+
+
 def spread(values, digits):
     """The median, and the quartiles in brackets."""
     low, median, high = values.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
     return f"{median:,.{digits}f} [{low:,.{digits}f}, {high:,.{digits}f}]"
 
 
-def provenance(device):
+def provenance(device, *packages):
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
     else:
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        hardware = f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"
-    return f"{hardware}; torch {torch.__version__}; Python {platform.python_version()}"
+        family = re.search(r"cpu family\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        hardware = f"{name[1]}, CPU family {family[1]}" if name and family else platform.machine()
+        hardware += f", {torch.get_num_threads()} threads"
+    versions = "".join(f"; {name} {version(name)}" for name in packages)
+    return f"{hardware}; torch {torch.__version__}; Python {platform.python_version()}{versions}."
 
 
 def print_table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(row) + " |")
+    print()
 
 
 def _wait(device):

@@ -1,6 +1,5 @@
 """A training step with a trivial objective on each conv of four conv-BatchNorm-ReLU blocks."""
 
-import argparse
 import copy
 from functools import partial
 
@@ -36,19 +35,13 @@ def step(model, loss):
     loss(model).backward()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--rounds", type=int, default=100)
-    args = parser.parse_args()
-    measuring.keep_freed_memory()
-    torch.manual_seed(0)
+def measure(layout, args):
     with args.device:
         layers = [
             (nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU()) for _ in range(4)
         ]
-        model = nn.Sequential(*(nn.Sequential(*block) for block in layers))
-        x = torch.randn(32, 64, 16, 16)
+        model = nn.Sequential(*(nn.Sequential(*block) for block in layers)).to(memory_format=layout)
+        x = torch.randn(32, 64, 16, 16).to(memory_format=layout)
     net = sg.attach(copy.deepcopy(model), {nn.Conv2d: objective})
     steps = {
         BASELINE: partial(step, model, lambda m: by_hand(m, x, second_forward=False)),
@@ -58,20 +51,21 @@ def main():
             step, model, lambda m: by_hand(m, x, second_forward=True)
         ),
     }
-
     steps["second forward by hand"]()
     for name in ("sidegrad, injected", "sidegrad, returned loss"):
         steps[name]()
-        for ours, theirs in zip(net.parameters(), model.parameters(), strict=True):
-            torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-5)
-
+        measuring.assert_same_gradients(net, model)
     times = measuring.milliseconds(steps, args.device, args.rounds, warm_up=5)
-    rows = [
-        [name, measuring.spread(t, digits=1), measuring.spread(t / times[BASELINE], digits=2)]
-        for name, t in times.items()
-    ]
-    print(measuring.provenance(args.device), end="\n\n")
-    measuring.print_table(["Step", "Time (ms)", "Ratio"], rows)
+    return measuring.time_columns(times, BASELINE)
+
+
+def main():
+    args = measuring.flags(__doc__, rounds=200)
+    measuring.keep_freed_memory()
+    plain, last = (measure(each, args) for each in (torch.contiguous_format, torch.channels_last))
+    header = ["Step", "Time (ms)", "Ratio", "channels_last: time (ms)", "Ratio"]
+    measuring.print_table(header, [[name, *plain[name], *last[name]] for name in plain])
+    print(measuring.provenance(args.device))
 
 
 if __name__ == "__main__":

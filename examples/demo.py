@@ -1,4 +1,4 @@
-"""Train a narrow conv net three times: by backprop, and with each injected objective added."""
+"""Train a narrow conv net by backprop, with objectives added, and in isolated blocks."""
 
 import argparse
 import math
@@ -7,6 +7,7 @@ from collections import OrderedDict
 from pathlib import Path
 
 import image_data
+import probing
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
@@ -16,10 +17,13 @@ from tqdm import tqdm
 import sidegrad as sg
 
 BATCH = 64
-METHODS = {
-    "backprop": None,
-    "+ SupCon": sg.objectives.SupCon,
-    "+ feature-map contrast": sg.objectives.FeatureMapContrast,
+CONTROL = "frozen control"
+METHODS = {  # the objectives, and their reach
+    "backprop": (None, "layer"),
+    "+ SupCon": ({"conv*": sg.objectives.SupCon()}, "layer"),
+    "+ feature-map contrast": ({"conv*": sg.objectives.FeatureMapContrast()}, "layer"),
+    "isolated SupCon": ({"pool*": sg.objectives.SupCon()}, "isolated"),
+    CONTROL: (None, "layer"),
 }
 
 
@@ -30,8 +34,8 @@ def build_model(side):
         layers[f"conv{i}"] = nn.Conv2d(channels, 8, 3, padding=1)
         layers[f"norm{i}"] = nn.BatchNorm2d(8)
         layers[f"relu{i}"] = nn.ReLU(inplace=True)
-        if side > 4:
-            layers[f"pool{i}"], side = nn.MaxPool2d(2), side // 2
+        shrink = 2 if side > 4 else 1
+        layers[f"pool{i}"], side = nn.MaxPool2d(shrink), side // shrink
     layers["flatten"], layers["classifier"] = nn.Flatten(), nn.Linear(8 * side**2, 10)
     return nn.Sequential(layers)
 
@@ -39,8 +43,12 @@ def build_model(side):
 def train(method, images, labels, args):
     """Return the trained model, and each layer's mean local loss in each epoch."""
     torch.manual_seed(args.seed)
-    model, objective = build_model(images.shape[-1]), METHODS[method]
-    net = sg.attach(model, objective and {"conv*": objective()}, weight=args.weight).to(args.device)
+    model, (objectives, reach) = build_model(images.shape[-1]).to(args.device), METHODS[method]
+    if method == CONTROL:  # what the best classifier makes of random features
+        probing.calibrate(model[:-1], images)
+        return probing.with_probe(model[:-1], images, labels), {}
+    weight = 1 if reach == "isolated" else args.weight
+    net = sg.attach(model, objectives, weight=weight, reach=reach)
     steps = args.epochs * math.ceil(len(images) / BATCH)
     optimizer = torch.optim.Adam(net.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1e-2, total_steps=steps)
@@ -62,20 +70,14 @@ def train(method, images, labels, args):
     return net.remove(), history
 
 
-@torch.no_grad()
-def accuracy(model, images, labels):
-    predicted = torch.cat([model.eval()(x).argmax(1) for x in images.split(1000)])
-    return 100 * (predicted == labels).float().mean().item()
-
-
 def plot(histories, title, path):
-    figure = Figure(figsize=(9, 3.5), layout="constrained")
+    figure = Figure(figsize=(12, 3.5), layout="constrained")
     figure.suptitle(title)
     panels = figure.subplots(1, len(histories), squeeze=False)[0]
     for axes, (method, history) in zip(panels, histories.items(), strict=True):
         for layer, losses in history.items():
             axes.plot(range(1, len(losses) + 1), losses, marker=".", label=layer)
-        axes.set(title=f"backprop {method}", xlabel="epoch", ylabel="local loss")
+        axes.set(title=method, xlabel="epoch", ylabel="local loss")
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.legend()
     figure.savefig(path, dpi=120)
@@ -87,7 +89,7 @@ def parse():
     add = parser.add_argument
     add("--fashion-mnist", type=Path, metavar="FOLDER", help="its IDX files; default: the digits")
     add("--device", default="cpu", help="default: cpu")
-    add("--weight", type=float, default=0.1, help="of each local loss; default: 0.1")
+    add("--weight", type=float, default=0.1, help="of each added loss; default: 0.1")
     add("--seed", type=int, default=0, help="default: 0")
     add("--epochs", type=int, help="default: 20 on the digits, 5 on Fashion-MNIST")
     add("--plot", type=Path, default=Path("out/local_losses.png"), help="default: %(default)s")
@@ -122,7 +124,7 @@ def main():
         seconds = time.perf_counter() - start
         local = "  ".join(f"{losses[0]:.2f} -> {losses[-1]:.2f}" for losses in history.values())
         rows.append(
-            f"{method:24}{accuracy(model, *test_set):12.2f}%{seconds:9.1f}   {local or '-'}"
+            f"{method:24}{probing.accuracy(model, *test_set):12.2f}%{seconds:9.1f}   {local or '-'}"
         )
         if history:
             histories[method] = history
@@ -130,7 +132,7 @@ def main():
     data = "Fashion-MNIST" if args.fashion_mnist else "digits"
     title = f"{data}, {args.epochs} epochs, local weight {args.weight:g}, seed {args.seed}"
     print(
-        f"\n{title}\n{'method':24}test accuracy  seconds   local loss of each conv, first -> last"
+        f"\n{title}\n{'method':24}test accuracy  seconds   local loss of each block, first -> last"
     )
     print("\n".join(rows))
     if histories:

@@ -88,7 +88,9 @@ def _record(module, detached_run, pick):
 
     module.register_forward_pre_hook(before, with_kwargs=True)
     module.register_forward_hook(
-        lambda _, __, out: outputs.append((out if pick is None else out[pick]).clone()),
+        lambda _, __, out: outputs.append(
+            (out if pick is None else pick(out) if callable(pick) else out[pick]).clone()
+        ),
         prepend=True,
     )
     return outputs

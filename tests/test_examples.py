@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -46,15 +47,16 @@ def test_founding_layer(run):
 
 def test_demo_learns_and_plots(run):
     found = accuracies(run("demo.py", "--epochs", 4, "--weight", 0.01, "--seed", 1))
-    assert len(found) == 3
-    assert min(found) > 85
+    *trained, control = found
+    assert len(trained) == 4
+    assert min(trained) > max(85, control)
     assert Path("out/local_losses.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_demo_reads_idx_files(run, idx_folder):
     output = run("demo.py", "--fashion-mnist", idx_folder, "--epochs", 4, "--weight", 0)
     assert "Fashion-MNIST, 4 epochs" in output
-    assert len(accuracies(output)) == 3
+    assert len(accuracies(output)) == 5
 
 
 @pytest.mark.parametrize("name", ["train-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte"])
@@ -77,3 +79,54 @@ def test_demo_refuses_bad_flags_before_training(run, capsys, flags):
     with pytest.raises(SystemExit):
         run("demo.py", *flags)
     assert f"error: {flags[0]}" in capsys.readouterr().err
+
+
+RECIPES = {
+    "isolated_supcon.py": 3,
+    "lenet_feedback.py": 6,
+    "predsim_mlp.py": 4,
+    "self_supervised.py": 2,
+    "forward_forward.py": 1,
+}
+
+
+@pytest.fixture
+def recipe(run, idx_folder):
+    yield lambda script, *flags: run(script, "--data", idx_folder, "--epochs", 2, *flags)
+    torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("script", RECIPES)
+def test_a_recipe_that_is_stopped_resumes_to_the_same_state(recipe, script, monkeypatch):
+    unbroken, replace = recipe(script, "--out", "unbroken"), Path.replace
+    assert len(accuracies(unbroken)) == RECIPES[script]
+
+    def stop_after_saving(*paths):
+        replace(*paths)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", stop_after_saving)
+        with pytest.raises(KeyboardInterrupt):
+            recipe(script, "--out", "resumed")
+    (stopped,) = Path("resumed").iterdir()
+    assert torch.load(stopped)["epochs"] == 1
+    assert recipe(script, "--out", "resumed").endswith(unbroken)
+    states = [torch.load(Path(folder, stopped.name))["net"] for folder in ("unbroken", "resumed")]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("flags", [("--epochs", 0), ("--rate", -1), ("--data", "nowhere")])
+def test_recipes_refuse_bad_flags(recipe, capsys, flags):
+    with pytest.raises(SystemExit):
+        recipe("lenet_feedback.py", *flags)
+    assert "error: " in capsys.readouterr().err
+
+
+def test_fine_tuning_learns_and_saves(run):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 16], depths=[1, 1])
+    transformers.ResNetForImageClassification(config).save_pretrained("start")
+    steps = run("finetune_resnet50.py", "--model", "start", "--steps", 20).splitlines()[:-1]
+    assert float(steps[-1].split()[-1]) < float(steps[0].split()[-1])
+    assert transformers.AutoConfig.from_pretrained("out/resnet").num_labels == 10

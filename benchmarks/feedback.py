@@ -1,6 +1,7 @@
 """A step with each feedback rule, beside backprop and biotorch's layers."""
 
 import importlib
+import warnings
 from functools import partial
 
 import measuring
@@ -22,7 +23,7 @@ RULES = {  # with the name of biotorch's layers for it
 def convnet(conv, linear):
     layers = []
     for before, after in [(3, 32), (32, 64), (64, 128)]:
-        layers += [conv(before, after, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+        layers += [conv(before, after, kernel_size=3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), linear(128 * 4 * 4, 10))
 
 
@@ -70,6 +71,7 @@ def measure(make, args):
 
 def main():
     args = measuring.flags(__doc__, rounds=60)
+    warnings.filterwarnings("ignore", "Using a non-full backward hook")  # in biotorch
     measuring.keep_freed_memory()
     results = [measure(make, args) for make in (convnet, mlp)]
     rows = [["backprop (ms)", *(cell for r in results for cell in (r["backprop"][0], "-"))]]

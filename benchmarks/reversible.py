@@ -42,12 +42,12 @@ def build(device, method, blocks):
         stack = nn.Sequential(*map(memcnn.InvertibleModuleWrapper, couplings))
     else:
         stack = revlib.ReversibleSequential(*parts)
-    model = nn.Sequential(stem, stack)
+    model, in_order = nn.Sequential(stem, stack), nn.ModuleList([stem, *parts])
 
     def step():
         model.zero_grad(set_to_none=False)  # so the gradients are not counted as extra memory
         model(x).square().mean().backward()
-        return model
+        return in_order
 
     return step
 

@@ -64,7 +64,7 @@ class Call:
         if direct is not None and site.is_stock:
             args = tuple(self._diverted(site, direct, value) for value in args)
             kwargs = {key: self._diverted(site, direct, value) for key, value in kwargs.items()}
-        run = site.run(args, kwargs, partial(self.backward_weight, site))
+        run = site.run(args, kwargs, partial(self.backward_weight, site, (args, kwargs)))
         if run.local is not None:
             if site.name in self.terms:
                 self.take(site, run, run.local)
@@ -81,8 +81,9 @@ class Call:
             output = trees.replaced(output, [picked], [diverted])
         return output
 
-    def backward_weight(self, site: Site, weight: Tensor) -> Tensor:
-        return site.backward_weight(weight)
+    def backward_weight(self, site: Site, arguments: Any, weight: Tensor) -> Tensor:
+        sends_back = any(tensor.requires_grad for tensor in trees.tensors(arguments))
+        return site.backward_weight(weight, sends_back)
 
     def take(self, site: Site, run: Run, local: Tensor, factor: float | Tensor = 1.0) -> None:
         """Keep a run for evaluation before backward."""

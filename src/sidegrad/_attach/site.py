@@ -81,10 +81,10 @@ class Site:
             return self.own_forward(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    def backward_weight(self, weight: Tensor) -> Tensor:
+    def backward_weight(self, weight: Tensor, sends_back: bool) -> Tensor:
         assert isinstance(self.rule, WeightRule)
         context = f"Raised by the feedback rule of {self.label}."
-        return explained(context, self.rule._matrix, weight)
+        return explained(context, self.rule._matrix if sends_back else self.rule._idle, weight)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], feedback: BackwardWeight) -> Run:
         """Run the module. `feedback` supplies the backward weight, if the rule is of that kind."""

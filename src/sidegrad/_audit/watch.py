@@ -52,10 +52,10 @@ class Watch(ReturningCall):
         alias.register_hook(record)
         return alias
 
-    def backward_weight(self, site: Site, weight: Tensor) -> Tensor:
+    def backward_weight(self, site: Site, arguments: Any, weight: Tensor) -> Tensor:
         if not self.rules:
             return weight
-        matrix = super().backward_weight(site, weight)
+        matrix = site.backward_weight(weight, sends_back=True)
         self.weight_cosines[site.name] = cosine({"": matrix.detach()}, {"": weight.detach()})
         return matrix
 

@@ -10,9 +10,11 @@ from torch import Tensor
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
-    kind = tensor.device.type
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
     # Older compilers cannot trace the question, and every device that they serve has autocast.
-    available = torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
+    available = (
+        tensor.is_cpu or torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
+    )
     if available and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None
@@ -33,7 +35,11 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return (
+        tensor
+        if tensor.dtype == torch.float32
+        else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    )
 
 
 def can_have_gradient(tensor: Tensor) -> bool:

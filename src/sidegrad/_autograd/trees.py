@@ -14,6 +14,9 @@ from torch import Tensor
 
 def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:
     """Yield, in order, everything in `tree` that holds nothing else."""
+    if tree is None or isinstance(tree, Tensor):  # the usual cases, at the cost of one test
+        yield tree
+        return
     seen = set() if seen is None else seen
     children = [*_items(tree).values(), *_attributes(tree).values()]
     if not children:

@@ -2,7 +2,7 @@
 //
 // The interface is plain C, so one build serves every torch and Python version. native.py calls it.
 //
-// Rows are sorted by label and scaled to length one. With E = exp(z z^T / t) off the diagonal, one
+// Rows are sorted by label and scaled to one length. With E = exp(z z^T / t) off the diagonal, one
 // pass sums E's rows and a second accumulates (E_ij / sum_i + E_ij / sum_j) z_j. E is symmetric and
 // never stored: each pass makes the tiles on and below its diagonal, and uses each for both its
 // rows and its columns. No maximum is subtracted, which is safe for t >= 0.02.
@@ -13,6 +13,7 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <utility>
 #include <vector>
 
 #define INLINE inline __attribute__((always_inline))
@@ -37,9 +38,8 @@ struct Floats {
 // What the tiles work on. Rows are padded with zeros to whole tiles.
 struct Work {
   Index rows, features;
-  Index pitch;          // of a row in z and push; odd in cache lines, which spreads the cache's sets
-  float scale;          // log2(e) / t
-  float *z, *push;      // [row][pitch]
+  Index pitch;          // of a row in z and push; odd in cache lines, to spread over the sets
+  float *z, *push;      // [row][pitch]; in the first pass, push holds vectors of partial sums
   float *zt, *push_t;   // the same two, tile by tile, as [tile][pitch][TILE]
   float *sums, *shares; // [row]: E's row sums; their reciprocals, or 0 for a row that is no anchor
 };
@@ -56,97 +56,89 @@ template <int LANES, int COLUMNS> struct Tiles {
 
   static INLINE V &at(const float *address) { return *(V *)address; }
 
-  // c[m][n] (+)= sum_k a[m][k] b[k][n], on a block of M rows and N vectors.
-  template <int M, int N, bool ADD>
-  static INLINE void product(const float *a, Index a_m, Index a_k, const float *b, Index b_k,
-                             Index depth, float *c, Index c_m) {
-    V sum[M][N] = {};
+  // sum[m][n] += sum_k a[m][k] b[k][n], on a block of M rows and N vectors.
+  template <int M, int N>
+  static INLINE void product(V (&sum)[M][N], const float *a, Index a_m, Index a_k, const float *b,
+                             Index b_k, Index depth) {
+#pragma GCC unroll 4
     for (Index k = 0; k < depth; k++, a += a_k, b += b_k)
       UNROLLED for (int m = 0; m < M; m++)
         UNROLLED for (int n = 0; n < N; n++) sum[m][n] += a[m * a_m] * at(b + n * LANES);
-    UNROLLED for (int m = 0; m < M; m++)
-      UNROLLED for (int n = 0; n < N; n++) {
-        V &target = at(c + m * c_m + n * LANES);
-        target = ADD ? target + sum[m][n] : sum[m][n];
-      }
   }
 
-  // x = 2^(x * scale), within 2e-7, while the result is a normal float.
-  static INLINE void exp2(V &x, float scale) {
+  // The same, added to c[m][n]. A sum that starts from zero rounds less.
+  template <int M, int N>
+  static INLINE void add_product(const float *a, Index a_m, const float *b, Index b_k, Index depth,
+                                 float *c, Index c_m) {
+    V sum[M][N] = {};
+    product(sum, a, a_m, 1, b, b_k, depth);
+    UNROLLED for (int m = 0; m < M; m++)
+      UNROLLED for (int n = 0; n < N; n++) at(c + m * c_m + n * LANES) += sum[m][n];
+  }
+
+  // x = 2^x, within 2e-7, while the result is a normal float.
+  static INLINE void exp2(V &x) {
     constexpr float ROUNDER = 12582912;  // adding it leaves the nearest integer in the low bits
-    V rounded = x * scale + ROUNDER, f = x * scale - (rounded - ROUNDER);
+    V rounded = x + ROUNDER, f = x - (rounded - ROUNDER);
     V p = 1.3276471e-3f * f + 9.6755410e-3f;
     p = (((p * f + 5.5507132e-2f) * f + 2.4022120e-1f) * f + 6.9314697e-1f) * f + 1.0000001f;
     x = (V)((U)p + ((U)rounded << 23));
   }
 
-  // One pass over the scores between the rows from i and the rows from j, with j <= i.
-  template <bool GRADIENT> static INLINE void tile(const Work &w, Index i, Index j) {
+  // One pass over the scores between the rows from i and the rows from j, with j <= i. A diagonal
+  // tile is its own transpose, so its columns alone give everything.
+  template <bool GRADIENT, bool DIAGONAL> static INLINE void tile(const Work &w, Index i, Index j) {
     alignas(64) float e[TILE][TILE];
     const float *zi = w.zt + i * w.pitch, *zj = w.zt + j * w.pitch;
-    const bool diagonal = i == j;
     const int height = std::min<Index>(TILE, w.rows - i);
-    const float scale = w.scale;
-    for (int n = 0; n < TILE; n += COLUMNS * LANES)
-      for (int m = 0; m < height; m += 4)
-        product<4, COLUMNS, false>(zi + m, 1, TILE, zj + n, TILE, w.features, &e[m][n], TILE);
-
-    constexpr int VECTORS = TILE / LANES;
-    V columns[VECTORS];  // the columns' shares, or their sums so far
-    for (int n = 0; n < VECTORS; n++) columns[n] = GRADIENT ? at(w.shares + j + n * LANES) : V{};
-    alignas(64) float row_sums[TILE][LANES];
+    float *push = w.push + i * w.pitch;
     I lanes;
     for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-    for (int m = 0; m < height; m++) {
-      V row = {};
-      const float share = GRADIENT ? w.shares[i + m] : 0;
-      UNROLLED for (int n = 0; n < VECTORS; n++) {
-        V x = at(&e[m][n * LANES]);
-        exp2(x, scale);
-        if (diagonal) x = (V)((I)x & (lanes != m - n * LANES));
-        if (GRADIENT) at(&e[m][n * LANES]) = x * (share + columns[n]);
-        else row += x, columns[n] += x;
+    for (int n0 = 0; n0 < TILE; n0 += COLUMNS * LANES) {
+      V columns[COLUMNS];  // the columns' shares, or their sums so far
+      UNROLLED for (int n = 0; n < COLUMNS; n++)
+        columns[n] = GRADIENT ? at(w.shares + j + n0 + n * LANES) : V{};
+      for (int m0 = 0; m0 < height; m0 += 4) {
+        V scores[4][COLUMNS] = {};
+        product(scores, zi + m0, 1, TILE, zj + n0, TILE, w.features);
+        UNROLLED for (int m = m0; m < m0 + 4; m++) {
+          if (!GRADIENT && m >= height) break;
+          V row = {};
+          UNROLLED for (int n = 0; n < COLUMNS; n++) {
+            V x = scores[m - m0][n];
+            exp2(x);
+            if (DIAGONAL) x = (V)((I)x & (lanes != m - n0 - n * LANES));
+            if (GRADIENT) at(&e[m][n0 + n * LANES]) = x * (w.shares[i + m] + columns[n]);
+            else row = n ? row + x : x, columns[n] += x;
+          }
+          if (!GRADIENT && !DIAGONAL) at(push + m * w.pitch) += row;  // its lanes are added later
+        }
       }
-      if (!GRADIENT) at(row_sums[m]) = row;
+      if (!GRADIENT)
+        UNROLLED for (int n = 0; n < COLUMNS; n++) at(w.sums + j + n0 + n * LANES) += columns[n];
     }
+    if (!GRADIENT) return;
 
-    // A diagonal tile is its own transpose, so its columns alone give everything.
-    if (!GRADIENT) {
-      for (int n = 0; n < VECTORS; n++) at(w.sums + j + n * LANES) += columns[n];
-      if (!diagonal) add_lanes(row_sums[0], height, w.sums + i);
-      return;
-    }
     for (Index d = 0; d < w.features; d += 4)
       for (int n = 0; n < TILE; n += COLUMNS * LANES)
-        product<4, COLUMNS, true>(zi + d * TILE, TILE, 1, &e[0][n], TILE, height,
-                                  w.push_t + j * w.pitch + d * TILE + n, TILE);
-    if (diagonal) return;
+        add_product<4, COLUMNS>(zi + d * TILE, TILE, &e[0][n], TILE, height,
+                                w.push_t + j * w.pitch + d * TILE + n, TILE);
+    if (DIAGONAL) return;
     std::memset(e + height, 0, (TILE - height) * sizeof e[0]);
     const float *z = w.z + j * w.pitch;
-    float *push = w.push + i * w.pitch;
     Index d = 0;
     for (; d + COLUMNS * LANES <= w.features; d += COLUMNS * LANES)
       for (int m = 0; m < height; m += 4)
-        product<4, COLUMNS, true>(e[m], TILE, 1, z + d, w.pitch, TILE, push + m * w.pitch + d,
-                                  w.pitch);
+        add_product<4, COLUMNS>(e[m], TILE, z + d, w.pitch, TILE, push + m * w.pitch + d, w.pitch);
     for (; d < w.features; d += LANES)
-      for (int m = 0; m < height; m += 8)
-        product<8, 1, true>(e[m], TILE, 1, z + d, w.pitch, TILE, push + m * w.pitch + d, w.pitch);
-  }
-
-  // sums[m] += the sum of vector m's lanes.
-  static INLINE void add_lanes(const float *vectors, int count, float *sums) {
-    using Four = Vector<float, 4>::Type;
-    for (int m = 0; m < count; m++) {
-      const Four *parts = (const Four *)(vectors + m * LANES);
-      Four sum = parts[0];
-      for (int part = 1; part < LANES / 4; part++) sum += parts[part];
-      sums[m] += (sum[0] + sum[2]) + (sum[1] + sum[3]);
-    }
+      for (int m = 0; m < height; m += 4 * COLUMNS)
+        add_product<4 * COLUMNS, 1>(e[m], TILE, z + d, w.pitch, TILE, push + m * w.pitch + d,
+                                    w.pitch);
   }
 
   static INLINE void pass(const Work &w, bool gradient, Index i, Index j) {
-    gradient ? tile<true>(w, i, j) : tile<false>(w, i, j);
+    if (i == j) gradient ? tile<true, true>(w, i, j) : tile<false, true>(w, i, j);
+    else gradient ? tile<true, false>(w, i, j) : tile<false, false>(w, i, j);
   }
 };
 
@@ -186,10 +178,10 @@ void all_tiles(Pass pass, const Work &w, bool gradient) {
   }
 }
 
-template <typename Sum> INLINE Sum dot(const float *a, const float *b, Index size) {
-  Sum sum = 0;
+INLINE double dot(const float *a, const float *b, Index size) {
+  double sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (Index d = 0; d < size; d++) sum += Sum(a[d]) * b[d];
+  for (Index d = 0; d < size; d++) sum += double(a[d]) * b[d];
   return sum;
 }
 
@@ -212,7 +204,8 @@ void contrast(Pass pass, const float *input, const Index *labels, Index count, I
   for (Index row = 0; row < count; row++)
     if (labels[row] != IGNORED_LABEL) order.push_back(row);
     else if (gradient) std::fill_n(gradient + row * features, features, 0.f);
-  std::stable_sort(order.begin(), order.end(), [&](Index a, Index b) { return labels[a] < labels[b]; });
+  std::stable_sort(order.begin(), order.end(),
+                   [&](Index a, Index b) { return labels[a] < labels[b]; });
   const Index rows = order.size();
   for (Index r = 0; r <= rows; r++)
     if (r == 0 || r == rows || labels[order[r]] != labels[order[r - 1]]) starts.push_back(r);
@@ -222,12 +215,14 @@ void contrast(Pass pass, const float *input, const Index *labels, Index count, I
     if (starts[g + 1] - starts[g] > 1) anchors += starts[g + 1] - starts[g];
   const double weight = mean ? 1.0 / std::max<Index>(anchors, 1) : 1.0;
 
-  const Index padded = (rows + TILE - 1) / TILE * TILE, pitch = ((features + LINE - 1) / LINE | 1) * LINE;
+  const Index padded = (rows + TILE - 1) / TILE * TILE;
+  const Index pitch = ((features + LINE - 1) / LINE | 1) * LINE;
   const Index size = padded * pitch, quads = (features + 3) / 4 * 4;
   Floats z(size), zt(size), push(size), push_t(gradient ? size : 0), sums(padded), shares(padded);
   std::vector<double> inverse_lengths(rows), losses(groups);
-  const Work w = {rows,   features,  pitch,   float(M_LOG2E / temperature),
-                  z.data, push.data, zt.data, push_t.data, sums.data, shares.data};
+  const Work w = {rows,    features,    pitch,     z.data,     push.data,
+                  zt.data, push_t.data, sums.data, shares.data};
+  const double length = std::sqrt(M_LOG2E / temperature);  // of each z, so that E = 2^(z z^T)
 
 #pragma omp parallel num_threads(threads) if (rows * rows * (features + 16) > 1 << 18)
   {
@@ -238,10 +233,10 @@ void contrast(Pass pass, const float *input, const Index *labels, Index count, I
       if (gradient) std::fill_n(w.push_t + first * pitch, TILE * pitch, 0.f);
       for (Index r = first; r < std::min(first + TILE, rows); r++) {
         const float *row = input + order[r] * features;
-        const double square = dot<double>(row, row, features);  // cannot overflow or vanish
+        const double square = dot(row, row, features);  // cannot overflow or vanish
         const double inverse = square == 0 ? 0 : std::sqrt(square) / square;  // NaN at infinity
         inverse_lengths[r] = inverse;
-        for (Index d = 0; d < features; d++) w.z[r * pitch + d] = row[d] * inverse;
+        for (Index d = 0; d < features; d++) w.z[r * pitch + d] = row[d] * (inverse * length);
       }
       transpose<false>(w.z + first * pitch, pitch, w.zt + first * pitch, TILE, TILE, quads);
     }
@@ -252,6 +247,9 @@ void contrast(Pass pass, const float *input, const Index *labels, Index count, I
 #pragma omp for schedule(guided)
     for (Index g = 0; g < groups; g++) {
       const Index first = starts[g], last = starts[g + 1] - 1, positives = last - first;
+      for (Index r = first; r <= last; r++)
+        for (int lane = 0; lane < LINE; lane++)
+          w.sums[r] += std::exchange(w.push[r * pitch + lane], 0);
       if (positives == 0) continue;
       float *total = w.push + last * pitch;
       for (Index r = first; r <= last; r++)
@@ -260,7 +258,7 @@ void contrast(Pass pass, const float *input, const Index *labels, Index count, I
         float *pull = w.push + r * pitch;
         const float *own = w.z + r * pitch, factor = -2.f / positives;
         for (Index d = 0; d < features; d++) pull[d] = (total[d] - own[d]) * factor;
-        losses[g] += std::log(double(w.sums[r])) + dot<double>(own, pull, features) / (2 * temperature);
+        losses[g] += std::log(double(w.sums[r])) + dot(own, pull, features) * (M_LN2 / 2);
         w.shares[r] = 1 / w.sums[r];
       }
     }
@@ -273,8 +271,9 @@ void contrast(Pass pass, const float *input, const Index *labels, Index count, I
         for (Index r = first; r < std::min(first + TILE, rows); r++) {
           // Scaling to length one passes only the part of the gradient that lies across the row.
           const float *own = w.z + r * pitch, *grad = w.push + r * pitch;
-          const float along = dot<float>(own, grad, features);
-          const double factor = inverse_lengths[r] * weight / temperature;
+          const double square = dot(own, own, features);
+          const double along = square == 0 ? 0 : dot(own, grad, features) / square;
+          const double factor = inverse_lengths[r] * weight / (temperature * length);
           float *result = gradient + order[r] * features;
           for (Index d = 0; d < features; d++) result[d] = (grad[d] - along * own[d]) * factor;
         }

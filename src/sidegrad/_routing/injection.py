@@ -172,7 +172,10 @@ def _local_grads(
     if job.log is not None:
         job.log(loss.detach())
     wanted = [leaf, *job.heads] if output_wanted else job.heads
-    seed = torch.full_like(loss, term.weight) * job.scale
+    if isinstance(job.scale, Tensor):
+        seed = torch.full_like(loss, term.weight).mul_(job.scale)
+    else:
+        seed = torch.full_like(loss, term.weight * job.scale)
     grads = nested_grad([loss], wanted, [seed], parameters=job.heads) if wanted else ()
     return grads if output_wanted else (None, *grads)
 

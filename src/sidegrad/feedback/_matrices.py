@@ -90,6 +90,9 @@ class KolenPollack(LazyModuleMixin, _Stored):
         if fresh:
             self.backward_weight.requires_grad_(like.requires_grad)
 
+    def _idle(self, weight: Tensor) -> Tensor:
+        return self._matrix(weight)  # B learns all the same
+
 
 class SignSymmetric(WeightRule):
     """B has the signs of W (Liao et al. 2016). With R Xavier uniform, `variant` sets the sizes.
@@ -140,7 +143,7 @@ class SignSymmetric(WeightRule):
         # saved, and is made equal across ranks.
         if torch.is_grad_enabled() and not transforms_active():
             self.streams.mul_(_MULTIPLIER)
-        sizes = self.streams.to(torch.promote_types(weight.dtype, torch.float32)).abs()
+        sizes = self.streams.to(torch.promote_types(weight.dtype, torch.float32)).abs_()
         return signs.mul_(sizes.mul_(3**0.5 * scale / 2**31))
 
     def extra_repr(self) -> str:

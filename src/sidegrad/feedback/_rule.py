@@ -35,3 +35,8 @@ class WeightRule(Rule):
     def _matrix(self, weight: Tensor) -> Tensor:
         """The backward weight for one run of the layer."""
         raise NotImplementedError
+
+    def _idle(self, weight: Tensor) -> Tensor:
+        """The same, for a run whose input needs no gradient. The weight stands in, at no cost."""
+        self._size(weight.shape, weight)
+        return weight

@@ -156,8 +156,9 @@ def test_autocast(dtype, device):
 
 
 @pytest.mark.parametrize("name", ["1.1.f.0", "1.1.g", "1.1", "1"])
-def test_local_objectives_inside(name, way, reach):
-    (model, twin), x = pair(), maps().requires_grad_()
+@pytest.mark.parametrize("check", [False, True])
+def test_local_objectives_inside(name, check, way, reach):
+    (model, twin), x = pair(check=check), maps().requires_grad_()
     objectives = {name: Probe(18 if len(name) > 3 else 36), "1.0.g.0": wavy}
     grads, losses = oracles.gradients(twin, objectives, x, task, reach=reach)
     net = sg.attach(model, objectives, reach=reach)
@@ -170,7 +171,8 @@ def test_local_objectives_inside(name, way, reach):
 
 
 @pytest.mark.parametrize("options", ["isolated", "feedback"])
-def test_cuts_and_feedback_inside(options, way):
+@pytest.mark.parametrize("check", [False, True])
+def test_cuts_and_feedback_inside(options, check, way):
     def step(model):
         if options == "isolated":
             net = sg.attach(model, {"1.1": wavy}, reach="isolated")
@@ -179,7 +181,7 @@ def test_cuts_and_feedback_inside(options, way):
         loss_of(net, way, x, task=task).backward()
 
     x = maps()
-    torch.testing.assert_close(*outcomes(pair(), step))
+    torch.testing.assert_close(*outcomes(pair(check=check), step))
 
 
 def test_activations_are_not_stored_nor_kept_by_backward():

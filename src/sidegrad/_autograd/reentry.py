@@ -1,7 +1,7 @@
 """Run an extra backward pass, inside the user's or ahead of it."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -29,6 +29,14 @@ def nested_grad(
     """
     with hooks_muted(parameters):
         return torch.autograd.grad(outputs, inputs, grads, allow_unused=True, **options)
+
+
+def in_a_backward(action: Callable[[], None]) -> None:
+    """Run `action` in a backward pass of its own, where a module's run counts as a repeat."""
+    leaf = torch.zeros((), device="cpu", requires_grad=True)
+    root = leaf.clone()
+    root.register_hook(lambda _: action())
+    torch.autograd.grad(root, leaf)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.parameter import is_lazy
 
 from sidegrad._autograd.precision import autocast_dtype
+from sidegrad._autograd.reentry import in_a_backward
 from sidegrad._autograd.replay import Moment, RandomState
 from sidegrad._text import describe
 from sidegrad._torch_private import version
@@ -45,7 +46,7 @@ class Tape:
             output = step.record(input)
         self.last = (number + 1, output.detach())
         if self.check:
-            step.check(input.detach(), output.detach())
+            in_a_backward(partial(step.check, input.detach(), output.detach()))
         return output
 
     def _saved(self, number: int, index: int) -> Tensor:

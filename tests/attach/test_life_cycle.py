@@ -129,6 +129,41 @@ def test_format_1_loads_whole():
     torch.testing.assert_close(step(net)[0], saved["next_losses"], check_device=False)
 
 
+def local_learning_net():
+    """Every rule, and every objective that has state."""
+    o, f = sg.objectives, sg.feedback
+    model = nn.Sequential(*(nn.Conv2d(1, 1, 1) for _ in range(8)))
+    terms = (
+        *((1, each, 1) for each in (o.CrossEntropy(2), o.PredSim(2), o.DRTP(2))),
+        (1, o.NTXent(head=nn.Flatten(), sampled_anchors=2)),
+        (1, o.PatchInfoNCE(1, 2)),
+        (1, o.InfoPro()),
+    )
+    rules = [f.Fixed(torch.rand(1, 1, 1, 1)), f.Random(), f.KolenPollack()]
+    rules += [*map(f.SignSymmetric, ("uSF", "frSF", "brSF")), f.Direct()]
+    feedback = {str(i): rule for i, rule in enumerate(rules, start=1)}
+    model.extend([nn.Conv2d(1, 2, 1), sg.Reversible(sg.Coupling(nn.Linear(3, 3), nn.Tanh()))])
+    model[0].state = sg.BackwardState(torch.rand(2))
+    return sg.attach(model, {"6": o.WeightedSum(*terms)}, reach="upstream", feedback=feedback)
+
+
+def local_learning_step(net):
+    x = torch.arange(36.0).sin().square().reshape(4, 1, 3, 3)
+    loss = net(x, local_target=(x, LABELS)).sum()
+    return torch.autograd.grad(loss, [*net.model.parameters()]), net.losses
+
+
+def test_format_1_loads_whole_with_rules_and_every_head():
+    """Never regenerate this file either."""
+    saved = torch.load(FORMAT_1.with_name("state_format_1_local_learning.pt"))
+    torch.manual_seed(1)  # not the seed of the saved net
+    net = local_learning_net()
+    net.load_state_dict(saved["state"])
+    torch.testing.assert_close(net.state_dict(), saved["state"], check_device=False, rtol=0, atol=0)
+    close = {"check_device": False, "rtol": 1e-3, "atol": 1e-3}
+    torch.testing.assert_close(local_learning_step(net), saved["next_step"], **close)
+
+
 def test_a_newer_format_is_refused_before_anything_loads():
     net = sg.attach(toy(), {"1": half_square})
     state = {key: value + 1 for key, value in net.state_dict().items()}

@@ -17,7 +17,7 @@ from tests.steps import conv_block, loss_of
 
 
 def with_images(labels):
-    return torch.zeros(4, 3, 5, 5, device=getattr(labels, "device", "meta")), labels
+    return torch.zeros(len(labels), 3, 5, 5, device=getattr(labels, "device", "meta")), labels
 
 
 OBJECTIVES = {

@@ -43,6 +43,14 @@ def test_three_layers_turn_5_into_2_and_leave_the_gradient(x, checkpointed):
     assert x.grad == 2 * x.cos()
 
 
+def test_through_a_compiled_function(x):
+    torch.compiler.reset()
+    y = torch.compile(lambda x: less(less(x.sin()).cos()), backend="aot_eager")(x)
+    message = sg.Message(y, 5)
+    y.backward()
+    assert message.read(x) == 3
+
+
 def test_any_tree_in_backward_order(x):
     def stamp(x, name):
         return Change.apply(x, lambda p: {"seen": [*p["seen"], name], "t": p["t"] * 2})

@@ -13,6 +13,7 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node, get_gradient_edge
 
 from sidegrad._autograd import graph, trees
+from sidegrad._autograd.compiling import uncompiled
 from sidegrad._torch_private import backward_id
 
 Merge = Callable[[list[Any]], Any]
@@ -146,6 +147,7 @@ class _Box:
         self.payload = _NOTHING
 
 
+@uncompiled("Messages travel outside compiled graphs. Use fullgraph=False.")
 def _box_of(ctx: Any) -> _Box | None:
     if backward_id() is None:
         raise RuntimeError("Messages are received and sent only inside a Function's backward.")

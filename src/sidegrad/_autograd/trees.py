@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
-def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:
+def leaves(tree: Any, seen: set[int | None] | None = None) -> Iterator[Any]:
     """Yield, in order, everything in `tree` that holds nothing else."""
     if tree is None or isinstance(tree, Tensor):  # the usual cases, at the cost of one test
         yield tree
@@ -21,8 +22,8 @@ def leaves(tree: Any, seen: set[int] | None = None) -> Iterator[Any]:
     children = [*_items(tree).values(), *_attributes(tree).values()]
     if not children:
         yield tree
-    elif id(tree) not in seen:
-        seen.add(id(tree))
+    elif (key := _identity(tree)) is None or key not in seen:
+        seen.add(key)
         for child in children:
             yield from leaves(child, seen)
 
@@ -48,18 +49,24 @@ def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     return partner(tree) if isinstance(tree, Tensor) else map_tensors(partner, tree)
 
 
-def _mapped(fn: Callable[[Tensor], Tensor], node: Any, done: dict[int, Any]) -> Any:
+def _mapped(fn: Callable[[Tensor], Tensor], node: Any, done: dict[int | None, Any]) -> Any:
     def changes(children: dict[Any, Any]) -> dict[Any, Any]:
         mapped = {key: _mapped(fn, child, done) for key, child in children.items()}
         return {key: new for key, new in mapped.items() if new is not children[key]}
 
-    if id(node) not in done:
-        done[id(node)] = node  # ends a cycle
+    if (key := _identity(node)) is None or key not in done:
+        done[key] = node  # ends a cycle
         if isinstance(node, Tensor):
-            done[id(node)] = fn(node)
+            done[key] = fn(node)
         else:
-            done[id(node)] = _updated(node, changes(_items(node)), changes(_attributes(node)))
-    return done[id(node)]
+            done[key] = _updated(node, changes(_items(node)), changes(_attributes(node)))
+    return done[key]
+
+
+def _identity(node: Any) -> int | None:
+    """torch 2.9 cannot compile `id` of a tensor or a plain container."""
+    plain = isinstance(node, Tensor) or type(node) in (list, tuple, dict)
+    return None if plain and torch.compiler.is_compiling() else id(node)
 
 
 def _items(node: Any) -> dict[Any, Any]:

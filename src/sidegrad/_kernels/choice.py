@@ -15,6 +15,8 @@ KERNELS = (*native.INSTRUCTIONS, "triton", "tiled", "strips")  # fastest first
 # A float32 cosine is off by about 1e-7, and the temperature divides that error.
 _FLOAT64_BELOW_TEMPERATURE = 0.01
 
+_ONLY_PLAIN = f"serves only the default form, with all anchors and temperature >= {MIN_TEMPERATURE}"
+
 
 def choose(rows: Tensor, temperature: float, plain: bool, forced: str | None) -> str:
     """The kernel for `rows`. `plain` means the default form of the loss, over all anchors."""
@@ -42,9 +44,7 @@ def _obstacle(name: str, rows: Tensor, temperature: float, plain: bool) -> str |
     if name == "strips":
         return None
     if not plain or temperature < MIN_TEMPERATURE:
-        return (
-            f"serves only the default form, with all anchors and temperature >= {MIN_TEMPERATURE}"
-        )
+        return _ONLY_PLAIN
     if name == "tiled":
         return None
     if rows.dtype == torch.float64:

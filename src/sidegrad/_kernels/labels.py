@@ -11,24 +11,24 @@ IGNORED_LABEL = -100
 
 def checked_labels(labels: Any, rows: int) -> Tensor:
     """Return `labels` as an integer tensor of shape (rows,). Reads no values from a device."""
-    expected = f"Expected {rows} integer labels, one per row"
     if labels is None:
-        raise ValueError(f"{expected}, found None. Pass them as in net(x, local_target=labels).")
+        raise ValueError(_wrong(rows, "None. Pass them as in net(x, local_target=labels)."))
     if not isinstance(labels, Tensor):
         try:
             labels = _as_tensor(labels)
         except (TypeError, ValueError, RuntimeError) as error:
+            found = f"a {type(labels).__name__} that does not convert ({error})"
             raise TypeError(
-                f"{expected}, found a {type(labels).__name__} that does not convert ({error}). "
-                "Pass a tensor, an array or a list of integers."
+                _wrong(rows, f"{found}. Pass a tensor, an array or a list of integers.")
             ) from None
-    if labels.shape not in ((rows,), (rows, 1)):
+    # Size by size, since torch.compile finds no symbolic shape `in` a tuple of shapes.
+    if labels.ndim not in (1, 2) or labels.shape[0] != rows or labels.numel() != rows:
         raise ValueError(
-            f"{expected}, found shape {tuple(labels.shape)}. Pass one class index per sample, "
+            f"{_wrong(rows, 'shape')} {tuple(labels.shape)}. Pass one class index per sample, "
             "and check that the samples lie along the first axis."
         )
     if rows and (labels.is_floating_point() or labels.is_complex()):
-        raise TypeError(f"{expected}, found {labels.dtype}. Pass labels.long().")
+        raise TypeError(_wrong(rows, f"{labels.dtype}. Pass labels.long()."))
     checked: Tensor = labels if labels.ndim == 1 else labels.reshape(rows)
     return checked
 
@@ -52,6 +52,10 @@ def lonely_rows(labels: Tensor) -> int:
     """How many rows share their label with no other. This waits for the device."""
     labels = labels.long()
     return int((labels[labels != IGNORED_LABEL].unique(return_counts=True)[1] == 1).sum())
+
+
+def _wrong(rows: int, found: str) -> str:
+    return f"Expected {rows} integer labels, one per row, found {found}"
 
 
 def _as_tensor(labels: Any) -> Tensor:

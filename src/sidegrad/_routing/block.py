@@ -42,7 +42,7 @@ def leave(
     """
     _refuse_shards_inside(layer, parts[0])
     parameters = [p for part in parts for p in part.parameters() if not is_lazy(p)]
-    block = _Block(layer, model if saving_is_hooked() else parts[0], entry.grad_fn)
+    block = _Block(layer, model if saving_is_hooked() else parts[0], entry.grad_fn, entry)
     # Only torch.func needs the entry as an input, to show its node at every level. Elsewhere that
     # edge could lead around a cut inside the module.
     entry = entry if transforms_active() else entry.detach()
@@ -55,6 +55,7 @@ class _Block:
     layer: str
     recomputable: nn.Module  # holds all that a checkpoint may run again for the nested pass
     entry: Node | None
+    owner: Tensor  # of that node, which torch 2.9 would otherwise free
 
 
 class _Entry(torch.autograd.Function):

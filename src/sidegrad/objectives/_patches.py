@@ -7,6 +7,7 @@ from einops import einsum, rearrange
 from torch import Tensor, nn
 
 from sidegrad import _checks
+from sidegrad._autograd.compiling import uncompiled
 from sidegrad._randomness import Draws
 from sidegrad.objectives._heads import Layer
 from sidegrad.objectives._layout import channels_first
@@ -70,6 +71,7 @@ class PatchInfoNCE(nn.Module):
                 losses.append(-torch.cat([positive, negative], 1).log_softmax(1)[:, 0].mean())
         return torch.stack(losses).mean()
 
+    @uncompiled("PatchInfoNCE draws outside compiled graphs. Use fullgraph=False.")
     def _draw(self, rows: int, like: Tensor) -> Tensor:
         generator = self.draws.generator
         shape = (rows, self.negatives)

@@ -1,0 +1,47 @@
+"""The built-in objectives in one compiled graph."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import sidegrad as sg
+from tests.steps import loss_of
+from tests.test_devices import OBJECTIVES
+
+DRAWING = ["sampled", "patches"]
+
+
+def step(net, size):
+    generator = torch.Generator(torch.get_default_device()).manual_seed(size)
+    x = torch.rand(size, 3, 5, 5, generator=generator)
+    loss = loss_of(net, "returned", x, local_target=torch.arange(size) % 2)
+    return torch.autograd.grad(loss, list(net.parameters()))
+
+
+def sized(name):
+    torch.compiler.reset()
+    net = sg.attach(nn.Sequential(nn.Conv2d(3, 3, 1)), {"0": OBJECTIVES[name]()})
+    step(net, 4)
+    return net
+
+
+@pytest.mark.parametrize("name", [name for name in OBJECTIVES if name not in DRAWING])
+def test_one_graph_serves_every_batch_size(name):
+    net, counter = sized(name), CompileCounterWithBackend("eager")
+    compiled = torch.compile(net, backend=counter, fullgraph=True, dynamic=True)
+    for size in (4, 6, 8):
+        torch.testing.assert_close(step(compiled, size), step(net, size))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("name", DRAWING)
+def test_objectives_that_draw_need_a_graph_break(name):
+    net = sized(name)
+    with pytest.raises(RuntimeError, match=r"draws outside compiled graphs\. Use fullgraph=False"):
+        step(torch.compile(net, backend="eager", fullgraph=True), 4)
+    torch.compiler.reset()
+    twin = copy.deepcopy(net)
+    torch.testing.assert_close(step(torch.compile(net, backend="eager"), 4), step(twin, 4))

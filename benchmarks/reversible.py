@@ -4,8 +4,6 @@ import warnings
 
 import depth
 import measuring
-import memcnn
-import revlib
 import torch
 from torch import nn
 
@@ -26,7 +24,10 @@ class Ordinary(nn.Sequential):
 
 
 def build(device, method, blocks):
-    warnings.filterwarnings("ignore", module="memcnn|revlib")
+    warnings.filterwarnings("ignore", module="memcnn|revlib")  # they warn on import too
+    import memcnn
+    import revlib
+
     torch.manual_seed(0)
     with device:
         stem = nn.Conv2d(3, SHAPE[1], 1)

@@ -90,7 +90,7 @@ def peak_gflops():
 
 
 def main():
-    args = measuring.flags(__doc__, rounds=15)
+    args = measuring.flags(__doc__, rounds=9)
     maps = torch.randn(100, 128, 4, 4, device=args.device, requires_grad=True)
     small = maps[:3, :4].detach().requires_grad_()
     torch.testing.assert_close(nested_loop(small, 12), feature_map_contrast_loss(small))
@@ -110,11 +110,11 @@ def main():
         errors[name] = ((other_gradient - gradient).norm() / gradient.norm()).item()
         assert max(errors[name], abs(other_loss / loss - 1)) < 1e-4, name
 
-    default = measuring.milliseconds(runs, args.device, rounds=3, warm_up=0)
+    default = measuring.milliseconds(runs, args.device, rounds=1, warm_up=0)
     measuring.return_freed_memory()
     memory = {name: measuring.extra_megabytes(run, args.device) for name, run in runs.items()}
     measuring.keep_freed_memory()
-    tuned = measuring.milliseconds(runs, args.device, args.rounds, warm_up=2)
+    tuned = measuring.milliseconds(runs, args.device, args.rounds, warm_up=1)
     rows = [
         [
             name,

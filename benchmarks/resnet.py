@@ -69,14 +69,14 @@ def build(device, kind, method):
 
 
 def main():
-    args, rows = measuring.flags(__doc__, rounds=15), []
+    args, rows = measuring.flags(__doc__, rounds=9), []
     measuring.keep_freed_memory()
     for where, kind in (("every conv", nn.Conv2d), ("every block", Block)):
         steps = {method: build(args.device, kind, method) for method in METHODS}
         ours = steps["sidegrad"](clear=False)
         for method in METHODS[1:3]:
             measuring.assert_same_gradients(ours, steps[method](clear=False))
-        times = measuring.milliseconds(steps, args.device, args.rounds, warm_up=2)
+        times = measuring.milliseconds(steps, args.device, args.rounds, warm_up=1)
         for method, columns in measuring.time_columns(times, "sidegrad", digits=0).items():
             rise, _ = measuring.step_megabytes(build, args.device, kind, method)
             rows.append([where, method, *columns, f"{rise:,.0f}"])

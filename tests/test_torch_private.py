@@ -108,3 +108,14 @@ def test_ddp_internals():
     assert not private.inside_ddp()
     source = inspect.getsource(nn.parallel.DistributedDataParallel.__init__)
     assert "_ddp_params_and_buffers_to_ignore" in source
+
+
+def test_is_observed():
+    module, everywhere = nn.Identity(), nn.modules.module
+    registers = [module.register_forward_hook, module.register_full_backward_pre_hook]
+    for register in (*registers, everywhere.register_module_forward_pre_hook):
+        with register(lambda *_: None):
+            assert private.is_observed(module)
+        assert not private.is_observed(module)
+    module.compile()
+    assert private.is_observed(module)

@@ -128,6 +128,16 @@ def hooks_muted(tensors: Iterable[Tensor]) -> Iterator[None]:
             hooks.update(entries)
 
 
+def is_observed(module: nn.Module) -> bool:
+    """Whether calling `module` does more than run its class's forward."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    hooked = any(
+        getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
+        for kind in kinds
+    )
+    return hooked or "forward" in vars(module) or module._compiled_call_impl is not None
+
+
 def has_stock_conv_forward(conv: Any, stock: Any) -> bool:
     """Whether `conv` convolves as the class `stock` does."""
     inherited = type(conv)._conv_forward is stock._conv_forward

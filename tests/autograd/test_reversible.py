@@ -46,7 +46,14 @@ class Affine(nn.Module):
         return torch.cat([a, b], 1).div_(2)
 
 
+def hooked():
+    block = coupling()
+    block.register_forward_hook(lambda *_: None)
+    return block
+
+
 BLOCKS = {
+    "hooked": hooked,
     "coupling": coupling,
     "in place": in_place,
     "one module twice": one_module_twice,
@@ -205,6 +212,14 @@ def test_activations_are_not_stored_nor_kept_by_backward():
         assert peak(3) == peak(12)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks_on_a_coupling_run(kind):
+    stack, calls = sg.Reversible(coupling(), coupling(), coupling()), []
+    getattr(stack[1], f"register_{kind}_hook")(lambda *_: calls.append(kind))
+    task(stack(maps().requires_grad_())).backward()
+    assert calls
 
 
 def test_the_stack_inverts():

@@ -7,7 +7,7 @@ and local objectives see what they would see in a checkpoint.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -17,14 +17,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.parameter import is_lazy
 
+from sidegrad._autograd.coupling import Coupling, Stream, joined, split
 from sidegrad._autograd.precision import autocast_dtype
 from sidegrad._autograd.reentry import in_a_backward
 from sidegrad._autograd.replay import Moment, RandomState
 from sidegrad._text import describe
-from sidegrad._torch_private import version
+from sidegrad._torch_private import is_observed, version
 
 Saved = list[tuple[Tensor, int]]  # each with its version when it was saved
-Known = tuple[int, Tensor]  # the number of a block, and its input
+Known = tuple[int, Stream]  # the number of a block, and its input
 
 
 class Tape:
@@ -37,16 +38,16 @@ class Tape:
         self.cursor: Known | None = None  # the furthest back that backward has come
         self.rebuilt: tuple[int, Saved] = (-1, [])
 
-    def run(self, block: nn.Module, input: Tensor, *, coupling: bool) -> Tensor:
+    def run(self, block: nn.Module, input: Stream) -> Stream:
         number = len(self.steps)
-        step = _Step(number, block, input, coupling)
+        step = _Step(number, block, input)
         self.steps.append(step)
-        self.last = (number, input.detach())
+        self.last = (number, _detached(input))
         with saved_tensors_hooks(step.note, partial(self._saved, number)):
             output = step.record(input)
-        self.last = (number + 1, output.detach())
+        self.last = (number + 1, _detached(output))
         if self.check:
-            in_a_backward(partial(step.check, input.detach(), output.detach()))
+            in_a_backward(partial(step.check, _detached(input), _detached(output)))
         return output
 
     def _saved(self, number: int, index: int) -> Tensor:
@@ -75,37 +76,37 @@ class Tape:
 class _Step:
     """One run of one block."""
 
-    def __init__(self, number: int, block: nn.Module, input: Tensor, coupling: bool) -> None:
+    def __init__(self, number: int, block: nn.Module, input: Stream) -> None:
         self.label = f"Block {number} of Reversible ({type(block).__name__})"
-        self.block, self.coupling = block, coupling
-        self.device, self.autocast = input.device, autocast_dtype(input)
-        self.input_needs_grad = input.requires_grad
+        self.block: Any = block
+        # Between couplings the halves stay apart, unless a hook or an objective needs the whole.
+        self.coupling = type(block) is Coupling and not is_observed(block)
+        self.device, self.autocast = input[0].device, autocast_dtype(input[0])
+        self.needs_grad = (input[0].requires_grad, input[-1].requires_grad)  # of each half
         self.moment = Moment(block, [self.device])
         self.versions = [(p, version(p)) for p in block.parameters() if not is_lazy(p)]
         self.forms: list[tuple[torch.Size, torch.dtype]] = []  # of the saved tensors
         self.finished = False
         # An inverse calls its parts in another order, so each call keeps its own random state.
-        self.parts = list(block.children() if coupling else block.modules())
+        self.parts = list(block.children() if self.coupling else block.modules())
         self.calls: list[tuple[nn.Module, RandomState, int]] = []
 
     def note(self, tensor: Tensor) -> int:
         self.forms.append((tensor.shape, tensor.dtype))
         return len(self.forms) - 1
 
-    def record(self, input: Tensor) -> Tensor:
+    def record(self, input: Stream) -> Stream:
         def on_call(part: nn.Module, _: int) -> None:
             self.calls.append((part, RandomState([self.device]), len(self.forms)))
 
         with _watching(self.parts, on_call):
             output = self._forward(input)
-        if not isinstance(output, Tensor):
-            raise TypeError(f"{self.label} must return one tensor, found {describe(output)}.")
         self.finished = True
         return output
 
-    def invert(self, output: Tensor, *, collect: bool) -> tuple[Tensor, Saved | None]:
+    def invert(self, output: Stream, *, collect: bool) -> tuple[Stream, Saved | None]:
         """Return the input and, where inverting yields them too, the saved tensors."""
-        collect = collect and self.coupling and self.input_needs_grad
+        collect = collect and self.coupling and all(self.needs_grad)
         unused = list(self.calls)
 
         def on_call(part: nn.Module, depth: int) -> None:
@@ -113,18 +114,24 @@ class _Step:
             if depth == 0 and matches:
                 unused.pop(matches[-1])[1].restore()
 
-        output = output.detach().requires_grad_(collect) if self.coupling else output.clone()
         with self._as_before(collect) as saved, _watching(self.parts, on_call):
-            input = self.block.inverse(output)  # type: ignore[operator]
+            if self.coupling:
+                input = self.block._subtract(*_detached(split(output), (collect, collect)))
+            else:
+                input = (self.block.inverse(joined(output)),)
         if collect:
             # A coupling's inverse runs g and then f, on the inputs that they had in forward.
             of_g = len(saved) - self.calls[-1][2]
             saved = saved[of_g:] + saved[:of_g]
-        return input.detach(), saved if collect and _forms(saved) == self.forms else None
+        return _detached(input), saved if collect and _forms(saved) == self.forms else None
 
-    def rerun(self, input: Tensor) -> Saved:
+    def rerun(self, input: Stream) -> Saved:
+        if self.coupling:
+            input = _detached(split(input), self.needs_grad)
+        else:
+            input = _detached(input, [any(self.needs_grad)] * 2)
         with self._as_before(collect=True) as saved:
-            self._forward(input.detach().requires_grad_(self.input_needs_grad))
+            self._forward(input)
         found = _forms(saved)
         if (found if self.finished else found[: len(self.forms)]) != self.forms:
             raise RuntimeError(
@@ -133,8 +140,8 @@ class _Step:
             )
         return saved
 
-    def check(self, input: Tensor, output: Tensor) -> None:
-        rebuilt = self.invert(output, collect=False)[0]
+    def check(self, before: Stream, after: Stream) -> None:
+        input, rebuilt = joined(before), joined(self.invert(after, collect=False)[0])
         allowed = torch.finfo(self.autocast or input.dtype).eps ** 0.5 * input.norm()
         error = (rebuilt - input).norm() if rebuilt.shape == input.shape else torch.inf
         if not error <= allowed:
@@ -144,8 +151,14 @@ class _Step:
                 "numbers only in submodules, such as nn.Dropout."
             )
 
-    def _forward(self, input: Tensor) -> Any:
-        return self.block(input if self.coupling else input.clone())  # it may work in place
+    def _forward(self, input: Stream) -> Stream:
+        if self.coupling:
+            halves: Stream = self.block._add(*split(input))
+            return halves
+        output = self.block(joined(input))
+        if not isinstance(output, Tensor):
+            raise TypeError(f"{self.label} must return one tensor, found {describe(output)}.")
+        return (output,)
 
     @contextmanager
     def _as_before(self, collect: bool) -> Iterator[Saved]:
@@ -169,6 +182,10 @@ class _Step:
         hooks = saved_tensors_hooks(keep, lambda tensor: tensor)
         with self.moment.revisited(), torch.set_grad_enabled(collect), autocast, hooks:
             yield saved
+
+
+def _detached(stream: Stream, needs_grad: Sequence[bool] = (False, False)) -> Stream:
+    return tuple(t.detach().requires_grad_(needs_grad[i]) for i, t in enumerate(stream))
 
 
 def _forms(saved: Saved) -> list[tuple[torch.Size, torch.dtype]]:

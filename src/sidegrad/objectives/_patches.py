@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from einops import einsum, rearrange
+from einops import rearrange
 from torch import Tensor, nn
 
 from sidegrad import _checks
@@ -64,7 +64,7 @@ class PatchInfoNCE(nn.Module):
             positive = (context * predicted).sum(1, keepdim=True)
             drawn = predicted.index_select(0, self._draw(len(later), z).flatten())
             drawn = drawn.view(len(later), self.negatives, -1)
-            negative = einsum(context, drawn, "row c, row negative c -> row negative")
+            negative = torch.einsum("rc,rnc->rn", context, drawn)
             if self.hinge:
                 losses.append((1 - positive).relu().mean() + (1 + negative).relu().mean())
             else:

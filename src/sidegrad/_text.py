@@ -1,11 +1,8 @@
 """Text for people: tables, and what a traceback from backward does not show."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 def describe(value: object) -> str:
@@ -22,15 +19,6 @@ def add_context(error: Exception, context: str) -> None:
         error.args = (f"{error}\n{context}",)
     else:
         error.add_note(context)
-
-
-def explained(context: str, function: Callable[..., T], *args: Any) -> T:
-    """Call `function`. Any error that it raises gains `context`."""
-    try:
-        return function(*args)
-    except Exception as error:
-        add_context(error, context)
-        raise
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

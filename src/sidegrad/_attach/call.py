@@ -14,7 +14,7 @@ from sidegrad._attach.site import Run, Site
 from sidegrad._autograd import trees
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._autograd.precision import carriers
-from sidegrad._autograd.reentry import in_second_pass, unhooked
+from sidegrad._autograd.reentry import in_second_pass
 from sidegrad._routing import injection
 from sidegrad._routing.cutting import cut
 from sidegrad._routing.injection import OTHER_WAY, Scale
@@ -86,9 +86,13 @@ class Call:
         return site.backward_weight(weight, sends_back)
 
     def take(self, site: Site, run: Run, local: Tensor, factor: float | Tensor = 1.0) -> None:
+        """Have the objective check a run, and see to its evaluation."""
+        self.terms[site.name].prepare(local)
+        self.keep(site, run, local, factor)
+
+    def keep(self, site: Site, run: Run, local: Tensor, factor: float | Tensor) -> None:
         """Keep a run for evaluation before backward."""
         term = self.terms[site.name]
-        term.prepare(local)
         injection.save_as_inject(local, run.layer_input)
         self.pending.append(Pending(site.name, term, local, run.layer_input, factor))
 
@@ -131,10 +135,7 @@ class ReturningCall(Call):
 
     def finish(self, output: Any) -> Any:
         output = super().finish(output)
-        weighted = []
-        for closed in self.closed:
-            with unhooked():
-                weighted.append(closed.gradients.carrier(closed.loss))
+        weighted = [closed.carrier() for closed in self.closed]
         for run in self.pending:
             loss = run.term.loss(run.local, run.layer_input)
             self.log.slot(run.name)(loss.detach())
@@ -159,13 +160,12 @@ class InjectingCall(Call):
     def take(self, site: Site, run: Run, local: Tensor, factor: float | Tensor = 1.0) -> None:
         term = self.terms[site.name]
         factor = injection.factor(term, local, self.scale)
-        if self.isolation is None:  # else a later cut may claim this run
-            term.prepare(local)
-        if self.isolation is None and injection.can_wait(term):
+        term.prepare(local)
+        if self.isolation is None and injection.can_wait(term):  # a later cut may claim this run
             slot = self.log.slot(site.name)
             self.tokens.append(injection.inject(term, local, run.layer_input, factor, slot))
         else:
-            super().take(site, run, local, factor)
+            self.keep(site, run, local, factor)
         if run.picked is not None and run.picked.grad_fn is not None:
             run.picked.register_hook(partial(self.guard.check, site.label))
 
@@ -177,9 +177,7 @@ class InjectingCall(Call):
     def _tied(self, output: Any) -> Any:
         tokens = list(self.tokens)
         for closed in self.closed:
-            with unhooked():
-                loss = closed.gradients.carrier(closed.loss)
-            tokens.append(injection.trigger(loss, closed.factor))
+            tokens.append(injection.trigger(closed.carrier(), closed.factor))
         for name, term, local, layer_input, scale in self.pending:
             inject = injection.inject if injection.can_wait(term) else injection.inject_now
             tokens.append(inject(term, local, layer_input, scale, self.log.slot(name)))

@@ -9,7 +9,7 @@ from sidegrad._autograd import trees
 from sidegrad._autograd.precision import carriers
 from sidegrad._routing.cutting import cut
 from sidegrad._routing.direct import project_back
-from sidegrad._text import describe, explained
+from sidegrad._text import describe
 from sidegrad.feedback import Direct
 
 
@@ -46,8 +46,7 @@ class Diversion:
             )
         (logits,) = found
         matrices = [
-            explained(f"Raised by the feedback rule of {site.label}.", rule._projection, logits, a)
-            for site, rule, a in self.activations
+            site.ask_rule(rule._projection, logits, a) for site, rule, a in self.activations
         ]
         projected = project_back(logits, [a for _, _, a in self.activations], matrices)
         return trees.replaced(output, [logits], [projected])

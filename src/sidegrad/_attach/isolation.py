@@ -36,6 +36,11 @@ class Closed(NamedTuple):
     factor: float | Tensor
     gradients: isolated.Gradients
 
+    def carrier(self) -> Tensor:
+        """The loss, with a backward that delivers the block's gradients."""
+        with unhooked():
+            return self.gradients.carrier(self.loss)
+
 
 class Isolation:
     """The isolated blocks of one call."""

@@ -6,7 +6,6 @@ from torch import nn
 from sidegrad._attach.site import Site
 from sidegrad._autograd.precision import can_have_gradient
 from sidegrad._routing.stock import weight_shape
-from sidegrad._text import explained
 from sidegrad.feedback import Fixed
 from sidegrad.feedback._rule import Rule, WeightRule
 
@@ -41,4 +40,4 @@ def fit_rule(site: Site, rule: Rule) -> None:
         is_state = buffer.dtype == torch.int32 and not isinstance(rule, Fixed)
         setattr(rule, name, buffer.to(like.device, buffer.dtype if is_state else like.dtype))
     if isinstance(rule, WeightRule) and (shape := weight_shape(site.module)) is not None:
-        explained(f"Raised by the feedback rule of {site.label}.", rule._size, shape, like)
+        site.ask_rule(rule._size, shape, like)

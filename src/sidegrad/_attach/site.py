@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -14,9 +14,11 @@ from sidegrad._routing import block
 from sidegrad._routing.affine import BackwardWeight, Wiring
 from sidegrad._routing.merging import merging_gradients
 from sidegrad._routing.stock import stock_route
-from sidegrad._text import describe, explained
+from sidegrad._text import add_context, describe
 from sidegrad._torch_private import copy_on_write
 from sidegrad.feedback._rule import Rule, WeightRule
+
+T = TypeVar("T")
 
 REACHES = ("layer", "upstream", "isolated")
 
@@ -83,8 +85,15 @@ class Site:
 
     def backward_weight(self, weight: Tensor, sends_back: bool) -> Tensor:
         assert isinstance(self.rule, WeightRule)
-        context = f"Raised by the feedback rule of {self.label}."
-        return explained(context, self.rule._matrix if sends_back else self.rule._idle, weight)
+        return self.ask_rule(self.rule._matrix if sends_back else self.rule._idle, weight)
+
+    def ask_rule(self, method: Callable[..., T], *args: Any) -> T:
+        """Call a method of the feedback rule. Any error that it raises gains the layer's name."""
+        try:
+            return method(*args)
+        except Exception as error:
+            add_context(error, f"Raised by the feedback rule of {self.label}.")
+            raise
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], feedback: BackwardWeight) -> Run:
         """Run the module. `feedback` supplies the backward weight, if the rule is of that kind."""

@@ -6,7 +6,15 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+Edge = tuple[Node, int]  # a node and one of its slots, as in `next_functions`
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """Where the gradient of `tensor` enters the graph."""
+    edge = get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
 
 
 def input_edges(node: Any) -> list[GradientEdge | None]:

@@ -10,10 +10,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import Node
 
 from sidegrad._autograd import graph, trees
 from sidegrad._autograd.compiling import uncompiled
+from sidegrad._autograd.graph import Edge, edge_of
 from sidegrad._torch_private import backward_id
 
 Merge = Callable[[list[Any]], Any]
@@ -52,9 +53,9 @@ class Message:
                 "forward with grad enabled."
             )
         self._post = _Post(payload, merge)
-        self._arrivals: dict[tuple[Node, int], dict[_Box, None]] = {}
+        self._arrivals: dict[Edge, dict[_Box, None]] = {}
         for tensor in outputs:
-            self._arrivals[_edge(tensor)] = {self._post.seed: None}
+            self._arrivals[edge_of(tensor)] = {self._post.seed: None}
         order = _downstream_first(node for node, _ in self._arrivals)
         if any(isinstance(node, FunctionCtx) and _BOX in graph.notes(node) for node in order):
             raise RuntimeError(
@@ -93,12 +94,12 @@ class Message:
             senders = [post.seed, *(box for box in post.boxes if box.payload is not _NOTHING)]
             heard = {other for box in senders for other in _senders(box.sources)}
             return post.gather([box for box in senders if box not in heard], "the input")
-        if not input.requires_grad or _edge(input) not in self._arrivals:
+        if not input.requires_grad or edge_of(input) not in self._arrivals:
             raise ValueError(
                 "Expected an input that the seeded output was computed from and that requires "
                 "grad. Call read() with no argument for what the earliest layers sent."
             )
-        return post.gather(self._arrivals[_edge(input)], "the input")
+        return post.gather(self._arrivals[edge_of(input)], "the input")
 
     def _lay_routes(self, order: list[Node]) -> None:
         incoming = {node: {self._post.seed: None} for node, _ in self._arrivals}
@@ -172,12 +173,7 @@ def _name(node: Node) -> str:
     return getattr(node, "label", None) or node.name()
 
 
-def _edge(tensor: Tensor) -> tuple[Node, int]:
-    edge = get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
-
-
-def _edges(node: Node) -> list[tuple[Node, int]]:
+def _edges(node: Node) -> list[Edge]:
     """Where the gradient goes. A node that also triggers local objectives says how far to look."""
     edges = node.next_functions[: getattr(node, "main_inputs", None)]
     return [(to, slot) for to, slot in edges if to is not None]

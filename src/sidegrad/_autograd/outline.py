@@ -18,7 +18,7 @@ class Outline:
         self.index: int | None = None
         self.children: dict[Any, Outline] | None = None
         if isinstance(node, Tensor):
-            self.index, self.shape = len(tensors), None if node.is_nested else node.shape
+            self.index, self.shape = len(tensors), _shape(node)
             tensors.append(node)
         elif (children := _children(node)) is not None:
             self.children = {k: Outline(c, tensors, f"{path}[{k!r}]") for k, c in children.items()}

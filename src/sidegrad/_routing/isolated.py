@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node
 
 from sidegrad._autograd import graph, trees
+from sidegrad._autograd.graph import Edge, edge_of
 from sidegrad._autograd.precision import at_least_float32
 from sidegrad._autograd.reentry import nested_grad, refuse_reentrant_checkpoint
 from sidegrad._routing.cutting import is_cut
+from sidegrad._routing.deferral import sum_of
 from sidegrad._routing.injection import tie
 from sidegrad._torch_private import base
 
 _SPENT = "sidegrad.cut"  # in a node's metadata: the layer whose block it was
-
-Edge = tuple[Node, int]
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Cuts:
     def trace(self, tensors: Iterable[Tensor], block: Block | None = None) -> Block:
         """The block behind `tensors`. If one is given, it grows."""
         block = Block() if block is None else block
-        stack = [_edge(tensor) for tensor in tensors if tensor.requires_grad]
+        stack = [edge_of(tensor) for tensor in tensors if tensor.requires_grad]
         while stack:
             node, _ = edge = stack.pop()
             end = self.borders.get(edge, graph.leaf_of(node))
@@ -134,19 +134,14 @@ def _scaled_for_float16(
     grads = []
     for direct, through in zip(first[len(outputs) :], inner, strict=True):
         direct = None if direct is None else at_least_float32(direct) * scale.to(direct.device)
-        grads.append(direct if through is None else through if direct is None else direct + through)
+        grads.append(sum_of(direct, through))
     return grads, scale
-
-
-def _edge(tensor: Tensor) -> Edge:
-    edge = get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
 
 
 def _edges_into(tree: Any) -> dict[Edge, Tensor]:
     """Where gradients leave the call, with tensors that keep that place through in-place ops."""
     found = [t for tensor in trees.tensors(tree) for t in (tensor, base(tensor)) if t.requires_grad]
-    return {_edge(t): t if t.is_leaf else tie(t, []) for t in found}
+    return {edge_of(t): t if t.is_leaf else tie(t, []) for t in found}
 
 
 def _is_cached_cast(node: Node) -> bool:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import standin
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -14,22 +16,30 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The oracles are float64, which MPS lacks.
-DEVICES = ["cpu"]
-if torch.accelerator.is_available() and torch.accelerator.current_accelerator().type != "mps":
-    DEVICES.append(torch.accelerator.current_accelerator().type)
-if "cuda" not in DEVICES:
-    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", default="cpu", help=f'where tests run: "cuda", or the stand-in "{standin.NAME}"'
+    )
 
 
-@pytest.fixture(autouse=True, params=DEVICES)
+def pytest_configure(config):
+    name = config.getoption("--device")
+    if name == standin.NAME:
+        standin.load()
+    if not name.startswith("cuda"):
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(autouse=True)
 def device(request):
-    """Run every test on every device present, by making it the default device."""
+    """The device under test. It is every test's default device."""
     torch.manual_seed(0)
-    if request.param == "cpu":
+    name = request.config.getoption("--device")
+    if name == "cpu":
         yield torch.device("cpu")
         return
-    with torch.device(request.param), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.device(name), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield torch.empty(0).device
 
 

@@ -21,10 +21,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-cuda: $(VENV)/.peers
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU.')"
-	$(BIN)/python -m pytest -k cuda
-	$(BIN)/python benchmarks/run.py --device cuda $(ARGS)
+# This one uses the Python at hand, and installs nothing.
+cuda:
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(BUILD) | $(BIN)/pip

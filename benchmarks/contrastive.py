@@ -8,7 +8,6 @@ from pathlib import Path
 import measuring
 import torch
 import torch.nn.functional as F
-from pytorch_metric_learning.losses import SupConLoss
 
 from sidegrad.functional import contrast_kernel, feature_map_contrast_loss
 
@@ -44,6 +43,8 @@ def dense_lean(maps):
 
 
 def metric_learning(maps):
+    from pytorch_metric_learning.losses import SupConLoss  # gpu_timings.py runs without it
+
     return SupConLoss(TEMPERATURE)(*rows_and_labels(maps))
 
 

@@ -10,7 +10,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from matplotlib.figure import Figure
 
 _libc = ctypes.CDLL("libc.so.6")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -21,6 +20,7 @@ def flags(description, rounds):
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--plots", type=Path, default=Path("out/plots"), help="a folder")
+    parser.add_argument("--small", action="store_true", help="for gpu.py: small sizes")
     torch.manual_seed(0)
     return parser.parse_args()
 
@@ -98,6 +98,8 @@ def time_columns(times, baseline, digits=1):
 
 def plot(lines, xlabel, ylabel, path, log=False):
     """Draw `lines`, which maps each label to {x: y}."""
+    from matplotlib.figure import Figure  # the command for a GPU runs without it
+
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
     for (label, points), marker in zip(lines.items(), "osx^+v", strict=False):
@@ -128,14 +130,24 @@ def provenance(device, *packages):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
+    print_head(header)
+    for row in rows:
+        print_row(row)
     print()
+
+
+def print_head(header):
+    print_row(header)
+    print_row(["---"] * len(header))
+
+
+def print_row(row):
+    print("| " + " | ".join(row) + " |")
 
 
 def _wait(device):
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        torch.get_device_module(device).synchronize(device)
 
 
 def _status_bytes(field):

@@ -35,11 +35,13 @@ def task_loss(output):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--small", action="store_true", help="a batch of 10, and not of 100")
+    args = parser.parse_args()
+    device = args.device
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False  # the check is at float32's precision
     layer = nn.Conv2d(96, 128, 5, device=device)
-    x = torch.randn(100, 96, 8, 8, device=device, requires_grad=True)
+    x = torch.randn(10 if args.small else 100, 96, 8, 8, device=device, requires_grad=True)
     exact_layer, exact_x = copy.deepcopy(layer).double(), x.detach().double().requires_grad_()
 
     net = sg.attach(layer, sg.objectives.FeatureMapContrast(TEMPERATURE))

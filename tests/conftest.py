@@ -1,20 +1,12 @@
 import os
+import runpy
+import sys
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from tests import standin
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=60,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
+from tests.project import ROOT
 
 
 def pytest_addoption(parser):
@@ -24,9 +16,17 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.pluginmanager.has_plugin("hypothesispytest"):  # the device tests run without it
+        from hypothesis import HealthCheck, settings
+
+        quiet = [HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
+        options = {"deadline": None, "database": None, "suppress_health_check": quiet}
+        settings.register_profile("seeded", derandomize=True, max_examples=60, **options)
+        settings.load_profile("seeded")
     name = config.getoption("--device")
     if name == standin.NAME:
         standin.load()
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic products
     if not name.startswith("cuda"):
         os.environ.setdefault("TRITON_INTERPRET", "1")
 
@@ -41,6 +41,12 @@ def device(request):
         return
     with torch.device(name), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield torch.empty(0).device
+
+
+@pytest.fixture
+def accelerator(device):
+    if device.type == "cpu":
+        pytest.skip("needs --device")
 
 
 @pytest.fixture
@@ -59,3 +65,17 @@ def way(request):
 @pytest.fixture(params=["layer", "upstream"])
 def reach(request):
     return request.param
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path, device):
+    """Runs a script of `examples` in this process, and returns what it printed."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def run(script, *flags):
+        monkeypatch.setattr(sys, "argv", [script, "--device", str(device), *map(str, flags)])
+        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run

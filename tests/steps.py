@@ -47,12 +47,15 @@ def task(output):
     return (2 * output).cos().mean()
 
 
+def lin(weight):
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(layer.weight, weight)
+    return layer
+
+
 def toy():
     """Two bias-free layers of weights 2 and 3."""
-    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
-    nn.init.constant_(model[0].weight, 2)
-    nn.init.constant_(model[1].weight, 3)
-    return model
+    return nn.Sequential(lin(2), lin(3))
 
 
 def toy_grads(model):
@@ -74,6 +77,12 @@ def loss_of(net, way, *args, task=torch.sum, **kwargs):
         return task(net(*args, **kwargs))
     output, local_loss = net(*args, return_local_loss=True, **kwargs)
     return task(output) + local_loss
+
+
+def with_gradient(function, data):
+    data = data.detach().requires_grad_()
+    loss = function(data)
+    return loss.detach(), torch.autograd.grad(loss, data)[0]
 
 
 def grads_of(net, x):

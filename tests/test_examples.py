@@ -1,27 +1,10 @@
 import gzip
-import runpy
 import struct
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path, device):
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.chdir(tmp_path)
-
-    def run(script, *flags):
-        monkeypatch.setattr(sys, "argv", [script, "--device", str(device), *map(str, flags)])
-        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
 
 
 @pytest.fixture
@@ -40,44 +23,44 @@ def accuracies(output):
     return [float(word[:-1]) for word in output.split() if word.endswith("%")]
 
 
-def test_founding_layer(run):
-    errors = [float(line.split()[-1]) for line in run("founding_layer.py").splitlines()[-4:]]
+def test_founding_layer(example):
+    errors = [float(line.split()[-1]) for line in example("founding_layer.py").splitlines()[-4:]]
     assert max(errors) < 1e-5
 
 
-def test_demo_learns_and_plots(run):
-    found = accuracies(run("demo.py", "--epochs", 4, "--weight", 0.01, "--seed", 1))
+def test_demo_learns_and_plots(example):
+    found = accuracies(example("demo.py", "--epochs", 4, "--weight", 0.01, "--seed", 1))
     *trained, control = found
     assert len(trained) == 4
     assert min(trained) > max(85, control)
     assert Path("out/local_losses.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_demo_reads_idx_files(run, idx_folder):
-    output = run("demo.py", "--fashion-mnist", idx_folder, "--epochs", 4, "--weight", 0)
+def test_demo_reads_idx_files(example, idx_folder):
+    output = example("demo.py", "--fashion-mnist", idx_folder, "--epochs", 4, "--weight", 0)
     assert "Fashion-MNIST, 4 epochs" in output
     assert len(accuracies(output)) == 5
 
 
 @pytest.mark.parametrize("name", ["train-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte"])
 @pytest.mark.parametrize("kept", [None, 0, 5, -1])
-def test_demo_names_a_missing_or_damaged_file(run, idx_folder, capsys, name, kept):
+def test_demo_names_a_missing_or_damaged_file(example, idx_folder, capsys, name, kept):
     path = idx_folder / name
     if kept is None:
         path.unlink()
     else:
         path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(SystemExit):
-        run("demo.py", "--fashion-mnist", idx_folder)
+        example("demo.py", "--fashion-mnist", idx_folder)
     assert name in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     "flags", [("--device", "abacus"), ("--weight", "nan"), ("--epochs", 0), ("--plot", "a.txt")]
 )
-def test_demo_refuses_bad_flags_before_training(run, capsys, flags):
+def test_demo_refuses_bad_flags_before_training(example, capsys, flags):
     with pytest.raises(SystemExit):
-        run("demo.py", *flags)
+        example("demo.py", *flags)
     assert f"error: {flags[0]}" in capsys.readouterr().err
 
 
@@ -91,8 +74,8 @@ RECIPES = {
 
 
 @pytest.fixture
-def recipe(run, idx_folder):
-    yield lambda script, *flags: run(script, "--data", idx_folder, "--epochs", 2, *flags)
+def recipe(example, idx_folder):
+    yield lambda script, *flags: example(script, "--data", idx_folder, "--epochs", 2, *flags)
     torch.set_flush_denormal(False)
 
 
@@ -123,10 +106,10 @@ def test_recipes_refuse_bad_flags(recipe, capsys, flags):
     assert "error: " in capsys.readouterr().err
 
 
-def test_fine_tuning_learns_and_saves(run):
+def test_fine_tuning_learns_and_saves(example):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 16], depths=[1, 1])
     transformers.ResNetForImageClassification(config).save_pretrained("start")
-    steps = run("finetune_resnet50.py", "--model", "start", "--steps", 20).splitlines()[:-1]
+    steps = example("finetune_resnet50.py", "--model", "start", "--steps", 20).splitlines()[:-1]
     assert float(steps[-1].split()[-1]) < float(steps[0].split()[-1])
     assert transformers.AutoConfig.from_pretrained("out/resnet").num_labels == 10

@@ -2,18 +2,11 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
 
-from tests.test_docs import ROOT, snippets
-
-
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+from tests.project import ROOT, run, snippets
 
 
 @pytest.mark.parametrize("source", ["wheel", "git", "no compiler"])

@@ -41,12 +41,36 @@ def test_version_and_base():
     assert private.base(x[0]) is private.base(x) is x
 
 
-def test_hooks_muted():
+def test_gradient_hooks():
     x = torch.ones((), requires_grad=True)
-    x.register_hook(lambda grad: 5 * grad)
-    with private.hooks_muted([x]):
-        assert torch.autograd.grad(2 * x, x) == (2,)
-    assert torch.autograd.grad(2 * x, x) == (10,)
+    assert not private.gradient_hooks(x)
+    handle = x.register_hook(lambda grad: 5 * grad)
+    private.gradient_hooks(x)[handle.id] = lambda grad: 7 * grad
+    assert torch.autograd.grad(2 * x, x) == (14,)
+
+
+def test_what_a_running_node_knows():
+    seen = []
+
+    class Look(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, w: x * w)
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append((private.graph_is_retained(), private.input_gradient_is_wanted()))
+            return grad, grad
+
+    x, w = (torch.ones((), requires_grad=True) for _ in range(2))
+    y = Look.apply(x.sin(), w)
+    torch.autograd.grad(y, w, retain_graph=True)
+    y.backward()
+    assert seen == [(True, False), (False, True)]
+    assert private.function_of(y.grad_fn) is Look
+
+
+def test_default_device():
+    with torch.device("cpu"), torch.device("meta"):
+        assert private.default_device() == torch.device("meta")
 
 
 def test_conv_internals():
@@ -105,7 +129,7 @@ def test_a_copy_on_write_is_a_copy(written, writer):
 
 
 def test_ddp_internals():
-    assert not private.inside_ddp()
+    assert private.running_ddp() is None
     source = inspect.getsource(nn.parallel.DistributedDataParallel.__init__)
     assert "_ddp_params_and_buffers_to_ignore" in source
 

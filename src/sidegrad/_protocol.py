@@ -57,3 +57,9 @@ def state_of(objective: Objective) -> list[Tensor]:
     if isinstance(objective, nn.Module):
         return [*objective.parameters(), *objective.buffers()]
     return []
+
+
+def has_state(part: nn.Module) -> bool:
+    """Whether `part` itself holds something that a run may change."""
+    has_extra = type(part).get_extra_state is not nn.Module.get_extra_state
+    return has_extra or next(part.buffers(recurse=False), None) is not None

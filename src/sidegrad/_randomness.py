@@ -11,6 +11,14 @@ def private_generator(purpose: int, seed: int | None = None) -> torch.Generator:
     return torch.Generator().manual_seed((seed + golden * purpose) % 2**64)
 
 
+def generator_on(device: torch.device, generator: torch.Generator) -> torch.Generator | None:
+    """A generator for one draw on `device`. A host's `generator` seeds it, and keeps the state."""
+    if device.type == "cpu" or generator.device.type != "cpu":
+        return generator
+    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
+
+
 def uniform(shape: tuple[int, ...], bound: float, generator: torch.Generator) -> Tensor:
     """Values within +-`bound`. They are drawn on the host, so a seed gives one result anywhere."""
     return (2 * torch.rand(shape, generator=generator, device=generator.device) - 1) * bound

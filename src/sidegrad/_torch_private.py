@@ -1,14 +1,13 @@
 """Every use of a private torch name. `tests/test_torch_private.py` pins each one."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.nn.parameter import is_lazy
+from torch.utils._device import DeviceContext
 
 
 def backward_id() -> int | None:
@@ -80,9 +79,9 @@ def checkpoint_notes() -> list[dict[Any, Any]]:
     return notes
 
 
-def inside_ddp() -> bool:
-    """Whether a forward of DistributedDataParallel is running."""
-    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+def running_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """The DistributedDataParallel whose forward is running, if any."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
@@ -115,17 +114,41 @@ def base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-@contextmanager
-def hooks_muted(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Suspend `Tensor.register_hook` hooks, which `autograd.grad` runs on what it returns."""
-    muted = [(t._backward_hooks, dict(t._backward_hooks)) for t in tensors if t._backward_hooks]
-    for hooks, _ in muted:
-        hooks.clear()
-    try:
-        yield
-    finally:
-        for hooks, entries in muted:
-            hooks.update(entries)
+def gradient_hooks(tensor: Tensor) -> dict[Any, Any] | None:
+    """The live dict of the hooks from `tensor.register_hook`."""
+    return tensor._backward_hooks
+
+
+def function_of(node: Any) -> type:
+    """The custom Function that made `node`."""
+    function: type = node._forward_cls
+    return function
+
+
+def graph_is_retained() -> bool:
+    """Whether the backward pass that this thread is in leaves its graph for another."""
+    autograd: Any = torch._C._autograd
+    return bool(autograd._get_current_graph_task_keep_graph())
+
+
+def input_gradient_is_wanted() -> bool:
+    """Whether the running node surely computes its first input's gradient in this pass."""
+    node: Any = torch._C._current_autograd_node()
+    before = node.next_functions[0][0]
+    is_inner = before is not None and bool(before.next_functions)  # torch cannot tell for a leaf
+    return is_inner and torch._C._will_engine_execute_node(before)
+
+
+def default_device() -> torch.device | None:
+    """The device that `with torch.device(...)` or `set_default_device` has set, if any."""
+    if not torch._C._len_torch_function_stack():
+        return None
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in modes[::-1] if isinstance(mode, DeviceContext)), None)
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules.get(name)
 
 
 def is_observed(module: nn.Module) -> bool:
@@ -190,23 +213,17 @@ class ChecksDistribution(nn.Module):
         return [name for name in super().__dir__() if name != "_ddp_params_and_buffers_to_ignore"]
 
 
-class ConvertsLazy(nn.Module):
-    """A module whose unsized tensors take every conversion.
+class Converts(nn.Module):
+    """A module that has a say in how `.to()` and its like convert each tensor below it."""
 
-    torch refuses several for them, such as `.bfloat16()` and `.to(memory_format=...)`.
-    """
+    def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        return convert(tensor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(lambda t: convert_lazy(t, fn) if is_lazy(t) else fn(t), recurse)
+        return super()._apply(lambda tensor: self._converted(tensor, fn), recurse)
 
 
-def convert_lazy(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
-    """Give an unsized tensor the device and type that `fn` gives a sized one, in place."""
-    like = fn(torch.empty(0, device=tensor.device, dtype=tensor.dtype))
-    if (like.device, like.dtype) != (tensor.device, tensor.dtype):
-        torch.utils.swap_tensors(tensor, unsized_like(tensor, like))
-    return tensor
-
-
-def unsized_like(tensor: Any, like: Tensor) -> Any:
-    return type(tensor)(tensor.requires_grad, like.device, like.dtype)
+def without_subclass(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a torch function as if its arguments were plain tensors."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)

@@ -25,11 +25,13 @@ from torch import Tensor
 from sidegrad import _checks
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
-from sidegrad._protocol import Objective, check_objective, wants_layer_input
+from sidegrad._protocol import Objective, check_objective, has_state, wants_layer_input
 from sidegrad._routing import affine, injection
 from sidegrad._routing.calculus import Size
+from sidegrad._routing.circumstances import Circumstances
 from sidegrad._routing.injection import Scale
 from sidegrad._routing.objective import Term
+from sidegrad._routing.turns import Turns
 
 __all__ = [
     "contrast_kernel",
@@ -205,5 +207,8 @@ def _layer(
     assert local is not None
     factor = injection.factor(term, local, scale)
     term.prepare(local)
-    inject = injection.inject if injection.can_wait(term) else injection.inject_now
-    return injection.tie(output, [inject(term, local, layer_input, factor, log=None)])
+    # With no wrapper, an objective with state keeps its own order.
+    stateful = any(map(has_state, term.parts()))
+    turns = vars(objective).setdefault("_turns", Turns()) if stateful else Turns()
+    token = injection.Injector(Circumstances(), turns).token(term, local, layer_input, factor, None)
+    return injection.tie(output, [token])

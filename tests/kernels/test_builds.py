@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from sidegrad._kernels import gpu, native
-from tests.test_install import run
+from tests.project import run
 
 HERE = Path(__file__).parent
 needs_a_compiler = pytest.mark.skipif(

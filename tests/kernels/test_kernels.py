@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import sidegrad as sg
 from sidegrad._kernels import choice, gpu, native
 from sidegrad.functional import contrast_kernel, feature_map_contrast_loss, supcon_loss
-from tests.kernels.test_losses import with_gradient
-from tests.steps import loss_of
+from tests.steps import loss_of, with_gradient
 
 
 @pytest.fixture(params=choice.KERNELS)

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sidegrad._kernels import choice
 from sidegrad.functional import feature_map_contrast_loss, supcon_loss
 from tests import oracles
+from tests.steps import with_gradient
 
 ROWS, LABELS = [[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]], [0, 0, 1]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -18,12 +19,6 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(choice, "_scores_at_once", lambda z: 40)
-
-
-def with_gradient(function, data):
-    data = data.detach().requires_grad_()
-    loss = function(data)
-    return loss.detach(), torch.autograd.grad(loss, data)[0]
 
 
 def assert_same(function, oracle, data, tolerance=1e-10):

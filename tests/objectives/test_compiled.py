@@ -8,8 +8,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sidegrad as sg
+from tests.builtins import OBJECTIVES
 from tests.steps import loss_of
-from tests.test_devices import OBJECTIVES
 
 DRAWING = ["sampled", "patches"]
 

@@ -232,3 +232,4 @@ STACKS = {
     "Two threads": threads,
     "1,000 steps, unused forwards, exceptions": no_leaks,
 }
+SLOW = [stack for stack in STACKS if "compile" in stack or "unused forwards" in stack]

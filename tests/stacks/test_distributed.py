@@ -81,6 +81,30 @@ def parts_with_no_size():
         DistributedDataParallel(net)
 
 
+def a_warm_up_at_weight_zero(reach, way, **options):
+    torch.manual_seed(dist.get_rank())
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2), nn.Linear(2, 1)).double()
+    net = sg.attach(model, {"2": sg.objectives.CrossEntropy(2)}, weight=0, reach=reach)
+    x, labels = torch.randn(4, 2).double(), [0, 1, 0, 1]
+    net(x, local_target=labels)
+    with pytest.raises(RuntimeError, match=r"net\.initialize"):
+        DistributedDataParallel(net)
+    net.initialize(x, local_target=labels)
+    shared = DistributedDataParallel(net, **options)
+    twin = copy.deepcopy(net)
+    for weight in (0, 0, 1, 0, 1):
+        for each in (shared, twin):
+            net.weights["2"] = twin.weights["2"] = weight
+            each.zero_grad()
+            loss_of(each, way, x, local_target=labels).backward()
+        assert len(net.losses) == weight
+        assert weight or twin.objectives["2"].head.weight.grad is None
+        for ours, own in zip(net.parameters(), twin.parameters(), strict=True):
+            mean = torch.zeros_like(own) if own.grad is None else own.grad / 2
+            dist.all_reduce(mean)
+            torch.testing.assert_close(0 * mean if ours.grad is None else ours.grad, mean)
+
+
 def wrapping_in_the_wrong_order():
     with pytest.raises(TypeError, match="Attach to the bare model"):
         sg.attach(DistributedDataParallel(toy()), {"module.1": half_square})
@@ -150,6 +174,9 @@ def jobs():
             for sizes, gather in (([4, 4], True), ([6, 2], True), ([2, 6], 7)):
                 for reach in ("layer", "upstream", "isolated"):
                     yield partial(gathering, kind, sizes, gather, reach, way)
+        for reach in ("layer", "upstream", "isolated"):
+            for option in ("gradient_as_bucket_view", "static_graph", "find_unused_parameters"):
+                yield partial(a_warm_up_at_weight_zero, reach, way, **{option: True})
     yield from (an_extra_backward_on_one_rank_does_not_hang, a_batch_beyond_the_stated_size)
     yield from (parts_with_no_size, wrapping_in_the_wrong_order, matrices_agree_whatever_the_seeds)
     yield from (reversible, partial(reversible, find_unused_parameters=True))

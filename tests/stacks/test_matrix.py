@@ -52,7 +52,13 @@ def test_the_loosest_tolerance_tells_the_routes_apart(route, other):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("stack", local_stacks.STACKS)
+@pytest.mark.parametrize(
+    "stack",
+    [
+        stack if stack in local_stacks.SLOW else pytest.param(stack, marks=pytest.mark.device)
+        for stack in local_stacks.STACKS
+    ],
+)
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_in_one_process(stack, route, way):
     assert_as_documented(stack, route, way, partial(local_stacks.STACKS[stack], route, way))

@@ -9,8 +9,8 @@ from torch import nn
 
 import sidegrad as sg
 from tests import oracles
+from tests.project import run
 from tests.steps import Wired, grads_of, loss_of, task, wavy
-from tests.test_install import run
 
 pytestmark = pytest.mark.usefixtures("float64")
 

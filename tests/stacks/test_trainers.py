@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 
 from tests import oracles
+from tests.project import ROOT, run
 from tests.stacks.ranks import loopback
 from tests.stacks.routes import assert_close
-from tests.test_install import ROOT, run
 
 FOLDER = ROOT / "examples/trainers"
 

@@ -54,7 +54,8 @@ def _built():
 
 def _device_module():
     def index(device):
-        return device if isinstance(device, int) else torch.device(device).index or 0
+        device = device if isinstance(device, int | None) else torch.device(device).index
+        return torch.accelerator.current_device_index() if device is None else device
 
     def seed_all(seed):
         for each in (0, 1):
@@ -64,12 +65,12 @@ def _device_module():
     gpu.is_available = gpu.is_initialized = lambda: True
     gpu._initialized = True
     gpu._is_in_bad_fork = lambda: False
-    gpu.device_count, gpu.current_device = (lambda: 2), (lambda: 0)
-    gpu.device = lambda device: contextlib.nullcontext()
+    gpu.device_count, gpu.current_device = (lambda: 2), (lambda: index(None))
+    gpu.device = lambda device: torch.accelerator.device_index(index(device))
     gpu.synchronize = lambda device=None: None
     gpu.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
-    gpu.get_rng_state = lambda device=0: operators.rng_state(index(device))
-    gpu.set_rng_state = lambda state, device=0: operators.set_rng_state(index(device), state)
+    gpu.get_rng_state = lambda device=None: operators.rng_state(index(device))
+    gpu.set_rng_state = lambda state, device=None: operators.set_rng_state(index(device), state)
     gpu.manual_seed_all = seed_all
     return gpu
 

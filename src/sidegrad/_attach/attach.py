@@ -106,11 +106,13 @@ def attach(
         inner_rules = [rule for other, rule in rules.items() if modules[other] in inside]
         options = (reaches.get(name), picks[name], wants_input, own_forward(module))
         sites.append(Site(name, module, model, *options, rules.get(name), inner_rules))
+        sites[-1].parent = modules[name.rpartition(".")[0]] if name else None
+        sites[-1].known = tuple(dict(module.named_parameters()))
         if name in rules:
-            place_unsized(rules[name], module, model)
+            place_unsized(rules[name], f"The feedback matrix of {label(name)}", module, model)
             fit_rule(sites[-1], rules[name])
     for name, objective in chosen.items():
-        place_unsized(objective, modules[name], model)
+        place_unsized(objective, f"The head of {label(name)}", modules[name], model)
     return Attached(model, sites, chosen, weights)
 
 

@@ -14,11 +14,13 @@ from sidegrad._attach.site import Run, Site
 from sidegrad._autograd import trees
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._autograd.precision import carriers
-from sidegrad._autograd.reentry import in_second_pass
+from sidegrad._autograd.reentry import in_second_pass, unhooked
 from sidegrad._routing import injection
+from sidegrad._routing.circumstances import Circumstances
 from sidegrad._routing.cutting import cut
 from sidegrad._routing.injection import OTHER_WAY, Scale
 from sidegrad._routing.objective import Term
+from sidegrad._routing.turns import Turns
 from sidegrad._text import describe
 from sidegrad._torch_private import backward_id
 from sidegrad.feedback import Direct
@@ -46,6 +48,8 @@ class Call:
         self.pending: list[Pending] = []
         self.diversion = Diversion()
         self.isolation: Isolation | None = None
+        self.running: set[str] = set()
+        self.idle: list[Tensor] = []  # parameters that DDP waits for, though their weight is zero
 
     def wants(self, site: Site) -> bool:
         # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
@@ -53,6 +57,29 @@ class Call:
 
     def run(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a selected module, and return what the model goes on with."""
+        self._note_run(site)
+        direct = site.rule if isinstance(site.rule, Direct) else None
+        if direct is not None and site.is_stock:
+            args = tuple(self._diverted(site, direct, value) for value in args)
+            kwargs = {key: self._diverted(site, direct, value) for key, value in kwargs.items()}
+        self.running.add(site.name)
+        run = site.run(args, kwargs, partial(self.backward_weight, site, (args, kwargs)))
+        self.running.discard(site.name)
+        return self._end_run(site, run)
+
+    def begin_loose(self, site: Site, args: tuple[Any, ...]) -> Callable[[Any], Any] | None:
+        if site.name in self.running or not self.wants(site):
+            return None
+        entered = site.enter(args, {})
+
+        def end(output: Any) -> Any:
+            self._note_run(site)
+            with unhooked():
+                return self._end_run(site, site.leave(*entered, output, None))
+
+        return end
+
+    def _note_run(self, site: Site) -> None:
         if self.grad_enabled and not torch.is_grad_enabled():
             raise RuntimeError(
                 f"{site.label} ran without grad, so its {site.purpose} would be lost. If it is "
@@ -60,11 +87,9 @@ class Call:
                 f"{site.how_to_skip}."
             )
         self.ran.add(site.name)
+
+    def _end_run(self, site: Site, run: Run) -> Any:
         direct = site.rule if isinstance(site.rule, Direct) else None
-        if direct is not None and site.is_stock:
-            args = tuple(self._diverted(site, direct, value) for value in args)
-            kwargs = {key: self._diverted(site, direct, value) for key, value in kwargs.items()}
-        run = site.run(args, kwargs, partial(self.backward_weight, site, (args, kwargs)))
         if run.local is not None:
             if site.name in self.terms:
                 self.take(site, run, run.local)
@@ -99,6 +124,7 @@ class Call:
     def finish(self, output: Any) -> Any:
         """Turn the model's output into the wrapper's."""
         for name, site in self.sites.items():
+            site.refuse_adapters()
             if name not in self.ran and (name in self.terms or site.rule is not None):
                 raise RuntimeError(
                     f"{site.label} has {site.attachment} but never ran in this call. If its parent "
@@ -115,7 +141,7 @@ class Call:
     ) -> Any:
         """Make a backward through any tensor in `output` run the tokens' nodes."""
         found = carriers(trees.tensors(output))
-        if not found:
+        if not found and self.terms:
             raise TypeError(
                 f"Expected a floating-point tensor in the model's output to carry the gradient of "
                 f"{next(iter(self.terms.values())).layer}, found {describe(output)}. {OTHER_WAY}"
@@ -140,20 +166,30 @@ class ReturningCall(Call):
             loss = run.term.loss(run.local, run.layer_input)
             self.log.slot(run.name)(loss.detach())
             weighted.append(loss * run.term.weight)
+        if self.idle:
+            weighted.append(injection.nothing_from(self.idle))
+        # Where the task's loss will be, so that the two can be added.
+        beside = [*carriers(trees.tensors(output)), *weighted, *trees.tensors(output)]
+        device = beside[0].device if beside else None
         if not weighted:
-            devices = [tensor.device for tensor in trees.tensors(output)]
-            return output, torch.zeros((), device=devices[0] if devices else None)
-        return output, torch.stack([loss.to(weighted[-1].device) for loss in weighted]).sum()
+            return output, torch.zeros((), device=device)
+        return output, torch.stack([loss.to(device) for loss in weighted]).sum()
 
 
 class InjectingCall(Call):
     """Ties every objective to the output, so that a `detach()` in the model cannot drop it."""
 
     def __init__(
-        self, sites: list[Site], terms: dict[str, Term], log: CallLog, scale: Scale | None
+        self,
+        sites: list[Site],
+        terms: dict[str, Term],
+        log: CallLog,
+        scale: Scale | None,
+        turns: Turns,
     ) -> None:
         super().__init__(sites, terms, log)
         self.scale = scale
+        self.injector = injection.Injector(Circumstances(), turns) if terms else None
         self.tokens: list[Tensor] = []
         self.guard = _BypassGuard()
 
@@ -161,9 +197,12 @@ class InjectingCall(Call):
         term = self.terms[site.name]
         factor = injection.factor(term, local, self.scale)
         term.prepare(local)
-        if self.isolation is None and injection.can_wait(term):  # a later cut may claim this run
+        if self.isolation is None and injection.can_wait(
+            term, local
+        ):  # a later cut may claim this run
             slot = self.log.slot(site.name)
-            self.tokens.append(injection.inject(term, local, run.layer_input, factor, slot))
+            assert self.injector is not None
+            self.tokens.append(self.injector.token(term, local, run.layer_input, factor, slot))
         else:
             self.keep(site, run, local, factor)
         if run.picked is not None and run.picked.grad_fn is not None:
@@ -171,7 +210,7 @@ class InjectingCall(Call):
 
     def finish(self, output: Any) -> Any:
         output = super().finish(output)
-        return self._tied(output) if self.terms else output
+        return self._tied(output) if self.terms or self.idle else output
 
     @uncompiled(OTHER_WAY)
     def _tied(self, output: Any) -> Any:
@@ -179,8 +218,10 @@ class InjectingCall(Call):
         for closed in self.closed:
             tokens.append(injection.trigger(closed.carrier(), closed.factor))
         for name, term, local, layer_input, scale in self.pending:
-            inject = injection.inject if injection.can_wait(term) else injection.inject_now
-            tokens.append(inject(term, local, layer_input, scale, self.log.slot(name)))
+            assert self.injector is not None
+            tokens.append(self.injector.token(term, local, layer_input, scale, self.log.slot(name)))
+        if self.idle:
+            tokens.append(injection.trigger(injection.nothing_from(self.idle), 1))
         self.guard.arm()
         return self.tie_all(output, tokens, self.guard.disarm)
 
@@ -199,9 +240,31 @@ class CompiledCall(ReturningCall):
 
     def finish(self, output: Any) -> Any:
         output, loss = super().finish(output)
-        if not self.terms:
+        if not self.terms and not self.idle:
             return output
-        return self.tie_all(output, [injection.trigger(loss, self.pending[-1].factor)], None)
+        factor = self.pending[-1].factor if self.pending else 1
+        return self.tie_all(output, [injection.trigger(loss, factor)], None)
+
+
+class HeadCall(Call):
+    """An objective's run of parts of the model. Their rules apply, and their objectives do not."""
+
+    def __init__(self) -> None:
+        self.terms = {}
+
+    def wants(self, site: Site) -> bool:
+        return site.rule is not None and torch.is_grad_enabled()
+
+    def run(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(site.rule, Direct):
+            raise RuntimeError(
+                f"{site.label} takes Direct feedback, which lets no gradient pass, and also serves "
+                "in a head. Give the head a layer of its own, or use another rule there."
+            )
+        run = site.run(args, kwargs, partial(self.backward_weight, site, (args, kwargs)))
+        if run.local is not None:
+            injection.save_as_inject(run.local, run.layer_input)
+        return run.output
 
 
 class _BypassGuard:

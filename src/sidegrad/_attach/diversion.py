@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sidegrad._attach.site import Site
-from sidegrad._autograd import trees
+from sidegrad._autograd import graph, trees
+from sidegrad._autograd.group_norm import mend
 from sidegrad._autograd.precision import carriers
 from sidegrad._routing.cutting import cut
 from sidegrad._routing.direct import project_back
@@ -45,8 +47,14 @@ class Diversion:
                 "module that returns the logits alone."
             )
         (logits,) = found
+        _mend_behind([logits, *(activation for _, _, activation in self.activations)])
         matrices = [
             site.ask_rule(rule._projection, logits, a) for site, rule, a in self.activations
         ]
         projected = project_back(logits, [a for _, _, a in self.activations], matrices)
         return trees.replaced(output, [logits], [projected])
+
+
+def _mend_behind(tensors: list[Tensor]) -> None:
+    if not torch.compiler.is_compiling():
+        mend(graph.walk(tensor.grad_fn for tensor in tensors))

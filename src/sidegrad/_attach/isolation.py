@@ -11,8 +11,10 @@ from sidegrad._attach.log import CallLog
 from sidegrad._attach.site import Site
 from sidegrad._autograd import trees
 from sidegrad._autograd.compiling import uncompiled
+from sidegrad._autograd.group_norm import mend
 from sidegrad._autograd.precision import at_least_float32, autocast_dtype
 from sidegrad._autograd.reentry import buffers_kept, unhooked
+from sidegrad._protocol import has_state
 from sidegrad._routing import isolated
 from sidegrad._routing.block import is_fsdp_unit
 from sidegrad._routing.objective import Term
@@ -69,11 +71,13 @@ class Isolation:
         block = self.cuts.trace(trees.tensors(output))
         self.cuts.refuse_bypass(block, site.label)
         self.cuts.claim(block, site.label)
-        inside: list[Pending] = []
-        outside: list[Pending] = []
-        for run in pending:
-            shares = run.name == site.name or self.cuts.trace([run.local]).nodes & block.nodes
-            (inside if shares else outside).append(run)
+        claimed = [
+            run.name == site.name or bool(self.cuts.trace([run.local]).nodes & block.nodes)
+            for run in pending
+        ]
+        pending = _in_order(pending, claimed)
+        inside = [run for run, is_inside in zip(pending, claimed, strict=True) if is_inside]
+        outside = [run for run, is_inside in zip(pending, claimed, strict=True) if not is_inside]
         if inside:
             self._differentiate(site, block, inside)
         isolated.seal(block, site.label)
@@ -86,6 +90,7 @@ class Isolation:
         """Refuse a bypass now if it is certain to matter. The seals catch the rest in backward."""
         # Only the first tensor: models also return caches and features that no loss uses.
         self.cuts.refuse_bypass(self.cuts.trace(trees.tensors(output)[:1]), "the model's output")
+        mend(self.cuts.trace([*trees.tensors(output), *(run.local for run in pending)]).nodes)
         for run in pending:
             self.cuts.refuse_bypass(self.cuts.trace([run.local]), run.term.layer)
 
@@ -104,9 +109,26 @@ class Isolation:
                 losses[-1] = losses[-1] * run.term.weight
             loss = sum((part.to(losses[-1].device) for part in losses[:-1]), losses[-1])
             self.cuts.trace([loss], block)
-            if loss.requires_grad:
+            if loss.requires_grad and block.ends:
                 with undo:
                     gradients = self.cuts.differentiate(site.label, block, loss, edges)
             else:
                 gradients = isolated.Gradients(site.label, [], [], None)
         self.closed.append(Closed(loss.detach(), runs[-1].factor, gradients))
+
+
+def _in_order(runs: list[Pending], due: list[bool]) -> list[Pending]:
+    """Evaluate the runs that are due, and the earlier ones that share state with them."""
+    states: set[nn.Module] = set()
+    due, runs = list(due), list(runs)
+    for i, run in reversed(list(enumerate(runs))):
+        own = set(filter(has_state, run.term.parts()))
+        due[i] = bool(own) and (due[i] or bool(own & states))
+        states |= own if due[i] else set()
+    for i, run in enumerate(runs):
+        if due[i]:
+            with unhooked():
+                loss = run.term.loss(run.local, run.layer_input)
+            done = Term(run.term.layer, lambda loss, _: loss, None, run.term.weight)
+            runs[i] = run._replace(term=done, local=loss, layer_input=None)
+    return runs

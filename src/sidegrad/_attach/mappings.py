@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from sidegrad import _checks
-from sidegrad._attach.heads import load_unsized, store_unsized
 from sidegrad._attach.selection import label
-from sidegrad._torch_private import ConvertsLazy
+from sidegrad._sizing import Late
 
 T = TypeVar("T")
 
 
-class ByLayer(ConvertsLazy, Mapping[str, T]):
+class ByLayer(Late, Mapping[str, T]):
     """Objectives or feedback rules by layer name. Those that are modules are its children."""
 
     __eq__ = object.__eq__  # torch keeps modules in sets
@@ -19,16 +18,14 @@ class ByLayer(ConvertsLazy, Mapping[str, T]):
 
     def __init__(self, kind: str, values: Mapping[str, T]) -> None:
         super().__init__()
-        self._kind, self._names = kind, list(values)
+        self._kind, self._names = kind, {name: _child_name(name) for name in values}
         for name, value in values.items():
             setattr(self, _child_name(name), value)
-        self.register_state_dict_post_hook(store_unsized)
-        self.register_load_state_dict_pre_hook(load_unsized)
 
     def __getitem__(self, name: str) -> T:
         if name not in self._names:
             raise _no_such_layer(name, self, self._kind)
-        value: T = getattr(self, _child_name(name))
+        value: T = getattr(self, self._names[name])
         return value
 
     def __iter__(self) -> Iterator[str]:

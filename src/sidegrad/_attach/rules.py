@@ -1,12 +1,11 @@
 """Check feedback rules, and fit them to their layers."""
 
-import torch
-from torch import nn
+from itertools import chain
 
 from sidegrad._attach.site import Site
 from sidegrad._autograd.precision import can_have_gradient
 from sidegrad._routing.stock import weight_shape
-from sidegrad.feedback import Fixed
+from sidegrad._sizing import converted
 from sidegrad.feedback._rule import Rule, WeightRule
 
 
@@ -32,12 +31,11 @@ def fit_rule(site: Site, rule: Rule) -> None:
             "in feedback={nn.Linear: rule}, or use Direct."
         )
     rule._bind(site.name)
-    parameters: list[nn.Parameter] = [*site.module.parameters(), *site.model.parameters()]
+    parameters = chain(site.module.parameters(), site.model.parameters())
     like = next((p for p in parameters if can_have_gradient(p)), None)
     if like is None or like.is_meta:
         return
     for name, buffer in rule.named_buffers():
-        is_state = buffer.dtype == torch.int32 and not isinstance(rule, Fixed)
-        setattr(rule, name, buffer.to(like.device, buffer.dtype if is_state else like.dtype))
+        setattr(rule, name, converted(buffer, lambda t: t.to(like.device, like.dtype)))
     if isinstance(rule, WeightRule) and (shape := weight_shape(site.module)) is not None:
         site.ask_rule(rule._size, shape, like)

@@ -15,7 +15,7 @@ from sidegrad._routing.affine import BackwardWeight, Wiring
 from sidegrad._routing.merging import merging_gradients
 from sidegrad._routing.stock import stock_route
 from sidegrad._text import add_context, describe
-from sidegrad._torch_private import copy_on_write
+from sidegrad._torch_private import child, copy_on_write
 from sidegrad.feedback._rule import Rule, WeightRule
 
 T = TypeVar("T")
@@ -43,6 +43,8 @@ class Site:
     own_forward: Callable[..., Any] | None  # set on the instance by someone else
     rule: Rule | None
     inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
+    parent: nn.Module | None = None
+    known: tuple[str, ...] = ()  # the names of the module's parameters at attach
 
     @property
     def label(self) -> str:
@@ -77,6 +79,24 @@ class Site:
             return "leave it out of the selection"
         return f'set net.weights["{self.name}"] = 0 or select another module'
 
+    def refuse_adapters(self) -> None:
+        """Refuse a layer that has gained trainable parts around its tap, which `h` would miss."""
+        if self.parent is None:
+            return
+        outer = child(self.parent, self.name.rpartition(".")[2])
+        if outer is self.module and hasattr(vars(outer).get("forward"), "site"):
+            return
+        if outer is None or all(part is not self.module for part in outer.modules()):
+            return
+        known = {id(p) for name, p in self.module.named_parameters() if name in self.known}
+        for name, parameter in outer.named_parameters():
+            if parameter.requires_grad and id(parameter) not in known:
+                raise RuntimeError(
+                    f'{self.label} was wrapped after attach, and gained the parameter "{name}", '
+                    f"which its {self.purpose} would miss. Call net.remove(), add the adapters, "
+                    "and then attach."
+                )
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The module's ordinary forward."""
         if self.own_forward is not None:
@@ -85,7 +105,7 @@ class Site:
 
     def backward_weight(self, weight: Tensor, sends_back: bool) -> Tensor:
         assert isinstance(self.rule, WeightRule)
-        return self.ask_rule(self.rule._matrix if sends_back else self.rule._idle, weight)
+        return self.ask_rule(self.rule._beside, weight, sends_back)
 
     def ask_rule(self, method: Callable[..., T], *args: Any) -> T:
         """Call a method of the feedback rule. Any error that it raises gains the layer's name."""
@@ -97,8 +117,12 @@ class Site:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], feedback: BackwardWeight) -> Run:
         """Run the module. `feedback` supplies the backward weight, if the rule is of that kind."""
-        layer_input = self._copy_input(args, kwargs) if self.wants_input else None
-        entry = block.enter((args, kwargs)) if self.is_block else None
+        layer_input, entry = self.enter(args, kwargs)
+        if isinstance(self.rule, WeightRule) and not self.is_stock:
+            raise TypeError(
+                f"{self.label} has become a {type(self.module).__name__} since attach, and its "
+                "feedback rule needs torch's own forward. Call net.remove(), and attach again."
+            )
         splits = self.reach == "layer" and entry is None
         wiring = Wiring(splits, feedback if isinstance(self.rule, WeightRule) else None)
         route = stock_route(self.module)
@@ -109,6 +133,15 @@ class Site:
                 output, local = self.forward(*args, **kwargs), None
         else:
             output, local = self.forward(*args, **kwargs), None
+        return self.leave(layer_input, entry, output, local)
+
+    def enter(self, args: Any, kwargs: Any) -> tuple[Tensor | None, Tensor | None]:
+        layer_input = self._copy_input(args, kwargs) if self.wants_input else None
+        return layer_input, block.enter((args, kwargs)) if self.is_block else None
+
+    def leave(
+        self, layer_input: Tensor | None, entry: Tensor | None, output: Any, local: Tensor | None
+    ) -> Run:
         if self.reach is None:
             return Run(output)
         picked = self.picked(output)

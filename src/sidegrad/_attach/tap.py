@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sidegrad._attach.call import Call, InjectingCall
+from sidegrad._attach.call import Call, HeadCall, InjectingCall
 from sidegrad._attach.isolation import ISOLATION_IS_EAGER
 from sidegrad._attach.site import Site
 from sidegrad._autograd.compiling import uncompiled
@@ -27,6 +27,19 @@ class Current(threading.local):
     def __init__(self) -> None:
         # A list, because at a graph break torch.compile loses assignments to a thread-local.
         self.calls: list[Call | None] = [None]
+
+
+class InCall:
+    """Has a wrapper's taps serve `call` for the length of a `with`."""
+
+    def __init__(self, current: Current, call: Call | None) -> None:
+        self.current, self.call = current, call
+
+    def __enter__(self) -> None:
+        self.current.calls.append(self.call)
+
+    def __exit__(self, *_: Any) -> None:
+        self.current.calls.pop()
 
 
 class Tap:
@@ -55,7 +68,7 @@ class Tap:
         hooked = torch.is_grad_enabled() and saving_is_hooked()
         if call is None and not hooked:
             return self.site.forward(*args, **kwargs)
-        if call is not None and self.site.reach == "isolated":
+        if call is not None and self.site.reach == "isolated" and not isinstance(call, HeadCall):
             return self._run_isolated(call, args, kwargs)
         injects = isinstance(call, InjectingCall) and self.site.name in call.terms
         if injects or hooked or self.site.is_block:

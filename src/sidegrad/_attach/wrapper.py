@@ -1,31 +1,38 @@
 """The module that `attach` returns."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from sidegrad._attach.call import Call, CompiledCall, InjectingCall, ReturningCall
+from sidegrad._attach.call import Call, CompiledCall, HeadCall, InjectingCall, ReturningCall
 from sidegrad._attach.isolation import ISOLATION_IS_EAGER, Isolation
+from sidegrad._attach.loading import STATE_FORMAT, refuse_misfits, undone_on_error
 from sidegrad._attach.log import CallLog, Latest
+from sidegrad._attach.loose import LooseRuns, is_plain_sequential
 from sidegrad._attach.mappings import ByLayer, Weights
 from sidegrad._attach.selection import label
 from sidegrad._attach.site import Site
-from sidegrad._attach.tap import Current, Tap
+from sidegrad._attach.tap import Current, InCall, Tap
+from sidegrad._attach.trial import trial
+from sidegrad._autograd import trees
 from sidegrad._protocol import Objective, state_of
 from sidegrad._routing.injection import Scale, checked_scale
 from sidegrad._routing.objective import Term
-from sidegrad._sizing import is_unsized
+from sidegrad._routing.turns import Turns
+from sidegrad._sizing import INITIALIZE
 from sidegrad._text import table
 from sidegrad._torch_private import (
     ChecksDistribution,
     NoDataParallel,
     compiling_whole,
     refuse_fullgraph,
+    running_ddp,
 )
-
-STATE_FORMAT = 1
 
 
 class Attached(NoDataParallel, ChecksDistribution):
@@ -61,6 +68,17 @@ class Attached(NoDataParallel, ChecksDistribution):
             if isinstance(layer, nn.TransformerEncoderLayer)
             and not selected.isdisjoint(list(layer.modules())[1:])
         ]
+        self._rules = {site.module: site.rule for site in sites if site.rule is not None}
+        # A Sequential within nothing but Sequentials is always called whole.
+        modules = dict(model.named_modules(remove_duplicate=False))
+        self._loose = [
+            site
+            for site in sites
+            if is_plain_sequential(site.module)
+            and site.own_forward is None
+            and not all(is_plain_sequential(modules[outer]) for outer in _around(site.name))
+        ]
+        self.register_load_state_dict_pre_hook(refuse_misfits)
         self._install()
 
     def forward(
@@ -89,23 +107,64 @@ class Attached(NoDataParallel, ChecksDistribution):
             layer = self._isolated[0].label
             refuse_fullgraph(f"{layer}: {ISOLATION_IS_EAGER}")
             call.isolation = Isolation(self, layer, (args, kwargs), target, call.log)
-        hooks = [
-            layer.register_forward_pre_hook(lambda *_: None)
-            for layer in self._fusing
-            if call is not None and not layer.training
-        ]
-        self._current.calls.append(call)
-        try:
+        with self._hooked(call), InCall(self._current, call):
             output = self.model(*args, **kwargs)
-        finally:
-            self._current.calls.pop()
-            for hook in hooks:
-                hook.remove()
         if call is None:
             return output
         if call.isolation is not None:
             self._blocks.update(call.isolation.parameters)
+        ddp = running_ddp() if len(call.terms) < len(self._weights) else None
+        if ddp is not None and call.grad_enabled and not ddp.find_unused_parameters:
+            call.idle = self._idle_parameters()
         return call.finish(output)
+
+    def _hooked(self, call: Call | None) -> AbstractContextManager[Any]:
+        """The hooks that a call needs, to see layers that the model would run in its own way."""
+        fusing = [layer for layer in self._fusing if not layer.training]
+        loose = [] if torch.compiler.is_compiling() else self._loose
+        if call is None or not (fusing or loose):
+            return nullcontext()
+        undo = ExitStack()
+        for layer in fusing:
+            undo.enter_context(layer.register_forward_pre_hook(lambda *_: None))
+        for site in reversed(loose):  # inner ones end first
+            LooseRuns(site.module, partial(call.begin_loose, site), undo)
+        return undo
+
+    def _idle_parameters(self) -> list[Tensor]:
+        """What the objectives of weight zero would train."""
+        found: list[Tensor] = []
+        for site in self._sites:
+            if site.reach is not None and self._weights[site.name] == 0:
+                dense = [m for m in site.module.modules() if getattr(m, "sparse", None) is not True]
+                found += [p for module in dense for p in module.parameters(recurse=False)]
+                found += [*self._blocks.get(site.name, ()), *state_of(self.objectives[site.name])]
+                found += [p for rule in site.inner_rules for p in rule.parameters()]
+        return trees.distinct([tensor for tensor in found if tensor.requires_grad])
+
+    def initialize(self, *args: Any, local_target: Any = None, **kwargs: Any) -> None:
+        """Size every head and feedback matrix by one trial call, whatever the weights.
+
+        Nothing else changes: not buffers, gradients, logged losses or any random state.
+        """
+        self._check_attached()
+        for option in ("local_scale", "return_local_loss"):
+            kwargs.pop(option, None)
+        unsized = {
+            site.name: self._term(site, local_target, 1.0)
+            for site in self._sites
+            if site.reach is not None and any(map(is_lazy, state_of(self.objectives[site.name])))
+        }
+        with trial(self, (args, kwargs)) as (args, kwargs):
+            call = ReturningCall(self._sites, unsized, CallLog(Latest()))
+            self._run(call, args, kwargs, local_target)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As for any module, but a state that does not fit leaves the net as it was."""
+        with undone_on_error(self, state_dict, assign):
+            return super().load_state_dict(state_dict, strict, assign)
 
     @property
     def weights(self) -> Weights:
@@ -147,10 +206,10 @@ class Attached(NoDataParallel, ChecksDistribution):
     def _before_ddp(self) -> None:
         for kind, parts in (("head", self.objectives), ("feedback matrix", self.feedback)):
             for name, part in parts.items():
-                if isinstance(part, nn.Module) and is_unsized(part):
+                if any(map(is_lazy, state_of(part))):
                     raise RuntimeError(
                         f"The {kind} of {label(name)} has no size yet, so DistributedDataParallel "
-                        "cannot share it. Call net(x, local_target=y) once before you wrap it."
+                        f"cannot share it. {INITIALIZE} once before you wrap it."
                     )
 
     def _check_attached(self) -> None:
@@ -170,18 +229,23 @@ class Attached(NoDataParallel, ChecksDistribution):
         terms, log = self._terms(target), CallLog(self._latest)
         if returning:
             return ReturningCall(self._sites, terms, log)
-        kind = CompiledCall if compiling_whole() else InjectingCall
-        return kind(self._sites, terms, log, scale)
+        if compiling_whole():
+            return CompiledCall(self._sites, terms, log, scale)
+        return InjectingCall(self._sites, terms, log, scale, self._turns)
 
     def _terms(self, target: Any) -> dict[str, Term]:
         return {
-            site.name: Term(site.label, self.objectives[site.name], target, weight)
+            site.name: self._term(site, target, weight)
             for site in self._sites
             if site.reach is not None and (weight := self._weights[site.name]) != 0
         }
 
+    def _term(self, site: Site, target: Any, weight: float) -> Term:
+        as_head = InCall(self._current, HeadCall())
+        return Term(site.label, self.objectives[site.name], target, weight, self._rules, as_head)
+
     def _install(self) -> None:
-        self._current, self._latest = Current(), Latest()
+        self._current, self._latest, self._turns = Current(), Latest(), Turns()
         self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
         for tap in self._taps:
             tap.install()
@@ -202,12 +266,7 @@ class Attached(NoDataParallel, ChecksDistribution):
         return torch.tensor(STATE_FORMAT)
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Refuse an unknown format. torch calls this before it loads any parameter."""
-        if int(state) != STATE_FORMAT:
-            raise ValueError(
-                f"Expected a state of format {STATE_FORMAT}, found format {int(state)}. "
-                "Upgrade sidegrad to load it."
-            )
+        """Nothing to keep: the format has been checked by now."""
 
     def __repr__(self) -> str:
         rows = [("layer", "objective", "weight", "reach", "feedback")]
@@ -220,6 +279,11 @@ class Attached(NoDataParallel, ChecksDistribution):
             rows.append((site.name or "(model)", *local, rule))
         removed = ", removed" if self._removed else ""
         return f"Attached({type(self.model).__name__}{removed})\n{table(rows)}"
+
+
+def _around(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
 
 
 def _title(objective: Objective) -> str:

@@ -1,22 +1,21 @@
 """`audit`: differentiate each loss by itself, on one batch."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from sidegrad._attach.selection import label
+from sidegrad._attach.trial import trial
 from sidegrad._attach.wrapper import Attached
 from sidegrad._audit.report import Audit, LossReport, Problem, RuleReport
 from sidegrad._audit.watch import Watch, cosine, norm
-from sidegrad._autograd import trees
+from sidegrad._autograd import graph
+from sidegrad._autograd.group_norm import mend
 from sidegrad._autograd.reentry import nested_grad
-from sidegrad._autograd.replay import Moment
 from sidegrad._protocol import state_of
 from sidegrad._routing.block import is_fsdp_unit
 from sidegrad._text import describe
@@ -79,10 +78,7 @@ class _Auditor:
         self.problems: list[Problem] = []
 
     def report(self) -> Audit:
-        fresh = [m for m in self.net.modules() if any(map(is_lazy, m.buffers(recurse=False)))]
         watch = self._step(list(self.terms), differentiate=False)[0]  # also sizes the heads
-        for module in fresh:
-            getattr(module, "reset_running_stats", lambda: None)()
         for site in watch.never_ran:
             self._note("never ran", site.name, "was not called. Select a module that is.")
 
@@ -115,8 +111,7 @@ class _Auditor:
     ) -> tuple[Watch, float, Grads]:
         """One step with the objectives `names`. With None, the bare model takes it."""
         watch = Watch(self.net._sites, {n: self.terms[n] for n in names or []}, rules=rules)
-        args, kwargs = trees.map_tensors(lambda t: t.detach().clone(), self.arguments)
-        with _no_trace(self.net, trees.tensors(self.arguments)):
+        with trial(self.net, self.arguments) as (args, kwargs):
             if names is None:
                 output, loss = self.net.model(*args, **kwargs), torch.zeros(())
             else:
@@ -127,6 +122,7 @@ class _Auditor:
             named = {name: p for name, p in named.items() if p.requires_grad}
             found: Grads = {}
             if differentiate and loss.requires_grad and named:
+                mend(graph.walk([loss.grad_fn]))
                 wanted = list(named.values())
                 grads = nested_grad([loss], wanted, [torch.ones_like(loss)], parameters=wanted)
                 found = {n: g for n, g in zip(named, grads, strict=True) if g is not None}
@@ -183,21 +179,6 @@ def _not_optimized(net: Attached, optimizer: torch.optim.Optimizer) -> Iterator[
                     "net.parameters(), not model.parameters()."
                 )
                 yield Problem("not optimized", name, message)
-
-
-@contextmanager
-def _no_trace(net: nn.Module, inputs: list[Tensor]) -> Iterator[None]:
-    """Undo what a step does to buffers, to the random state and to objectives' generators."""
-    stateful = [
-        m for m in net.modules() if type(m).set_extra_state is not nn.Module.set_extra_state
-    ]
-    states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
-    try:
-        with Moment(net, {t.device for t in (*net.parameters(), *inputs)}).revisited():
-            yield
-    finally:
-        for module, state in zip(stateful, states, strict=True):
-            module.set_extra_state(state)
 
 
 def _scalar(loss: object) -> Tensor:

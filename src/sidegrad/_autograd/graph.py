@@ -1,8 +1,6 @@
-"""Read an autograd graph, and hold back gradients at chosen edges."""
+"""Read an autograd graph."""
 
 from collections.abc import Container, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -45,17 +43,3 @@ def leaf_of(node: Node) -> Tensor | None:
     """The leaf tensor whose gradient `node` accumulates, if it is such a node."""
     leaf: Tensor | None = None if node.next_functions else getattr(node, "variable", None)
     return leaf
-
-
-@contextmanager
-def blocked(edges: Iterable[GradientEdge]) -> Iterator[None]:
-    """Let no gradient travel beyond `edges`."""
-    with ExitStack() as hooks:
-        for edge in edges:
-            if edge.node.next_functions:  # a leaf's node leads nowhere, and other graphs share it
-                hooks.enter_context(edge.node.register_prehook(partial(_drop, edge.output_nr)))
-        yield
-
-
-def _drop(slot: int, grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    return tuple(None if i == slot else grad for i, grad in enumerate(grads))

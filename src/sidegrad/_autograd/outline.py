@@ -10,6 +10,16 @@ from torch import Tensor, nn
 from sidegrad._text import describe
 
 
+def outline_of(tree: Any, tensors: list[Tensor], name: str) -> "Outline":
+    try:
+        return Outline(tree, tensors, name)
+    except RecursionError:
+        raise ValueError(
+            f"A TreeFunction's {name or 'result'} is cyclic, or nested too deep for Python's "
+            "stack. Flatten it."
+        ) from None
+
+
 class Outline:
     """One node of a tree. Building it appends the tree's tensors to `tensors`."""
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidegrad._autograd.trees import distinct
+
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
@@ -49,8 +51,5 @@ def can_have_gradient(tensor: Tensor) -> bool:
 
 def carriers(outputs: Iterable[Tensor]) -> list[Tensor]:
     """The outputs that a loss can start from: those with a graph, or else all that can get one."""
-    inexact: list[Tensor] = []
-    for tensor in outputs:
-        if can_have_gradient(tensor) and not any(tensor is other for other in inexact):
-            inexact.append(tensor)
+    inexact = distinct([tensor for tensor in outputs if can_have_gradient(tensor)])
     return [tensor for tensor in inexact if tensor.requires_grad] or inexact

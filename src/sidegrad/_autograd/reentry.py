@@ -1,18 +1,28 @@
 """Run an extra backward pass, inside the user's or ahead of it."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
-from sidegrad._torch_private import backward_id, hooks_muted, saving_is_hooked
+from sidegrad._autograd.graph import walk
+from sidegrad._autograd.sparing import spared
+from sidegrad._torch_private import gradient_hooks, saving_is_hooked
 
-_thread = threading.local()  # like grad mode: a flag of one thread, for the length of a `with`
+
+class _Thread(threading.local):
+    """Like grad mode: flags of one thread, for the length of a `with`."""
+
+    second_pass = False
+    muted: Container[int] = ()
+
+
+_thread = _Thread()
 
 
 def nested_grad(
@@ -25,10 +35,52 @@ def nested_grad(
 ) -> tuple[Tensor | None, ...]:
     """`autograd.grad`, for results that the outer backward hands on to `parameters`.
 
-    Their hooks run then, on the whole gradient, so they must not run here as well.
+    Their hooks run then, on the whole gradient, so they must not run here as well. The pass stays
+    on this thread, whose flags a device's own thread would not have.
     """
-    with hooks_muted(parameters):
-        return torch.autograd.grad(outputs, inputs, grads, allow_unused=True, **options)
+    hooked = [hooks for tensor in parameters if (hooks := gradient_hooks(tensor))]
+    for hooks in hooked:  # they stay in place, since another thread's pass may need them
+        for key, hook in list(hooks.items()):
+            if not isinstance(hook, _Mutable):
+                hooks[key] = _Mutable(hook, id(hooks))
+    before, _thread.muted = _thread.muted, set(map(id, hooked))
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(outputs, inputs, grads, allow_unused=True, **options)
+    finally:
+        _thread.muted = before
+
+
+class _Mutable:
+    """A parameter's hook, which does nothing in this thread's nested pass."""
+
+    def __init__(self, hook: Callable[[Tensor], Any], owner: int) -> None:
+        update_wrapper(self, hook)
+        self.hook, self.owner = hook, owner
+
+    def __call__(self, grad: Tensor) -> Any:
+        return None if self.owner in _thread.muted else self.hook(grad)
+
+
+@contextmanager
+def extra_pass(nodes: Iterable[Node], ends: Iterable[GradientEdge]) -> Iterator[None]:
+    """Prepare for a pass through `nodes`, which a later pass needs too. It stops at `ends`."""
+    thread = threading.get_ident()
+
+    def stop(node: Node, slot: int, grads: Any) -> Any:
+        if threading.get_ident() != thread:
+            return None
+        # The pass runs on, with no gradient, to an earlier use of its parameters.
+        undo.enter_context(spared(walk([node])))
+        return tuple(None if i == slot else grad for i, grad in enumerate(grads))
+
+    with ExitStack() as undo:
+        undo.enter_context(spared(nodes))
+        for edge in ends:
+            if edge.node.next_functions:  # a leaf's node leads nowhere, and other graphs share it
+                hook = partial(stop, edge.node, edge.output_nr)
+                undo.enter_context(edge.node.register_prehook(hook))
+        yield
 
 
 def in_a_backward(action: Callable[[], None]) -> None:
@@ -59,10 +111,11 @@ def buffers_kept(recomputable: nn.Module) -> Iterator[None]:
 
     Otherwise BatchNorm's statistics would be updated once too often.
     """
+    thread = threading.get_ident()
     with ExitStack() as undo:
 
         def remember(buffers: dict[str, Tensor], module: nn.Module, _: Any) -> None:
-            if backward_id() is not None:  # else another thread is running a true forward
+            if threading.get_ident() == thread:
                 for name, buffer in buffers.items():
                     if getattr(module, name) is buffer:  # else a replay has put a copy there
                         undo.callback(_restore, module, name, buffer, buffer.clone())
@@ -91,7 +144,7 @@ def refuse_reentrant_checkpoint(nodes: Iterable[Node], holder: str) -> None:
 
 
 def in_second_pass() -> bool:
-    return getattr(_thread, "second_pass", False)
+    return _thread.second_pass
 
 
 def _restore(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:

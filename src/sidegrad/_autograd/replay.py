@@ -35,7 +35,7 @@ class Moment:
             (owner, name, id(buffer))
             for owner in module.modules()
             for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
-            if not is_lazy(buffer)
+            if not is_lazy(buffer) and buffer.numel()
         ]
         self.values: dict[int, Tensor] = {
             key: getattr(owner, name).detach().clone() for owner, name, key in self.places

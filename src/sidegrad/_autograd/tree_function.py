@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from sidegrad._autograd.compiling import uncompiled
-from sidegrad._autograd.outline import Outline
-from sidegrad._torch_private import base, inside_ddp
+from sidegrad._autograd.outline import outline_of
+from sidegrad._torch_private import base, running_ddp
 
 
 class TreeFunction:
@@ -57,7 +57,7 @@ class TreeFunction:
             else:
                 result = cls.forward(ctx, *args)
         inputs = ctx._read_arguments(args)
-        if len(inputs) > before and inside_ddp():
+        if len(inputs) > before and running_ddp() is not None:
             raise RuntimeError(
                 f"{cls.__name__} added parameters inside DistributedDataParallel, which would not "
                 "average their gradients. Add them on every rank, then wrap the model anew."
@@ -115,7 +115,9 @@ class Context:
 
     def _read_arguments(self, args: tuple[Any, ...]) -> list[Tensor]:
         inputs: list[Tensor] = []
-        self._arguments = [Outline(a, inputs, n) for a, n in zip(args, self._names, strict=False)]
+        self._arguments = [
+            outline_of(a, inputs, n) for a, n in zip(args, self._names, strict=False)
+        ]
         self._needs = [tensor.requires_grad for tensor in inputs]
         return inputs
 
@@ -123,7 +125,10 @@ class Context:
         """Return the outputs, then the saved tensors, and keep only their roles."""
         outputs: list[Tensor] = []
         saved: list[Tensor] = []
-        self._result, self._saved = Outline(result, outputs, ""), Outline(self._to_save, saved, "")
+        self._result, self._saved = (
+            outline_of(result, outputs, ""),
+            outline_of(self._to_save, saved, ""),
+        )
         places = {id(tensor): i for i, tensor in enumerate(outputs)}
         given, bases = {id(t) for t in inputs}, {id(base(t)) for t in inputs}
         if any(id(tensor) not in places or id(tensor) not in given for tensor in self._dirty):
@@ -184,7 +189,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        context = ctx.context = inputs[0]
+        context = ctx.users_ctx = inputs[0]
         ctx.label = context.name()
         ctx.extras = len(output) + len(context._saved_places)
         saved = zip(inputs[len(inputs) - len(context._saved_places) :], context._saved_places)  # noqa: B905
@@ -197,4 +202,4 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.context._backward(ctx, grads), *[None] * ctx.extras
+        return None, *ctx.users_ctx._backward(ctx, grads), *[None] * ctx.extras

@@ -5,7 +5,7 @@ A model may return anything, and torch's own pytrees see only registered types.
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,32 +13,69 @@ import torch
 from torch import Tensor
 
 
-def leaves(tree: Any, seen: set[int | None] | None = None) -> Iterator[Any]:
-    """Yield, in order, everything in `tree` that holds nothing else."""
-    if tree is None or isinstance(tree, Tensor):  # the usual cases, at the cost of one test
-        yield tree
-        return
-    seen = set() if seen is None else seen
-    children = [*_items(tree).values(), *_attributes(tree).values()]
-    if not children:
-        yield tree
-    elif (key := _identity(tree)) is None or key not in seen:
-        seen.add(key)
-        for child in children:
-            yield from leaves(child, seen)
+def leaves(tree: Any) -> list[Any]:
+    """Everything in `tree` that holds nothing else, in order."""
+    found, stack = [], [tree]
+    seen: set[int | None] = set()
+    while stack:
+        node = stack.pop()
+        plain = node is None or isinstance(node, Tensor)  # the usual cases
+        children = [] if plain else [*_items(node).values(), *_attributes(node).values()]
+        if not children:
+            found.append(node)
+        elif (key := _identity(node)) is None or key not in seen:
+            seen.add(key)
+            stack.extend(children[::-1])
+    return found
 
 
 def tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Replace each tensor by `fn(tensor)`. Holders of a changed tensor are copied, not edited."""
-    return _mapped(fn, tree, {})
+    if isinstance(tree, Tensor):
+        return fn(tree)
+    done: dict[int | None, Any] = {}
+    results: list[Any] = []
+    stack: list[tuple[Any, Any]] = [(tree, None)]  # a node comes again, after its children
+    while stack:
+        node, children = stack.pop()
+        key = _identity(node)
+        if children is not None:
+            attributes = {name: results.pop() for name in list(children[1])[::-1]}
+            items = {name: results.pop() for name in list(children[0])[::-1]}
+            changes = _changed(items, children[0]), _changed(attributes, children[1])
+            done[key] = _updated(node, *changes)
+        elif key is None or key not in done:
+            done[key] = fn(node) if isinstance(node, Tensor) else node  # this also ends a cycle
+            children = _items(node), _attributes(node)
+            if children[0] or children[1]:
+                below = [*children[0].values(), *children[1].values()]
+                stack.extend([(node, children)] + [(child, None) for child in below[::-1]])
+                continue
+        results.append(done[key])
+    return results[0]
+
+
+def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    if not torch.compiler.is_compiling():
+        return list({id(tensor): tensor for tensor in tensors}.values())
+    found: list[Tensor] = []
+    for tensor in tensors:
+        if not any(tensor is other for other in found):
+            found.append(tensor)
+    return found
 
 
 def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     """`tree`, with each tensor of `old` replaced by its partner in `new`."""
+    if not torch.compiler.is_compiling():
+        partners = dict(zip(map(id, old), new, strict=True))
+        return map_tensors(lambda tensor: partners.get(id(tensor), tensor), tree)
 
     def partner(tensor: Tensor) -> Tensor:
         for before, after in zip(old, new, strict=True):
@@ -46,21 +83,11 @@ def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
                 return after
         return tensor
 
-    return partner(tree) if isinstance(tree, Tensor) else map_tensors(partner, tree)
+    return map_tensors(partner, tree)
 
 
-def _mapped(fn: Callable[[Tensor], Tensor], node: Any, done: dict[int | None, Any]) -> Any:
-    def changes(children: dict[Any, Any]) -> dict[Any, Any]:
-        mapped = {key: _mapped(fn, child, done) for key, child in children.items()}
-        return {key: new for key, new in mapped.items() if new is not children[key]}
-
-    if (key := _identity(node)) is None or key not in done:
-        done[key] = node  # ends a cycle
-        if isinstance(node, Tensor):
-            done[key] = fn(node)
-        else:
-            done[key] = _updated(node, changes(_items(node)), changes(_attributes(node)))
-    return done[key]
+def _changed(new: dict[Any, Any], old: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: new[key] for key in old if new[key] is not old[key]}
 
 
 def _identity(node: Any) -> int | None:

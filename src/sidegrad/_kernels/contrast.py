@@ -9,6 +9,7 @@ from torch import Tensor
 from sidegrad import _checks
 from sidegrad._autograd.precision import at_least_float32
 from sidegrad._kernels import choice
+from sidegrad._randomness import generator_on
 from sidegrad._torch_private import refuse_fullgraph, transforms_active
 
 MAX_ANCHORS = 2**18
@@ -77,9 +78,10 @@ class Contrast:
 def _sample(rows: Tensor, anchors: int, generator: torch.Generator | None) -> Tensor:
     if generator is not None:
         refuse_fullgraph("sampled_anchors draws outside compiled graphs. Use fullgraph=False.")
+        generator = generator_on(rows.device, generator)
     device = rows.device if generator is None else generator.device
     chosen = torch.randperm(len(rows), generator=generator, device=device)[:anchors]
-    return chosen.to(rows.device, non_blocking=chosen.is_cpu)
+    return chosen.to(rows.device)
 
 
 # torch.compile would unroll the loops over tiles, so it sees the kernel as one operator.

@@ -17,8 +17,14 @@ from torch.nn.parameter import is_lazy
 
 from sidegrad._autograd import graph, trees
 from sidegrad._autograd.compiling import uncompiled
+from sidegrad._autograd.group_norm import mend
 from sidegrad._autograd.precision import can_have_gradient
-from sidegrad._autograd.reentry import nested_grad, refuse_reentrant_checkpoint, second_pass
+from sidegrad._autograd.reentry import (
+    extra_pass,
+    nested_grad,
+    refuse_reentrant_checkpoint,
+    second_pass,
+)
 from sidegrad._routing.deferral import deferring
 from sidegrad._text import add_context
 from sidegrad._torch_private import base, copy_on_write, saving_is_hooked, transforms_active
@@ -42,6 +48,8 @@ def leave(
     """
     _refuse_shards_inside(layer, parts[0])
     parameters = [p for part in parts for p in part.parameters() if not is_lazy(p)]
+    if not any(p.requires_grad for p in parameters) and not transforms_active():
+        return copy_on_write(output.detach())
     block = _Block(layer, model if saving_is_hooked() else parts[0], entry.grad_fn, entry)
     # Only torch.func needs the entry as an input, to show its node at every level. Elsewhere that
     # edge could lead around a cut inside the module.
@@ -128,6 +136,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     outside = {cut.node for cut in cuts}
     inside = set(graph.walk((source.node for source in sources), stop=outside)) - outside
     refuse_reentrant_checkpoint(inside, ctx.block.layer)
+    mend(inside)
     if not sources or not targets:
         return [None] * len(ctx.targets)
 
@@ -137,7 +146,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
         # The pass must not go on from the inputs to an earlier use of the parameters, nor from
         # one target to another that it was computed from.
         with (
-            graph.blocked([*cuts, *targets.values()]),
+            extra_pass(inside, [*cuts, *targets.values()]),
             second_pass(ctx.block.recomputable),
             deferring(inside, set() if create_graph else set(map(id, ctx.targets)), outside),
         ):

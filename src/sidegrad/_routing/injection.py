@@ -5,13 +5,15 @@ autograd runs it right before the layer's: one objective's workspace is alive at
 makes any backward through an output run the tokens' nodes.
 """
 
+import gc
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sidegrad import _checks
@@ -19,12 +21,24 @@ from sidegrad._autograd import graph, trees
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._autograd.precision import autocast_dtype
 from sidegrad._autograd.reentry import in_second_pass, nested_grad, unhooked
-from sidegrad._protocol import needs_forward, state_of
+from sidegrad._protocol import has_state, needs_forward
+from sidegrad._routing.circumstances import Circumstances, Settings, settings_of
 from sidegrad._routing.objective import Term
-from sidegrad._torch_private import refuse_fullgraph, saving_is_hooked, transforms_active, version
+from sidegrad._routing.turns import Turns
+from sidegrad._torch_private import (
+    copy_on_write,
+    graph_is_retained,
+    refuse_fullgraph,
+    saving_is_hooked,
+    transforms_active,
+    version,
+)
 
 Scale = float | Tensor | torch.amp.GradScaler
 Log = Callable[[Tensor], None]
+Result = tuple[
+    Tensor, Sequence[Tensor | None]
+]  # a loss; the gradients for the output and the heads
 
 OTHER_WAY = "Call the net with return_local_loss=True and add the returned loss to yours."
 
@@ -58,36 +72,52 @@ def factor(term: Term, local: Tensor, scale: Scale | None) -> float | Tensor:
     return 1.0 if scale is None else scale
 
 
-def can_wait(term: Term) -> bool:
-    """Whether all that the objective must give a gradient to is known before it runs."""
-    unsized = any(is_lazy(tensor) for tensor in state_of(term.objective))
+def can_wait(term: Term, local: Tensor) -> bool:
+    """Whether all that the objective must give a gradient to is known, and in place, by now."""
+    doubtful = any(is_lazy(t) or t.device != local.device for t in term.tensors())
     trained_target = any(t.requires_grad for t in trees.tensors(term.target))
-    return not (unsized or trained_target or needs_forward(term.objective))
+    return not (doubtful or trained_target or needs_forward(term.objective))
 
 
-def inject(
-    term: Term, local: Tensor, layer_input: Tensor | None, scale: float | Tensor, log: Log | None
-) -> Tensor:
-    """Return the token of an objective that will run in backward."""
-    heads = [t for t in state_of(term.objective) if t.requires_grad]
-    job = _Job(term, scale, log, heads, _fingerprint(term.target, heads))
-    return _token(job, local, layer_input, heads)
+@dataclass(frozen=True)
+class Injector:
+    """Makes the tokens of one call."""
 
+    circumstances: Circumstances
+    turns: Turns
 
-def inject_now(
-    term: Term, local: Tensor, layer_input: Tensor | None, scale: float | Tensor, log: Log | None
-) -> Tensor:
-    """Return the token of an objective that cannot wait. Only its gradient waits for backward."""
-    with unhooked():  # a checkpoint's recomputation may take the other path
-        loss = term.loss(local, layer_input)
-        done = replace(term, objective=lambda loss, _: loss, target=None)
-        return inject(done, loss, None, scale, log)
+    def token(
+        self,
+        term: Term,
+        local: Tensor,
+        layer_input: Tensor | None,
+        scale: float | Tensor,
+        log: Log | None,
+    ) -> Tensor:
+        """The token of an objective. If it cannot wait, only its gradient waits for backward."""
+        if not can_wait(term, local):
+            with unhooked():  # a checkpoint's recomputation may take the other path
+                done = Term(term.layer, lambda loss, _: loss, None, term.weight)
+                return self.token(done, term.loss(local, layer_input), None, scale, log)
+        heads, parts = [t for t in term.tensors() if t.requires_grad], term.parts()
+        stateful = [part for part in parts if has_state(part)]
+        fingerprint = _fingerprint(term.target, heads)
+        job = _Job(self, term, scale, log, heads, fingerprint, settings_of(parts), stateful)
+        token = _token(job, local, layer_input, heads)
+        self.turns.join(token.grad_fn, stateful)
+        return token
 
 
 def trigger(loss: Tensor, scale: float | Tensor) -> Tensor:
     """Return a token that sends `scale` to the scalar `loss`, once, however many ties it has."""
-    token: Tensor = _Trigger.apply(loss, torch.ones_like(loss) * scale)
+    token: Tensor = _Trigger.apply(loss, _seed(loss, 1, scale))
     return token
+
+
+def nothing_from(parameters: Sequence[Tensor]) -> Tensor:
+    """Zero, with a gradient of zero for each of `parameters`, whatever their values."""
+    zeros = [p[None][:0].sum().real.to(parameters[0].device, torch.float32) for p in parameters]
+    return torch.stack(zeros).sum()
 
 
 def save_as_inject(local: Tensor, layer_input: Tensor | None) -> None:
@@ -104,13 +134,27 @@ def tie(
     return tied
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Job:
+    injector: Injector
     term: Term
     scale: float | Tensor
     log: Log | None
     heads: list[Tensor]
     fingerprint: list[Any]
+    settings: Settings
+    stateful: list[nn.Module]
+    result: Result | None = None  # of an objective with state, which must run only once
+
+    @property
+    def is_stale(self) -> bool:
+        return _fingerprint(self.term.target, self.heads) != self.fingerprint
+
+
+def _seed(loss: Tensor, weight: float, scale: float | Tensor) -> Tensor:
+    if not isinstance(scale, Tensor):
+        return torch.full_like(loss, weight * scale)
+    return torch.full_like(loss, weight).mul_(scale if scale.is_cpu else scale.to(loss.device))
 
 
 def _fingerprint(target: Any, heads: list[Tensor]) -> list[Any]:
@@ -127,7 +171,7 @@ def _fingerprint(target: Any, heads: list[Tensor]) -> list[Any]:
 
 
 def _token(
-    job: _Job | None, local: Tensor, layer_input: Tensor | None, heads: list[Tensor]
+    job: "_Job | None", local: Tensor, layer_input: Tensor | None, heads: list[Tensor]
 ) -> Tensor:
     # With nothing to train there would be no node, and then no logged loss and no saved tensors.
     anchor = None if local.requires_grad or heads else local.new_empty(0, requires_grad=True)
@@ -147,44 +191,83 @@ class _Inject(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, ...]:
+        job = ctx.job
         if signal is None:
+            if job is not None and not graph_is_retained():
+                job.injector.turns.leave(ctx, job.stateful)
             return (None,) * len(ctx.needs_input_grad)
-        h, *head_grads = _local_grads(ctx.job, ctx.needs_input_grad[1], *ctx.saved_tensors)
+        h, *head_grads = _local_grads(ctx)
         return None, h, None, None, *head_grads
 
 
 @uncompiled(OTHER_WAY)
-def _local_grads(
-    job: _Job, output_wanted: bool, local: Tensor, layer_input: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    term = job.term
+def _local_grads(node: Any) -> Sequence[Tensor | None]:
+    job = node.job
+    layer = job.term.layer
     if torch.is_grad_enabled():
-        raise RuntimeError(f"{term.layer}: injection cannot serve create_graph=True. {OTHER_WAY}")
-    if _fingerprint(term.target, job.heads) != job.fingerprint:
+        raise RuntimeError(f"{layer}: injection cannot serve create_graph=True. {OTHER_WAY}")
+    if job.is_stale:
         raise RuntimeError(
-            f"{term.layer}: the target or the objective's parameters changed in place between "
+            f"{layer}: the target or the objective's parameters changed in place between "
             "forward and backward. Pass a copy of the target, and step optimizers after backward."
         )
+    loss, grads = _in_turn(node) if job.stateful else _evaluated(node)
+    if job.log is not None:
+        job.log(loss)
+    return grads
+
+
+def _in_turn(node: Any) -> Result:
+    """Evaluate `node`'s objective once, and only after the earlier runs that share its state."""
+    turns, waiting = node.job.injector.turns, [node]
+    with turns.lock:
+        while node.job.result is None:
+            job = waiting[-1].job
+            if (first := turns.first_before(waiting[-1], job.stateful)) is not None:
+                waiting.append(first)
+                continue
+            turns.leave(current := waiting.pop(), job.stateful)
+            if not job.is_stale:  # else its own backward refuses
+                job.result = _evaluated(current)
+        loss, grads = node.job.result
+        if graph_is_retained():
+            return loss, [None if grad is None else grad.clone() for grad in grads]
+        node.job.result = None
+        return loss, grads
+
+
+def _evaluated(node: Any) -> Result:
+    job, (local, layer_input) = node.job, node.saved_tensors
+    term = job.term
+    if graph_is_retained():  # the objective may work in place
+        local = copy_on_write(local.detach())
+        layer_input = None if layer_input is None else copy_on_write(layer_input)
     with torch.enable_grad():
         leaf = local.detach().requires_grad_()
-        loss = term.loss(tie(leaf, []), layer_input)  # an alias, so that in-place ops are legal
-    _refuse_other_leaves(term, loss, [leaf, *job.heads])
-    if job.log is not None:
-        job.log(loss.detach())
-    wanted = [leaf, *job.heads] if output_wanted else job.heads
-    if isinstance(job.scale, Tensor):
-        seed = torch.full_like(loss, term.weight).mul_(job.scale)
-    else:
-        seed = torch.full_like(loss, term.weight * job.scale)
+        alias = tie(leaf, [])  # so that in-place ops are legal
+        loss = job.injector.circumstances.run(job.settings, term.loss, alias, layer_input)
+    strangers = _other_leaves(loss, [leaf, *job.heads])
+    wanted = [leaf, *job.heads] if node.needs_input_grad[1] else job.heads
+    seed = _seed(loss, term.weight, job.scale)
     grads = nested_grad([loss], wanted, [seed], parameters=job.heads) if wanted else ()
-    return grads if output_wanted else (None, *grads)
+    loss = loss.detach()
+    del alias
+    _refuse_survivors(term, strangers)
+    return loss, grads if node.needs_input_grad[1] else (None, *grads)
 
 
-def _refuse_other_leaves(term: Term, loss: Tensor, known: list[Tensor]) -> None:
+def _other_leaves(loss: Tensor, known: list[Tensor]) -> list[weakref.ref[Tensor]]:
     ids = {id(tensor) for tensor in known}
-    for node in graph.walk([loss.grad_fn]):
-        leaf = graph.leaf_of(node)
-        if leaf is not None and id(leaf) not in ids:
+    leaves = map(graph.leaf_of, graph.walk([loss.grad_fn]))
+    return [weakref.ref(leaf) for leaf in leaves if leaf is not None and id(leaf) not in ids]
+
+
+def _refuse_survivors(term: Term, leaves: list[weakref.ref[Tensor]]) -> None:
+    """A leaf that went with the objective's graph was its own, and nobody misses its gradient."""
+    if any(ref() is not None for ref in leaves):
+        gc.collect()
+    for ref in leaves:
+        if (leaf := ref()) is not None:
             raise RuntimeError(
                 f"{term.layer}: the objective uses a trainable tensor of shape {tuple(leaf.shape)} "
                 "that is not its own parameter, so injection would drop its gradient. Make the "

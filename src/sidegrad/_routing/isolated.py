@@ -5,7 +5,8 @@ graph. The gradients then wait in one node, through which the user's backward ta
 parameters, so that `zero_grad`, accumulation, hooks and DDP see nothing unusual.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,8 +17,9 @@ from torch.autograd.graph import GradientEdge, Node
 
 from sidegrad._autograd import graph, trees
 from sidegrad._autograd.graph import Edge, edge_of
+from sidegrad._autograd.group_norm import mend
 from sidegrad._autograd.precision import at_least_float32
-from sidegrad._autograd.reentry import nested_grad, refuse_reentrant_checkpoint
+from sidegrad._autograd.reentry import extra_pass, nested_grad, refuse_reentrant_checkpoint
 from sidegrad._routing.cutting import is_cut
 from sidegrad._routing.deferral import sum_of
 from sidegrad._routing.injection import tie
@@ -61,15 +63,20 @@ class Cuts:
         """The block behind `tensors`. If one is given, it grows."""
         block = Block() if block is None else block
         stack = [edge_of(tensor) for tensor in tensors if tensor.requires_grad]
+        dead_ends = False
         while stack:
             node, _ = edge = stack.pop()
             end = self.borders.get(edge, graph.leaf_of(node))
             if end is not None:
                 block.ends[edge] = end
-            elif node not in block.nodes and not is_cut(node):
+            elif is_cut(node):
+                dead_ends = True
+            elif node not in block.nodes:
                 if not _is_cached_cast(node):
                     block.nodes.add(node)
                 stack.extend((to, slot) for to, slot in node.next_functions if to is not None)
+        if dead_ends:
+            block.nodes &= _leading_to(block.ends, block.nodes)
         return block
 
     def refuse_bypass(self, block: Block, reader: str) -> None:
@@ -91,12 +98,13 @@ class Cuts:
         `half_outputs` are the objectives' inputs, if the block works in float16.
         """
         refuse_reentrant_checkpoint(block.nodes, f"The isolated block of {layer}")
+        mend(block.nodes)
         edges, ends = [GradientEdge(*edge) for edge in block.ends], list(block.ends.values())
         # The pass may run on beyond an argument, on its way to a parameter that is used there too.
         outside = [edge for edge in edges if edge.node.next_functions]
         grad = partial(nested_grad, parameters=ends, retain_graph=bool(outside))
         scale = None
-        with graph.blocked(outside):
+        with extra_pass((), outside):
             if half_outputs:
                 grads, scale = _scaled_for_float16(grad, loss, half_outputs, edges)
             else:
@@ -125,7 +133,7 @@ def _scaled_for_float16(
     `outputs` is brought to a norm of 8. Then the elements of a map of 10^8 are still normal
     numbers, and a weight gradient has room for a sum over 10^7 positions.
     """
-    with graph.blocked(outputs):
+    with extra_pass(graph.walk([loss.grad_fn], {edge.node for edge in outputs}), outputs):
         first = grad([loss], [*outputs, *edges], [torch.ones_like(loss)], retain_graph=True)
     seeds = {edge: h for edge, h in zip(outputs, first, strict=False) if h is not None}
     norm = torch.stack([loss.new_zeros(()), *(h.norm().to(loss) for h in seeds.values())]).norm()
@@ -142,6 +150,21 @@ def _edges_into(tree: Any) -> dict[Edge, Tensor]:
     """Where gradients leave the call, with tensors that keep that place through in-place ops."""
     found = [t for tensor in trees.tensors(tree) for t in (tensor, base(tensor)) if t.requires_grad]
     return {edge_of(t): t if t.is_leaf else tie(t, []) for t in found}
+
+
+def _leading_to(ends: Container[Edge], nodes: Iterable[Node]) -> set[Node]:
+    """Those of `nodes` that lead to `ends`. The rest exist only because a cut kept a graph."""
+    users: defaultdict[Any, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for edge in node.next_functions:
+            is_end = edge in ends or (edge[0] is not None and _is_cached_cast(edge[0]))
+            users[None if is_end else edge[0] or node].append(node)
+    found, stack = set(), users[None]
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack.extend(users[node])
+    return found
 
 
 def _is_cached_cast(node: Node) -> bool:

@@ -1,13 +1,15 @@
 """Call a user's objective, and check what it gives back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidegrad._autograd import graph
+from sidegrad._autograd.group_norm import mend
 from sidegrad._autograd.precision import at_least_float32, autocast_off
 from sidegrad._protocol import Objective, state_of
 from sidegrad._text import add_context, describe
@@ -22,6 +24,16 @@ class Term:
     objective: Objective
     target: Any
     weight: float
+    rules: Mapping[nn.Module, nn.Module] = field(default_factory=dict)  # by the model's layers
+    as_head: AbstractContextManager[Any] = field(default_factory=nullcontext)
+
+    def parts(self) -> list[nn.Module]:
+        """The objective's modules, and the rules of those that are the model's too."""
+        own = list(self.objective.modules()) if isinstance(self.objective, nn.Module) else []
+        return own + [self.rules[part] for part in own if part in self.rules]
+
+    def tensors(self) -> list[Tensor]:
+        return list({id(t): t for part in self.parts() for t in state_of(part)}.values())
 
     def prepare(self, local: Tensor) -> None:
         """Let an objective that can do so check its inputs now, in forward."""
@@ -35,7 +47,7 @@ class Term:
         extra = {} if layer_input is None else {"layer_input": self._cast(layer_input)}
         # The base, because an in-place op on a view goes around the view's node.
         origin = None if torch.compiler.is_compiling() else base(output).grad_fn
-        with autocast_off(output):
+        with autocast_off(output), self.as_head:
             loss = self._explained(self.objective, output, **extra)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             raise TypeError(
@@ -63,15 +75,22 @@ class Term:
         try:
             return function(output, self.target, **extra)
         except Exception as error:
-            add_context(
-                error,
+            context = (
                 f"Raised by the objective of {self.layer}, with output {describe(output)} and "
-                f"target {describe(self.target)}.",
+                f"target {describe(self.target)}."
             )
+            if others := {str(t.device) for t in self.tensors()} - {str(output.device)}:
+                context += (
+                    f" The layer is on {output.device}, and its head on {' and '.join(others)}. "
+                    "Move the wrapper with net.to(device), or the objective before you attach."
+                )
+            add_context(error, context)
             raise
 
 
 def _depends(loss: Tensor, origin: Any) -> bool:
     if origin is None or transforms_active():  # the graph is not open to reading
         return loss.requires_grad
-    return any(node is origin for node in graph.walk([loss.grad_fn], stop=[origin]))
+    nodes = list(graph.walk([loss.grad_fn], stop=[origin]))
+    mend(nodes)
+    return origin in nodes

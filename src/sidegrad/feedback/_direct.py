@@ -5,7 +5,7 @@ from torch import Tensor
 from sidegrad import _checks
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._randomness import xavier_uniform
-from sidegrad._sizing import SIZE_FIRST
+from sidegrad._sizing import SIZE_FIRST, fill, has_no_size, unsized_buffer
 from sidegrad.feedback._rule import Rule
 
 
@@ -33,8 +33,9 @@ class Direct(Rule):
                 f"found {tuple(output.shape)} and {tuple(activation.shape)}. Return the logits of "
                 "a batch from the model, and check batch_dims."
             )
+        self._check_device(activation)
         shape = (output.shape[axes:].numel(), activation.shape[axes:].numel())
-        if self.backward_weight.numel() == 0:
+        if has_no_size(self.backward_weight) or self.backward_weight.numel() == 0:
             self._draw(shape, activation)
         elif self.backward_weight.shape != shape:
             raise ValueError(
@@ -45,9 +46,11 @@ class Direct(Rule):
 
     def _rest(self, activation: Tensor) -> None:
         """Note an activation that needs no gradient, and so no matrix yet."""
-        if self.backward_weight.shape == (0,):
+        if has_no_size(self.backward_weight):
             self._draw((0, 0), activation)
 
     @uncompiled(SIZE_FIRST)
     def _draw(self, shape: tuple[int, int], like: Tensor) -> None:
-        self.fill_buffer("backward_weight", xavier_uniform(shape, self._generator()), like)
+        if not has_no_size(matrix := self.backward_weight):
+            self.backward_weight = unsized_buffer(matrix.dtype, matrix.device)
+        fill(self.backward_weight, xavier_uniform(shape, self._generator()), like)

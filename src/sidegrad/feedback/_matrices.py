@@ -1,16 +1,15 @@
 """The rules that send the gradient back through B in place of the weight W."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parameter import UninitializedParameter
 
 from sidegrad import _checks
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._randomness import xavier_scale, xavier_uniform
-from sidegrad._sizing import SIZE_FIRST, fill, has_no_size
+from sidegrad._sizing import SIZE_FIRST, UnsizedParameter, fill, has_no_size
 from sidegrad._text import describe
 from sidegrad._torch_private import transforms_active
 from sidegrad.feedback._rule import WeightRule
@@ -25,7 +24,7 @@ class _Stored(WeightRule):
     backward_weight: Tensor
 
     def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
-        if has_no_size(self.backward_weight) or self.backward_weight.shape == (0,):
+        if has_no_size(self.backward_weight):
             self._draw(shape, like)
         elif self.backward_weight.shape != shape:
             raise ValueError(
@@ -35,11 +34,7 @@ class _Stored(WeightRule):
 
     @uncompiled(SIZE_FIRST)
     def _draw(self, shape: tuple[int, ...], like: Tensor) -> None:
-        values = xavier_uniform(shape, self._generator())
-        if has_no_size(self.backward_weight):
-            fill(self.backward_weight, values, like)
-        else:
-            self.fill_buffer("backward_weight", values, like)
+        fill(self.backward_weight, xavier_uniform(shape, self._generator()), like)
 
     def _matrix(self, weight: Tensor) -> Tensor:
         self._size(weight.shape, weight)
@@ -73,7 +68,7 @@ class Random(_Stored):
         super().__init__(seed, backward_weight=None)
 
 
-class KolenPollack(LazyModuleMixin, _Stored):
+class KolenPollack(_Stored):
     """B starts random, and is a parameter that receives W's gradient.
 
     An optimizer that treats both alike gives B the update and the decay of W, so W - B shrinks by
@@ -82,7 +77,7 @@ class KolenPollack(LazyModuleMixin, _Stored):
 
     def __init__(self, *, seed: int | None = None) -> None:
         super().__init__(seed)
-        self.backward_weight = UninitializedParameter()
+        self.backward_weight = UnsizedParameter()
 
     def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
         fresh = has_no_size(self.backward_weight)
@@ -115,7 +110,7 @@ class SignSymmetric(WeightRule):
 
     def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
         for buffer in self.buffers():
-            if buffer.shape == (0,):
+            if has_no_size(buffer):
                 self._draw(shape, like)
             elif buffer.shape != shape:
                 raise ValueError(
@@ -125,12 +120,17 @@ class SignSymmetric(WeightRule):
 
     @uncompiled(SIZE_FIRST)
     def _draw(self, shape: tuple[int, ...], like: Tensor) -> None:
-        generator = self._generator()
         if self.variant == "frSF":
-            self.fill_buffer("magnitudes", xavier_uniform(shape, generator).abs(), like)
+            fill(self.magnitudes, xavier_uniform(shape, self._generator()).abs(), like)
         else:
-            starts = torch.randint(2**31, shape, generator=generator, device=generator.device)
-            self.fill_buffer("streams", starts.int() | 1, like)
+            fill(self.streams, self._starts(shape), like)
+
+    def _starts(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.randint(2**31, shape, generator=self._generator(), device="cpu").int() | 1
+
+    def _restart(self) -> None:
+        if self.variant == "brSF":
+            self.streams.copy_(self._starts(self.streams.shape))
 
     def _matrix(self, weight: Tensor) -> Tensor:
         self._size(weight.shape, weight)
@@ -145,6 +145,11 @@ class SignSymmetric(WeightRule):
             self.streams.mul_(_MULTIPLIER)
         sizes = self.streams.to(torch.promote_types(weight.dtype, torch.float32)).abs_()
         return signs.mul_(sizes.mul_(3**0.5 * scale / 2**31))
+
+    def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        new = super()._converted(tensor, convert)
+        # `.type()` converts integers too, which would ruin the generators.
+        return tensor.to(new.device) if tensor.dtype == torch.int32 != new.dtype else new
 
     def extra_repr(self) -> str:
         return repr(self.variant)

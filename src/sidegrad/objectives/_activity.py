@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._kernels.labels import checked_labels, labels_beside
+from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels, labels_beside
 from sidegrad._kernels.rows import unit_rows
 from sidegrad.objectives._layout import channels_first, samples_of
 
@@ -19,12 +19,15 @@ class ForwardForward(nn.Module):
         logit = sum(output^2) - threshold
         loss  = mean softplus(-logit if positive else logit)
 
-    The target holds one flag per sample: true, or above zero, for a positive one. `threshold`
-    defaults to the number of elements in one sample. Normalise each layer's input in the model.
+    The target holds one flag per sample: true, or above zero, for a positive one; -100 leaves the
+    sample out. `threshold` defaults to the number of elements in one sample. Normalise each
+    layer's input in the model.
 
     >>> ForwardForward()(torch.ones(2, 5), [True, False])  # log 2
     tensor(0.6931)
     """
+
+    _settings = ("threshold",)
 
     def __init__(self, threshold: float | None = None) -> None:
         super().__init__()
@@ -35,10 +38,13 @@ class ForwardForward(nn.Module):
 
     def forward(self, output: Tensor, target: Any) -> Tensor:
         self.prepare_local(output, target)
-        rows = output.flatten(1)
+        flags = labels_beside(target, output)
+        kept = flags != IGNORED_LABEL
+        rows = output.flatten(1).where(kept[:, None], 0)
         threshold = rows.shape[1] if self.threshold is None else self.threshold
         logits = rows.square().sum(1) - threshold
-        return -F.logsigmoid(logits.where(labels_beside(target, output) > 0, -logits)).mean()
+        losses = -F.logsigmoid(logits.where(flags > 0, -logits))
+        return losses.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
 
 class Decorrelation(nn.Module):
@@ -51,6 +57,8 @@ class Decorrelation(nn.Module):
     tensor(1.)
     """
 
+    _settings = ("variance",)
+
     def __init__(self, variance: float = 0.0, *, channel_dim: int | None = None) -> None:
         super().__init__()
         self.variance, self.channel_dim = _checks.finite(variance, "variance"), channel_dim
@@ -60,6 +68,8 @@ class Decorrelation(nn.Module):
 
     def forward(self, output: Tensor, target: Any = None) -> Tensor:
         maps = channels_first(output, self.channel_dim)
+        if not maps.numel():
+            return maps.sum()
         rows = rearrange(maps, "sample channel ... -> channel (sample ...)")
         rows = rows - rows[:, :1].detach()  # makes a constant channel exactly zero
         rows = rows - rows.mean(1, keepdim=True)

@@ -9,7 +9,7 @@ from sidegrad import _checks
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._kernels.labels import checked_labels
 from sidegrad._randomness import private_generator, xavier_uniform
-from sidegrad._sizing import SIZE_FIRST, LateBuffers
+from sidegrad._sizing import SIZE_FIRST, Late, fill, has_no_size, unsized_buffer
 from sidegrad.objectives._classes import cross_entropy, one_hot
 from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head
 from sidegrad.objectives._layout import channels_first, samples_of
@@ -25,6 +25,8 @@ class CrossEntropy(nn.Module):
     >>> CrossEntropy(head=nn.Flatten())(torch.zeros(3, 2), [0, 1, 1])  # log 2
     tensor(0.6931)
     """
+
+    _settings = ("label_smoothing",)
 
     def __init__(
         self,
@@ -92,7 +94,7 @@ class ChannelCompetition(nn.Module):
         return f"classes={self.classes}"
 
 
-class DRTP(LateBuffers):
+class DRTP(Late):
     """Direct random target projection (Frenkel et al. 2021), for an isolated block.
 
         loss = mean_i <output_i, Y_i B>
@@ -104,13 +106,14 @@ class DRTP(LateBuffers):
     projection: Tensor
 
     def __init__(self, classes: int) -> None:
-        super().__init__(projection=None)
+        super().__init__()
+        self.register_buffer("projection", unsized_buffer())
         self.classes = _checks.count(classes, "classes")
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         checked_labels(target, samples_of(output))
         shape = (self.classes, output.shape[1:].numel())
-        if self.projection.shape == (0,):
+        if has_no_size(self.projection):
             self._draw(shape, output)
         elif self.projection.shape != shape:
             raise ValueError(
@@ -126,7 +129,10 @@ class DRTP(LateBuffers):
 
     @uncompiled(SIZE_FIRST)
     def _draw(self, shape: tuple[int, int], like: Tensor) -> None:
-        self.fill_buffer("projection", xavier_uniform(shape, private_generator(purpose=6)), like)
+        fill(self.projection, xavier_uniform(shape, private_generator(purpose=6)), like)
+
+    def _rows_for(self, shape: tuple[int, ...]) -> int:
+        return self.classes
 
     def extra_repr(self) -> str:
         return f"classes={self.classes}"

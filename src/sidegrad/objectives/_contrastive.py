@@ -19,6 +19,8 @@ from sidegrad.objectives._layout import channels_first, samples_of
 class _Contrastive(nn.Module):
     """The options that the contrastive objectives share."""
 
+    _settings = ("temperature",)
+
     def __init__(
         self,
         temperature: float,

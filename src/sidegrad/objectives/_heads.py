@@ -1,27 +1,21 @@
 """Heads that size themselves on the first output they see."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parameter import UninitializedParameter
 
 from sidegrad._autograd.compiling import uncompiled
 from sidegrad._randomness import private_generator, uniform
-from sidegrad._sizing import SIZE_FIRST, fill, has_no_size
+from sidegrad._sizing import SIZE_FIRST, Late, UnsizedParameter, fill, has_no_size
 from sidegrad.objectives._layout import channels_first
+from sidegrad.objectives._resizing import MOST_AXES, pooled
 
 Head = Callable[[Tensor], Tensor]
 
 _GRID = 3
 WIDTH = 128
-_POOLS: Sequence[Callable[..., Tensor]] = (
-    F.adaptive_avg_pool1d,
-    F.adaptive_avg_pool2d,
-    F.adaptive_avg_pool3d,
-)
 _LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 
 
@@ -38,29 +32,35 @@ def check_head(head: object, channel_dim: int | None, name: str = "head") -> Non
 def head_maps(output: Tensor, channel_dim: int | None) -> Tensor:
     """`channels_first`, for a head that pools or convolves."""
     maps = channels_first(output, channel_dim)
-    if maps.ndim - 2 > len(_POOLS):
+    if maps.ndim - 2 > MOST_AXES:
         raise ValueError(
-            f"The default head pools at most {len(_POOLS)} position axes, found an output of "
+            f"The default head pools at most {MOST_AXES} position axes, found an output of "
             f"shape {tuple(output.shape)}. Pass a head of your own."
         )
     return maps
 
 
-def pooled(maps: Tensor, grid: Sequence[int]) -> Tensor:
-    """Average `maps` down to `grid`, and flatten each sample."""
-    if maps.shape[2:] != tuple(grid):
-        maps = _POOLS[maps.ndim - 3](maps, list(grid))
-    return maps.flatten(1)
+class Layer(Late):
+    """The weight and bias of one layer of a head. `stream` tells its random values from others'.
 
+    `rows` is the number of its outputs, if that does not depend on the input.
+    """
 
-class Layer(LazyModuleMixin, nn.Module):
-    """The weight and bias of one layer of a head. `stream` tells its random values from others'."""
-
-    def __init__(self, stream: int, *, bias: bool = True, constant: float | None = None) -> None:
+    def __init__(
+        self,
+        stream: int,
+        rows: int | None = None,
+        *,
+        bias: bool = True,
+        constant: float | None = None,
+    ) -> None:
         super().__init__()
-        self.stream, self.constant = stream, constant
-        self.weight = UninitializedParameter()
-        self.bias = UninitializedParameter() if bias else None
+        self.stream, self.rows, self.constant = stream, rows, constant
+        self.weight = UnsizedParameter()
+        self.bias = UnsizedParameter() if bias else None
+
+    def _rows_for(self, shape: tuple[int, ...]) -> int | None:
+        return self.rows
 
     def size(self, shape: tuple[int, ...], like: Tensor) -> None:
         """Give the weight `shape`, or check that it has it."""
@@ -104,7 +104,7 @@ class PooledProjection(Layer):
     """Average each position axis down to 3 cells, then project linearly to `width` features."""
 
     def __init__(self, channel_dim: int | None, width: int = WIDTH) -> None:
-        super().__init__(stream=2)
+        super().__init__(stream=2, rows=width)
         self.channel_dim, self.width = channel_dim, width
 
     def initialize_parameters(self, output: Tensor) -> None:
@@ -119,6 +119,8 @@ class PooledProjection(Layer):
         self.size((self.width, features), output)
 
     def forward(self, output: Tensor) -> Tensor:
+        if has_no_size(self.weight):
+            self.initialize_parameters(output)
         maps = channels_first(output, self.channel_dim)
         return self.transform(pooled(maps, [_GRID] * (maps.ndim - 2)))
 
@@ -133,7 +135,7 @@ class ConvProjection(nn.Module):
         super().__init__()
         self.channel_dim = channel_dim
         self.conv, self.norm = Layer(3, bias=False), Layer(0, constant=1)
-        self.hidden, self.last = Layer(4), Layer(5)
+        self.hidden, self.last = Layer(4, WIDTH), Layer(5, WIDTH)
 
     def initialize_parameters(self, output: Tensor) -> None:
         maps = head_maps(output, self.channel_dim)

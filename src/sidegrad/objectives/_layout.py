@@ -1,4 +1,4 @@
-"""Find the channel axis of a layer's output."""
+"""The axes of a layer's output: its samples, its channels and its positions."""
 
 from torch import Tensor
 
@@ -30,3 +30,8 @@ def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:
 def samples_of(output: Tensor) -> int:
     """The size of the batch, once `output` is seen to be one."""
     return len(channels_first(output, channel_dim=1))
+
+
+def mean_or_zero(values: Tensor) -> Tensor:
+    """The mean. An empty batch gives zero."""
+    return values.mean() if values.numel() else values.sum()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sidegrad import _checks
 from sidegrad._autograd.compiling import uncompiled
-from sidegrad._randomness import Draws
+from sidegrad._randomness import Draws, generator_on
 from sidegrad.objectives._heads import Layer
 from sidegrad.objectives._layout import channels_first
 
@@ -37,7 +37,7 @@ class PatchInfoNCE(nn.Module):
         self.negatives = _checks.count(negatives, "negatives")
         self.skip = _checks.count(skip, "skip", least=0)
         self.hinge, self.channel_dim = hinge, channel_dim
-        self.predictors = Layer(10, bias=False)  # the W_k, stacked along the rows
+        self.predictors = _Predictors(self.steps)
         self.draws = Draws()
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
@@ -53,6 +53,8 @@ class PatchInfoNCE(nn.Module):
     def forward(self, output: Tensor, target: Any = None) -> Tensor:
         self.prepare_local(output, target)
         z = channels_first(output, self.channel_dim).to(self.predictors.weight.dtype)
+        if not len(z):
+            return z.sum() + self.predictors.weight[:0].sum()
         losses = []
         for k, weight in enumerate(self.predictors.weight.chunk(self.steps), start=1):
             distance = k + self.skip
@@ -73,10 +75,19 @@ class PatchInfoNCE(nn.Module):
 
     @uncompiled("PatchInfoNCE draws outside compiled graphs. Use fullgraph=False.")
     def _draw(self, rows: int, like: Tensor) -> Tensor:
-        generator = self.draws.generator
-        shape = (rows, self.negatives)
-        drawn = torch.randint(rows, shape, generator=generator, device=generator.device)
-        return drawn.to(like.device, non_blocking=True)
+        generator = generator_on(like.device, self.draws.generator)
+        return torch.randint(rows, (rows, self.negatives), generator=generator, device=like.device)
 
     def extra_repr(self) -> str:
         return f"steps={self.steps}, hinge={self.hinge}"
+
+
+class _Predictors(Layer):
+    """The W_k, stacked along the rows."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__(stream=10, bias=False)
+        self.steps = steps
+
+    def _rows_for(self, shape: tuple[int, ...]) -> int:
+        return self.steps * shape[-1]

@@ -9,8 +9,9 @@ from sidegrad import _checks
 from sidegrad._kernels.labels import checked_labels
 from sidegrad._kernels.rows import unit_rows
 from sidegrad.objectives._classes import cross_entropy, one_hot
-from sidegrad.objectives._heads import Layer, head_maps, pooled
-from sidegrad.objectives._layout import channels_first
+from sidegrad.objectives._heads import Layer, head_maps
+from sidegrad.objectives._layout import channels_first, mean_or_zero
+from sidegrad.objectives._resizing import pooled
 
 _MOST_POOLED_FEATURES = 4096
 
@@ -27,6 +28,8 @@ class PredSim(nn.Module):
     module's input in place of Y, and needs neither `classes` nor a target.
     """
 
+    _settings = ("beta",)
+
     def __init__(
         self,
         classes: int | None = None,
@@ -40,7 +43,7 @@ class PredSim(nn.Module):
         self.classes = 0 if mode == "unsupervised" else _checks.count(classes, "classes")
         self.beta, self.channel_dim = _checks.fraction(beta, "beta"), channel_dim
         self.transform = None if mode == "pred" else Layer(7, bias=False)
-        self.classifier = Layer(0, constant=0) if mode in ("predsim", "pred") else None
+        self.classifier = Layer(0, self.classes, constant=0) if "pred" in mode else None
         self._waives_layer_input = mode != "unsupervised"
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
@@ -81,7 +84,7 @@ class PredSim(nn.Module):
                 "first axis, as layer_input. Attach it to a module that takes the batch first."
             )
         before = channels_first(layer_input, self.channel_dim if layer_input.ndim > 2 else None)
-        return (found - _correlations(before.to(found.dtype))).square().mean()
+        return mean_or_zero((found - _correlations(before.to(found.dtype))).square())
 
     def extra_repr(self) -> str:
         return repr(self.mode)
@@ -89,7 +92,7 @@ class PredSim(nn.Module):
 
 def _correlations(maps: Tensor) -> Tensor:
     """Pearson correlations between samples. A map is first reduced to each channel's deviation."""
-    if maps.ndim > 2 and maps.shape[1] > 3 and maps.shape[2] > 1:
+    if len(maps) and maps.ndim > 2 and maps.shape[1] > 3 and maps.shape[2] > 1:
         variances = maps.flatten(2).var(2)
         varies = variances > 0  # the root has no derivative at a constant map
         maps = variances.where(varies, 1).sqrt().where(varies, 0)

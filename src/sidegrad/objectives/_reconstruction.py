@@ -10,10 +10,10 @@ from sidegrad._text import describe
 from sidegrad.objectives._contrastive import SupCon
 from sidegrad.objectives._heads import ConvProjection, Head, Layer, check_head, head_maps
 from sidegrad.objectives._layout import samples_of
+from sidegrad.objectives._resizing import interpolated
 from sidegrad.objectives._sum import WeightedSum
 
 _HIDDEN_CHANNELS = 12
-_RESIZE = {3: "linear", 4: "bilinear", 5: "trilinear"}
 
 
 class Reconstruction(nn.Module):
@@ -61,7 +61,7 @@ class Reconstruction(nn.Module):
                 f"{tuple(decoded.shape)}. Resize in the decoder."
             )
         loss = F.binary_cross_entropy if self.loss == "bce" else F.mse_loss
-        return loss(decoded, target.to(decoded))
+        return loss(decoded, target.to(decoded), reduction="mean" if len(target) else "sum")
 
     def extra_repr(self) -> str:
         return f"loss={self.loss!r}"
@@ -89,7 +89,7 @@ class _Decoder(nn.Module):
         maps = head_maps(output, self.channel_dim)
         if self.last.weight.ndim == 2:
             return self.last.transform(maps.flatten(1)).view(images.shape)
-        maps = F.interpolate(maps, images.shape[2:], mode=_RESIZE[maps.ndim])
+        maps = interpolated(maps, images.shape[2:])
         return self.last.transform(self.norm.normalise(self.first.transform(maps)).relu())
 
 

@@ -30,6 +30,8 @@ class WeightedSum(nn.Module):
     tensor(5.)
     """
 
+    _settings = ("weights",)
+
     def __init__(self, *terms: tuple[float, Objective] | tuple[float, Objective, Pick]) -> None:
         super().__init__()
         if not terms:

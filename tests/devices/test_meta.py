@@ -1,4 +1,4 @@
-"""Placement and the absence of host syncs, with no accelerator.
+"""Placement and layout, with no accelerator.
 
 Meta tensors hold no values, so any read of one raises.
 """
@@ -11,38 +11,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sidegrad as sg
-from sidegrad import feedback, objectives
-from sidegrad.objectives import FeatureMapContrast, SupCon
+from sidegrad.objectives import SupCon
+from tests.builtins import OBJECTIVES, RULES
 from tests.steps import conv_block, loss_of
-
-
-def with_images(labels):
-    return torch.zeros(len(labels), 3, 5, 5, device=getattr(labels, "device", "meta")), labels
-
-
-OBJECTIVES = {
-    "supcon": SupCon,
-    "cold": lambda: SupCon(1e-3),
-    "maps": FeatureMapContrast,
-    "options": lambda: FeatureMapContrast(positives="class", positives_inside_log=True),
-    "sampled": lambda: FeatureMapContrast(sampled_anchors=5),
-    "views": objectives.NTXent,
-    "classifier": lambda: objectives.CrossEntropy(2),
-    "predsim": lambda: objectives.PredSim(2),
-    "unsupervised": lambda: objectives.PredSim(mode="unsupervised"),
-    "patches": lambda: objectives.PatchInfoNCE(2),
-    "goodness": objectives.ForwardForward,
-    "competition": lambda: objectives.ChannelCompetition(3),
-    "decorrelation": lambda: objectives.Decorrelation(1.0),
-    "drtp": lambda: objectives.DRTP(2),
-    "infopro": lambda: objectives.WeightedSum((1, objectives.InfoPro(), with_images)),
-}
-RULES = {
-    "random": feedback.Random,
-    "kolen-pollack": feedback.KolenPollack,
-    "direct": feedback.Direct,
-    **{name: partial(feedback.SignSymmetric, name) for name in ("uSF", "frSF", "brSF")},
-}
 
 
 class OneDevice(TorchDispatchMode):
@@ -117,28 +88,13 @@ def test_channels_last_is_kept_from_end_to_end(reach, rule, way):
 def test_meta_tensors_catch_a_sync_and_a_stray_tensor():
     x = torch.empty(2, 2, device="meta")
     stray = torch.ones(2, device="cpu")
-    for objective in (lambda y, _: y.sum() * y.sum().item(), lambda y, _: (y @ stray).sum()):
+    for objective, kind, message in (
+        (lambda y, _: y.sum() * y.sum().item(), RuntimeError, r"item\(\) cannot be called on meta"),
+        (lambda y, _: (y @ stray).sum(), AssertionError, "aten.mv"),
+    ):
         net = sg.attach(nn.Linear(2, 2, device="meta"), objective)
-        with OneDevice(), pytest.raises((RuntimeError, AssertionError)):
+        with OneDevice(), pytest.raises(kind, match=message):
             net(x).sum().backward()
-
-
-@pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
-def test_a_step_on_a_real_gpu_never_syncs(objective, way, device):
-    if device.type != "cuda":
-        pytest.skip("needs CUDA")
-    net = sg.attach(
-        nn.Sequential(conv_block()), dict.fromkeys(["0", "0.0"], OBJECTIVES[objective]())
-    )
-    x, labels = torch.randn(4, 3, 5, 5), torch.tensor([0, 0, 1, 1])
-    net(x, local_target=labels)  # sizing a head copies it from the host
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss_of(net, way, x, local_target=labels).backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(loss.device == device for loss in net.losses.values())
 
 
 def test_a_head_that_is_not_attached_follows_its_input():

@@ -1,0 +1,84 @@
+"""Check and time sidegrad on a GPU, from a plain checkout, within 8 minutes.
+
+It installs and builds nothing, and needs torch, einops, numpy and pytest. Each result is printed
+and added to a report as soon as it is known.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+STAND_IN = "gpu"
+
+
+def parts(device, small):
+    """Each part's title, its limit in seconds and its command. The limits add up to 460."""
+    python = [sys.executable, "-u"]
+    script = [*python, "-m", "tests.standin"] if device == STAND_IN else python
+    flags = ["--device", device, *(["--small"] if small else [])]
+    tests = [p for p in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.device" in p.read_text()]
+    pytest = ["-m", "pytest", "-m", "device", "-q", "--tb=short", "-W", "default", *flags[:2]]
+    return [
+        ("The founding layer", 60, [*script, "examples/founding_layer.py", *flags]),
+        ("The Triton kernel", 70, [*script, "benchmarks/gpu_kernel.py", *flags]),
+        ("The device tests", 210, [*python, *pytest, *tests]),
+        ("Timings", 120, [*script, "benchmarks/gpu_timings.py", *flags]),
+    ]
+
+
+def run(command, limit, write):
+    """Pass on the command's output line by line. Returns how it ended."""
+    paths = [ROOT / "src", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    start = time.monotonic()
+    with subprocess.Popen(command, cwd=ROOT, env=env, **output) as process:
+        watchdog = threading.Timer(limit, process.kill)
+        watchdog.start()
+        for line in process.stdout:
+            write(line)
+        watchdog.cancel()
+    seconds = time.monotonic() - start
+    verdict = "passed" if process.returncode == 0 else "STOPPED" if seconds >= limit else "FAILED"
+    return f"{verdict} after {seconds:.0f} s"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--device", default="cuda", help=f'default: cuda; also cpu, or the stand-in "{STAND_IN}"')
+    add("--small", action="store_true", help="small sizes, to try the command without a GPU")
+    add("--out", type=Path, default=ROOT / "out", help="the report's folder; default: out")
+    add(
+        "--parts",
+        type=int,
+        nargs="+",
+        choices=range(1, 5),
+        default=range(1, 5),
+        help="default: all",
+    )
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    verdicts = []
+    with (args.out / f"{args.device.replace(':', '')}.md").open("w", encoding="utf-8") as report:
+
+        def write(text):
+            for file in (sys.stdout, report):
+                print(text, end="", file=file, flush=True)
+
+        for number, (title, limit, command) in enumerate(parts(args.device, args.small), start=1):
+            if number in args.parts:
+                write(f"\n## {title}\n\n")
+                verdicts.append(f"{title}: {run(command, limit, write)}.\n")
+                write(f"\n{verdicts[-1]}")
+        write(f"\n## Summary\n\n{''.join(verdicts)}")
+    raise SystemExit(not all(": passed" in verdict for verdict in verdicts))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""Train random programs with sidegrad, and compare them with the oracle.
+
+python -m tests.programs.checking 0 100000
+python -m tests.standin tests/programs/checking.py 0 10000 --devices gpu:0 gpu:1 cpu
+"""
+
+import argparse
+import traceback
+import warnings
+from collections import Counter
+
+import torch
+
+import sidegrad as sg
+from tests.programs.drawing import Program
+from tests.programs.oracle import Oracle
+
+CLOSE = {"rtol": 1e-7, "atol": 1e-9, "check_device": False}
+
+
+def check(seed, devices):
+    """Returns "exact", "refused" or "invalid", and fails if a gradient or a refusal is wrong."""
+    ours, plain = Program(seed, devices), Program(seed, devices)
+    rules = {name: getattr(sg.feedback, rule)() for name, rule in ours.rules.items()}
+    with warnings.catch_warnings(action="ignore"):  # of layers that have nothing to train
+        net = sg.attach(
+            ours.model, ours.objectives, weight=ours.weights, reach=ours.reaches, feedback=rules
+        )
+    error = None
+    try:
+        _train(net, ours)
+    except RuntimeError as raised:
+        error = raised
+    matrices = {name: _twin(rule.backward_weight) for name, rule in net.feedback.items()}
+    oracle = Oracle(plain, matrices)
+    try:
+        oracle.step()
+    except RuntimeError as raised:
+        if "modified by an inplace operation" not in str(raised):
+            raise
+        return "invalid"  # plain autograd refuses it too
+    if error is not None:
+        if oracle.bypasses and "A skip connection bypasses the cut" in str(error):
+            return "refused"
+        raise error
+
+    found = _tensors(ours, [rule.backward_weight for rule in net.feedback.values()])
+    for own, twin in zip(found, _tensors(plain, matrices.values()), strict=True):
+        zeros = torch.zeros_like(twin)
+        grad = zeros if own.grad is None else own.grad
+        torch.testing.assert_close(grad, zeros + oracle.grads[twin], **CLOSE)
+    torch.testing.assert_close(net.losses, oracle.losses, **CLOSE)
+    return "exact"
+
+
+def _train(net, program):
+    program.reseed()
+    loss = torch.zeros((), dtype=torch.float64, device=program.model.place, requires_grad=True)
+    for call, x in enumerate(program.inputs):
+        options = {"local_target": program.target(call)}
+        if program.way == "injected":
+            loss = loss + program.task(net(x.clone(), local_scale=program.scale, **options))
+        else:
+            output, local_loss = net(x.clone(), return_local_loss=True, **options)
+            loss = loss + program.task(output) + local_loss
+    for left in reversed(range(program.backwards)):
+        (program.scale * loss).backward(retain_graph=left > 0)
+
+
+def _twin(matrix):
+    return matrix.detach().clone().requires_grad_(matrix.requires_grad)
+
+
+def _tensors(program, matrices):
+    heads = [p for objective in program.objectives.values() for p in objective.parameters()]
+    return [*program.inputs, *program.model.parameters(), *heads, *matrices]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("count", type=int)
+    parser.add_argument("--devices", nargs="+", default=["cpu"])
+    args, outcomes = parser.parse_args(), Counter()
+    torch.set_num_threads(1)
+    for seed in range(args.first, args.first + args.count):
+        try:
+            outcomes[check(seed, args.devices)] += 1
+        except Exception as error:
+            outcomes["failed"] += 1
+            print(f"Seed {seed}: {traceback.format_exception_only(error)[0][:200]!r}", flush=True)
+    print(dict(outcomes))
+    raise SystemExit(outcomes["failed"] > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.programs.checking import check
+from tests.programs.drawing import Program
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_random_programs(first, device):
+    devices = ["cpu"]
+    if device.type != "cpu":
+        devices += [f"{device.type}:{i}" for i in range(min(2, torch.accelerator.device_count()))]
+    outcomes = Counter()
+    for seed in range(first, first + 100):
+        try:
+            outcomes[check(seed, devices)] += 1
+        except Exception as error:
+            error.add_note(f"Seed {seed}.")
+            raise
+    assert outcomes["exact"] >= 70
+
+
+def test_a_wrong_reach_is_caught(monkeypatch):
+    """Of the two builds of each program, the oracle's gets other reaches."""
+    built, draw = [], Program.__init__
+
+    def spoil(self, *args):
+        draw(self, *args)
+        built.append(self)
+        if len(built) % 2 == 0:
+            self.reaches = {n: r.replace("layer", "upstream") for n, r in self.reaches.items()}
+
+    monkeypatch.setattr(Program, "__init__", spoil)
+    with pytest.raises(AssertionError, match="not close"):
+        [check(seed, ["cpu"]) for seed in range(20)]

@@ -9,19 +9,19 @@ ROOT = Path(sidegrad.__file__).parent
 ORDER = [
     "__init__",
     "_audit",
-    "_attach",
+    "_api",
     "functional",
-    "_routing",
-    "objectives",
+    "_isolation",
     "feedback",
+    "_step",
+    "_routes",
+    "objectives",
     "_kernels",
-    "_sizing",
-    "_autograd",
+    "_toolkit",
     "_protocol",
-    "_randomness",
+    "_torch",
     "_text",
     "_checks",
-    "_torch_private",
 ]
 
 
@@ -38,7 +38,9 @@ def test_imports_run_one_way(part):
     files = list((ROOT / part).rglob("*.py")) or [ROOT / f"{part}.py"]
     names = [name.split(".") for file in files for name in imports_of(file)]
     used = {name[1] for name in names if name[0] == "sidegrad"}
-    apart = {"objectives", "feedback"} if part == "_routing" else set()
+    apart = (
+        {"objectives", "feedback"} if part in ("_api", "_isolation", "_step", "_routes") else set()
+    )
     assert used <= set(ORDER[ORDER.index(part) :]) - apart
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sidegrad import _torch_private as private
+from sidegrad._torch import private
 
 
 def test_backward_id():

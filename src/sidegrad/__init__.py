@@ -1,15 +1,15 @@
 """Layer-local objectives for unedited PyTorch models."""
 
 from sidegrad import feedback, functional, objectives
-from sidegrad._attach.attach import attach
-from sidegrad._attach.wrapper import Attached
+from sidegrad._api.attach import attach
+from sidegrad._api.wrapper import Attached
 from sidegrad._audit.audit import audit
-from sidegrad._autograd.coupling import Coupling
-from sidegrad._autograd.growing import add_new_parameters
-from sidegrad._autograd.messages import Message
-from sidegrad._autograd.reversible import Reversible
-from sidegrad._autograd.state import BackwardState
-from sidegrad._autograd.tree_function import TreeFunction
+from sidegrad._toolkit.coupling import Coupling
+from sidegrad._toolkit.growing import add_new_parameters
+from sidegrad._toolkit.messages import Message
+from sidegrad._toolkit.reversible import Reversible
+from sidegrad._toolkit.state import BackwardState
+from sidegrad._toolkit.tree_function import TreeFunction
 
 __all__ = [
     "Attached",

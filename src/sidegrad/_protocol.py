@@ -1,10 +1,12 @@
 """What an objective is, and what it may ask of the code that calls it."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
+
+from sidegrad._torch.private import has_buffers
 
 Objective = Callable[..., Tensor]
 Pick = int | str | Callable[[Any], Any]
@@ -46,10 +48,10 @@ def wants_layer_input(objective: Objective) -> bool:
     return declared and not getattr(objective, "_waives_layer_input", False)
 
 
-def needs_forward(objective: Objective) -> bool:
-    """Whether some part of `objective` must not be put off until backward."""
-    parts = objective.modules() if isinstance(objective, nn.Module) else [objective]
-    return any(getattr(part, "_needs_forward", False) for part in parts)
+def needs_forward(parts: Iterable[Any]) -> bool:
+    """Whether some part of an objective must not be put off until backward."""
+    # The class is asked first, since a missing attribute is slow on a module.
+    return any(hasattr(type(part), "_needs_forward") and part._needs_forward for part in parts)
 
 
 def state_of(objective: Objective) -> list[Tensor]:
@@ -62,4 +64,4 @@ def state_of(objective: Objective) -> list[Tensor]:
 def has_state(part: nn.Module) -> bool:
     """Whether `part` itself holds something that a run may change."""
     has_extra = type(part).get_extra_state is not nn.Module.get_extra_state
-    return has_extra or next(part.buffers(recurse=False), None) is not None
+    return has_extra or has_buffers(part)

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 
+def label(name: str) -> str:
+    """How errors refer to the module called `name`."""
+    return f'layer "{name}"' if name else "the model itself"
+
+
 def describe(value: object) -> str:
     if isinstance(value, Tensor):
         return "a nested tensor" if value.is_nested else f"{tuple(value.shape)} {value.dtype}"

@@ -23,15 +23,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._autograd.compiling import uncompiled
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
-from sidegrad._protocol import Objective, check_objective, has_state, wants_layer_input
-from sidegrad._routing import affine, injection
-from sidegrad._routing.calculus import Size
-from sidegrad._routing.circumstances import Circumstances
-from sidegrad._routing.injection import Scale
-from sidegrad._routing.objective import Term
-from sidegrad._routing.turns import Turns
+from sidegrad._protocol import Objective, check_objective, wants_layer_input
+from sidegrad._routes import conv_linear
+from sidegrad._routes.operators import Size
+from sidegrad._step import injection
+from sidegrad._step.circumstances import Circumstances
+from sidegrad._step.log import Latest, Log
+from sidegrad._step.scale import Scale, checked_scale, factor_of
+from sidegrad._step.term import Scope, Term
+from sidegrad._step.ties import tie
+from sidegrad._step.turns import Turns
+from sidegrad._torch.compiling import uncompiled
 
 __all__ = [
     "contrast_kernel",
@@ -59,7 +62,7 @@ def linear(
 ) -> Tensor:
     """`F.linear`, whose weight and bias also descend `objective(output, target)`."""
     local = (objective, target, local_weight, local_scale)
-    return _layer("linear", affine.linear, (input, weight, bias), *local)
+    return _layer("linear", conv_linear.linear, (input, weight, bias), *local)
 
 
 def conv1d(
@@ -79,7 +82,7 @@ def conv1d(
     """`F.conv1d`, whose weight and bias also descend `objective(output, target)`."""
     args = (input, weight, bias, stride, padding, dilation, groups)
     local = (objective, target, local_weight, local_scale)
-    return _layer("conv1d", partial(affine.conv, 1), args, *local)
+    return _layer("conv1d", partial(conv_linear.conv, 1), args, *local)
 
 
 def conv2d(
@@ -99,7 +102,7 @@ def conv2d(
     """`F.conv2d`, whose weight and bias also descend `objective(output, target)`."""
     args = (input, weight, bias, stride, padding, dilation, groups)
     local = (objective, target, local_weight, local_scale)
-    return _layer("conv2d", partial(affine.conv, 2), args, *local)
+    return _layer("conv2d", partial(conv_linear.conv, 2), args, *local)
 
 
 def conv3d(
@@ -119,7 +122,7 @@ def conv3d(
     """`F.conv3d`, whose weight and bias also descend `objective(output, target)`."""
     args = (input, weight, bias, stride, padding, dilation, groups)
     local = (objective, target, local_weight, local_scale)
-    return _layer("conv3d", partial(affine.conv, 3), args, *local)
+    return _layer("conv3d", partial(conv_linear.conv, 3), args, *local)
 
 
 def conv_transpose1d(
@@ -140,7 +143,7 @@ def conv_transpose1d(
     """`F.conv_transpose1d`, whose weight and bias also descend `objective(output, target)`."""
     args = (input, weight, bias, stride, padding, output_padding, groups, dilation)
     local = (objective, target, local_weight, local_scale)
-    return _layer("conv_transpose1d", partial(affine.conv_transpose, 1), args, *local)
+    return _layer("conv_transpose1d", partial(conv_linear.conv_transpose, 1), args, *local)
 
 
 def conv_transpose2d(
@@ -161,7 +164,7 @@ def conv_transpose2d(
     """`F.conv_transpose2d`, whose weight and bias also descend `objective(output, target)`."""
     args = (input, weight, bias, stride, padding, output_padding, groups, dilation)
     local = (objective, target, local_weight, local_scale)
-    return _layer("conv_transpose2d", partial(affine.conv_transpose, 2), args, *local)
+    return _layer("conv_transpose2d", partial(conv_linear.conv_transpose, 2), args, *local)
 
 
 def conv_transpose3d(
@@ -182,13 +185,13 @@ def conv_transpose3d(
     """`F.conv_transpose3d`, whose weight and bias also descend `objective(output, target)`."""
     args = (input, weight, bias, stride, padding, output_padding, groups, dilation)
     local = (objective, target, local_weight, local_scale)
-    return _layer("conv_transpose3d", partial(affine.conv_transpose, 3), args, *local)
+    return _layer("conv_transpose3d", partial(conv_linear.conv_transpose, 3), args, *local)
 
 
 @uncompiled("sidegrad injects outside compiled graphs. Use fullgraph=False.")
 def _layer(
     name: str,
-    route: Callable[..., affine.Routed],
+    route: Callable[..., conv_linear.Routed],
     args: tuple[Any, ...],
     objective: Objective,
     target: Any,
@@ -197,18 +200,20 @@ def _layer(
 ) -> Tensor:
     layer = f"sidegrad.functional.{name}"
     check_objective(objective, layer)
-    term = Term(layer, objective, target, _checks.finite(weight, f"{layer}: local_weight"))
-    scale = injection.checked_scale(scale)
-    if term.weight == 0 or not torch.is_grad_enabled():
+    weight, scale = _checks.finite(weight, f"{layer}: local_weight"), checked_scale(scale)
+    if weight == 0 or not torch.is_grad_enabled():
         plain: Tensor = getattr(F, name)(*args)
         return plain
     layer_input = args[0].detach().clone() if wants_layer_input(objective) else None
-    output, local = route(affine.Wiring(), *args)
-    assert local is not None
-    factor = injection.factor(term, local, scale)
-    term.prepare(local)
-    # With no wrapper, an objective with state keeps its own order.
-    stateful = any(map(has_state, term.parts()))
-    turns = vars(objective).setdefault("_turns", Turns()) if stateful else Turns()
-    token = injection.Injector(Circumstances(), turns).token(term, local, layer_input, factor, None)
-    return injection.tie(output, [token])
+    output, local = route(conv_linear.Wiring(), *args)
+    factor = factor_of(scale, layer, output)
+    term = Term(name, layer, objective, weight, Scope(Log(Latest()), Turns()))
+    if term.stateful:  # with no wrapper, the objective keeps its own order
+        term.scope = term.scope._replace(turns=vars(objective).setdefault("_turns", Turns()))
+    term.take(local, layer_input, target)
+    if not injection.can_wait(term):
+        injection.save_as_token(local, layer_input)
+        return tie(output, injection.token_in_forward(term, factor))
+    token = injection.token_of(term, factor, Circumstances())
+    term.local = term.layer_input = None
+    return tie(output, token)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from sidegrad._autograd import trees
+from sidegrad._torch import trees
 
 
 class Attributed(dict):

@@ -9,7 +9,6 @@ A process has one accelerator, and keeps it, so the stand-in gets a process of i
     python -m pytest tests/devices --device gpu
 """
 
-import contextlib
 import hashlib
 import os
 import subprocess

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from sidegrad._attach.selection import label
-from sidegrad._attach.trial import trial
-from sidegrad._attach.wrapper import Attached
+from sidegrad._api.trial import trial
+from sidegrad._api.wrapper import Attached
 from sidegrad._audit.report import Audit, LossReport, Problem, RuleReport
 from sidegrad._audit.watch import Watch, cosine, norm
-from sidegrad._autograd import graph
-from sidegrad._autograd.group_norm import mend
-from sidegrad._autograd.reentry import nested_grad
 from sidegrad._protocol import state_of
-from sidegrad._routing.block import is_fsdp_unit
-from sidegrad._text import describe
+from sidegrad._step.delivery import Returned
+from sidegrad._text import describe, label
+from sidegrad._torch import graph
+from sidegrad._torch.extra_passes import nested_grad
+from sidegrad._torch.group_norm import mend
+from sidegrad._torch.private import is_fsdp_unit
 
 TaskLoss = Callable[[Any], Tensor]
 Grads = dict[str, Tensor]
@@ -36,8 +36,8 @@ def audit(
     """Show which loss reaches which parameters in `net(*args, **kwargs)`, and what looks wrong.
 
     `task_loss` maps the model's output to the task's loss. Given `optimizer`, the report names any
-    head that it lacks. Print the result for a table. The audit runs one forward and backward for
-    each loss, and leaves gradients, buffers and random state as they were.
+    head that it lacks. Print the result for a table. Losses that share a parameter each take a
+    forward and a backward. Gradients, buffers and random state stay as they were.
 
     >>> import sidegrad as sg
     >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
@@ -74,13 +74,13 @@ class _Auditor:
         for option in ("local_scale", "return_local_loss"):  # both ways give the same gradients
             kwargs.pop(option, None)
         self.net, self.arguments, self.task = net, (args, kwargs), task
-        self.terms = net._terms(self.target)
+        self.weights = {name: weight for name, weight in net.weights.items() if weight != 0}
         self.problems: list[Problem] = []
 
     def report(self) -> Audit:
-        watch = self._step(list(self.terms), differentiate=False)[0]  # also sizes the heads
-        for site in watch.never_ran:
-            self._note("never ran", site.name, "was not called. Select a module that is.")
+        watch = self._step(list(self.weights), differentiate=False)[0]  # also sizes the heads
+        for name in watch.never_ran:
+            self._note("never ran", name, "was not called. Select a module that is.")
 
         task = None
         task_grads: Grads = {}
@@ -89,9 +89,9 @@ class _Auditor:
             task = self._measured(None, task_loss, task_grads)
         objectives = {}
         plain = self._step(None, task=True)[2] if self.task and self.net._isolated else {}
-        losses = watch.latest.by_layer()
+        losses, each = watch.latest.by_layer(), self._each_objective(watch.within_reach())
         for name in self.net.objectives:
-            grads = self._step([name])[2] if name in losses else {}
+            grads = each.get(name, {})
             own = _of_model(grads)
             # The task does not reach an isolated block, so compare with what backprop would send.
             against = task_grads if own.keys() & task_grads.keys() else plain
@@ -100,6 +100,22 @@ class _Auditor:
             objectives[name] = self._measured(name, loss, grads, *extras)
             self._judge(name, objectives[name], watch)
         return Audit(task, objectives, self._angles(watch), self.problems)
+
+    def _each_objective(self, within_reach: dict[str, set[int]]) -> dict[str, Grads]:
+        """Each objective's gradients. Those that can reach no common parameter share a step."""
+        groups: list[tuple[list[str], dict[int, str]]] = []
+        for name, reach in within_reach.items():
+            group = next((g for g in groups if g[1].keys().isdisjoint(reach)), None)
+            if group is None:
+                groups.append(group := ([], {}))
+            group[0].append(name)
+            group[1].update(dict.fromkeys(reach, name))
+        found: dict[str, Grads] = {name: {} for name in within_reach}
+        parameters = dict(self.net.named_parameters())
+        for names, owners in groups:
+            for key, grad in self._step(names)[2].items():
+                found[owners.get(id(parameters[key]), names[0])][key] = grad
+        return found
 
     def _step(
         self,
@@ -110,12 +126,14 @@ class _Auditor:
         differentiate: bool = True,
     ) -> tuple[Watch, float, Grads]:
         """One step with the objectives `names`. With None, the bare model takes it."""
-        watch = Watch(self.net._sites, {n: self.terms[n] for n in names or []}, rules=rules)
+        watch, weights = Watch(rules=rules), {name: self.weights[name] for name in names or []}
         with trial(self.net, self.arguments) as (args, kwargs):
             if names is None:
                 output, loss = self.net.model(*args, **kwargs), torch.zeros(())
             else:
-                output, loss = self.net._run(watch, args, kwargs, self.target)
+                output, loss = self.net._step(
+                    args, kwargs, self.target, weights, [Returned(), watch], watch.latest, rules
+                )
             if task and self.task is not None:
                 loss = loss + _scalar(self.task(output))
             named = {n: p for n, p in self.net.named_parameters() if not is_lazy(p)}
@@ -153,7 +171,7 @@ class _Auditor:
         if not self.net.feedback:
             return {}
         ours, backprop = (
-            self._step(list(self.terms), task=True, rules=rules)[0].signals
+            self._step(list(self.weights), task=True, rules=rules)[0].signals
             for rules in (True, False)
         )
         return {

@@ -1,67 +1,51 @@
-"""A call through the wrapper that records what passes, and may switch the feedback rules off."""
+"""The stage that records what passes in a step, and may switch the feedback rules off."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sidegrad._attach.call import ReturningCall
-from sidegrad._attach.diversion import Diversion
-from sidegrad._attach.log import CallLog, Latest
-from sidegrad._attach.site import Run, Site
-from sidegrad._autograd import trees
-from sidegrad._autograd.precision import at_least_float32
 from sidegrad._kernels.rows import unit_rows
-from sidegrad._routing.injection import tie
-from sidegrad._routing.objective import Term
-from sidegrad.feedback import Direct
-from sidegrad.feedback._rule import WeightRule
+from sidegrad._routes.conv_linear import BackwardWeight
+from sidegrad._routes.site import Run
+from sidegrad._step.log import Latest
+from sidegrad._step.step import Stage, Step
+from sidegrad._step.term import Term
+from sidegrad._step.ties import tie
+from sidegrad._torch import graph, trees
+from sidegrad._torch.precision import at_least_float32
 
 
-class Watch(ReturningCall):
-    def __init__(self, sites: list[Site], terms: dict[str, Term], *, rules: bool) -> None:
-        self.latest = Latest()
-        super().__init__(sites, terms, CallLog(self.latest))
-        self.rules = rules
-        self.diversion = _WatchedDiversion(self)
-        self.never_ran: list[Site] = []
+class Watch(Stage):
+    def __init__(self, *, rules: bool) -> None:
+        self.rules, self.latest = rules, Latest()
+        self.never_ran: list[str] = []
         self.non_finite: set[str] = set()
         self.spreads: dict[str, float] = {}
         self.lonely: dict[str, int] = {}
         self.weight_cosines: dict[str, float | None] = {}
         self.signals: dict[str, dict[str, Tensor]] = {}  # by layer, then by run
+        self.terms: list[tuple[Term, Any, list[Tensor]]] = []
 
-    def run(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(site.rule, WeightRule):
-            args, kwargs = trees.map_tensors(lambda t: self.listen(site, t), (args, kwargs))
-        return super().run(site, args, kwargs)
+    def before(self, step: Step, run: Run) -> None:
+        name, rule = run.site.name, run.site.rule
+        if rule is not None and run.stock is not None:
+            listen = partial(self._listen, name)
+            run.args, run.kwargs = trees.map_tensors(listen, (run.args, run.kwargs))
+        if rule is not None and run.backward_weight is not None:
+            run.backward_weight = partial(self._compare, name, rule._for_run(sends_back=True))
 
-    def listen(self, site: Site, tensor: Tensor) -> Tensor:
-        """An alias of `tensor` whose gradient is recorded."""
-        if not tensor.requires_grad:
-            return tensor
-        signals = self.signals.setdefault(site.name, {})
-        run = str(len(signals))
-        signals[run] = torch.zeros_like(tensor)
-
-        def record(grad: Tensor | None) -> None:
-            if grad is not None:
-                signals[run] += grad
-
-        alias = tie(tensor, [])
-        alias.register_hook(record)
-        return alias
-
-    def backward_weight(self, site: Site, arguments: Any, weight: Tensor) -> Tensor:
-        if not self.rules:
-            return weight
-        matrix = site.backward_weight(weight, sends_back=True)
-        self.weight_cosines[site.name] = cosine({"": matrix.detach()}, {"": weight.detach()})
-        return matrix
-
-    def take(self, site: Site, run: Run, local: Tensor, factor: float | Tensor = 1.0) -> None:
-        super().take(site, run, local)
-        term, values = self.terms[site.name], local.detach()
+    def after(self, step: Step, run: Run, term: Term | None) -> None:
+        site = run.site
+        if site.rule is not None and run.stock is None:
+            picked = site.picked(run.output)
+            run.output = trees.replaced(run.output, [picked], [self._listen(site.name, picked)])
+        if term is None or run.local is None:
+            return
+        own = [p for part in (site.module, *site.inner_rules) for p in part.parameters()]
+        self.terms.append((term, run.local.grad_fn if site.reach == "layer" else None, own))
+        values = run.local.detach()
         if not values.isfinite().all():
             self.non_finite.add(site.name)
         elif values.ndim > 1 and len(values) > 1 and values[0].numel() > 1:
@@ -72,20 +56,41 @@ class Watch(ReturningCall):
         if count is not None:
             self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 
-    def finish(self, output: Any) -> Any:
-        self.never_ran = [site for name, site in self.sites.items() if name not in self.ran]
-        self.ran.update(self.sites)
-        return super().finish(output)
+    def finish(self, step: Step, output: Any) -> Any:
+        self.never_ran = [name for name in step.sites if name not in step.begun]
+        step.begun.update(step.sites)  # a finding, and no error
+        return output
 
+    def within_reach(self) -> dict[str, set[int]]:
+        """For each layer, the ids of all parameters that its objective might reach."""
+        found: dict[str, set[int]] = {}
+        for term, border, own in self.terms:
+            leaves = graph.leaves_among(graph.walk([term.loss().grad_fn], stop=[border]))
+            found.setdefault(term.name, set()).update(map(id, (*leaves, *own)))
+        return found
 
-class _WatchedDiversion(Diversion):
-    def __init__(self, watch: Watch) -> None:
-        super().__init__()
-        self.watch = watch
+    def _listen(self, name: str, tensor: Tensor) -> Tensor:
+        """An alias of `tensor` whose gradient is recorded."""
+        if not tensor.requires_grad:
+            return tensor
+        signals = self.signals.setdefault(name, {})
+        run = str(len(signals))
+        signals[run] = torch.zeros_like(tensor)
 
-    def divert(self, site: Site, rule: Direct, activation: Tensor) -> Tensor:
-        activation = self.watch.listen(site, activation)
-        return super().divert(site, rule, activation) if self.watch.rules else activation
+        def record(grad: Tensor | None) -> None:
+            if grad is not None:
+                signals[run] += grad
+
+        alias = tie(tensor)
+        alias.register_hook(record)
+        return alias
+
+    def _compare(self, name: str, backward_weight: BackwardWeight, weight: Tensor) -> Tensor:
+        if not self.rules:
+            return weight
+        matrix = backward_weight(weight)
+        self.weight_cosines[name] = cosine({"": matrix.detach()}, {"": weight.detach()})
+        return matrix
 
 
 def norm(tensors: dict[str, Tensor]) -> float:

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from sidegrad._autograd.precision import at_least_float32, autocast_off
 from sidegrad._kernels import gpu, native
 from sidegrad._kernels.labels import label_groups
 from sidegrad._kernels.rows import gradient_before_scaling, unit_rows
 from sidegrad._kernels.strips import contrast_in_strips
 from sidegrad._kernels.symmetric import MIN_TEMPERATURE, Passes, TiledPasses, contrast_symmetric
+from sidegrad._torch.precision import at_least_float32, autocast_off
 
 KERNELS = (*native.INSTRUCTIONS, "triton", "tiled", "strips")  # fastest first
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._autograd.precision import at_least_float32
 from sidegrad._kernels import choice
-from sidegrad._randomness import generator_on
-from sidegrad._torch_private import refuse_fullgraph, transforms_active
+from sidegrad._torch.precision import at_least_float32
+from sidegrad._torch.private import refuse_fullgraph, transforms_active
+from sidegrad._torch.randomness import generator_on
 
 MAX_ANCHORS = 2**18
 

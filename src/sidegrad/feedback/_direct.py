@@ -1,12 +1,79 @@
 """The rule that projects the gradient at the network's output straight to an activation."""
 
+from functools import partial
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._autograd.compiling import uncompiled
-from sidegrad._randomness import xavier_uniform
-from sidegrad._sizing import SIZE_FIRST, fill, has_no_size, unsized_buffer
-from sidegrad.feedback._rule import Rule
+from sidegrad._routes.rule import Rule
+from sidegrad._routes.site import Run, Site
+from sidegrad._step.step import Stage, Step
+from sidegrad._step.term import Term
+from sidegrad._text import describe
+from sidegrad._torch import graph, trees
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.cutting import cut
+from sidegrad._torch.group_norm import mend
+from sidegrad._torch.precision import autocast_off, carriers
+from sidegrad._torch.randomness import xavier_uniform
+from sidegrad._torch.sizing import SIZE_FIRST, fill, has_no_size, unsized_buffer
+
+
+class _Projection(Stage):
+    """Cuts a step's activations from what follows, and gives them their gradient at its end."""
+
+    def __init__(self) -> None:
+        self.activations: list[tuple[Site, Direct, Tensor]] = []
+        self.mended: set[Any] = set()
+
+    def before(self, step: Step, run: Run) -> None:
+        if run.stock is not None and isinstance(rule := run.site.rule, Direct):
+            divert = partial(self._divert, run.site, rule)
+            run.args, run.kwargs = trees.map_tensors(divert, (run.args, run.kwargs))
+
+    def after(self, step: Step, run: Run, term: Term | None) -> None:
+        site = run.site
+        self._mend(run.local)
+        if site.reach == "isolated" and self.activations:
+            raise RuntimeError(
+                f"{self.activations[0][0].label} takes Direct feedback from the task, but runs "
+                f"before the cut after {site.label}, which keeps the task's gradient out. Use "
+                "another rule there, or the objective DRTP."
+            )
+        if run.stock is None and site.reach != "isolated" and isinstance(site.rule, Direct):
+            picked = site.picked(run.output)
+            diverted = self._divert(site, site.rule, picked)
+            run.output = trees.replaced(run.output, [picked], [diverted])
+
+    def finish(self, step: Step, output: Any) -> Any:
+        if not self.activations:
+            return output
+        found = carriers(trees.tensors(output))
+        if len(found) != 1:
+            raise TypeError(
+                f"{self.activations[0][0].label}: Direct feedback needs one differentiable tensor "
+                f"in the model's output, found {len(found)} in {describe(output)}. Attach to a "
+                "module that returns the logits alone."
+            )
+        self._mend(logits := found[0])
+        matrices = [rule._ask(rule._projection, logits, a) for _, rule, a in self.activations]
+        projected = _Project.apply(logits, *(a for _, _, a in self.activations), *matrices)
+        return trees.replaced(output, [logits], [projected])
+
+    def _divert(self, site: Site, rule: "Direct", activation: Tensor) -> Tensor:
+        if activation.requires_grad:
+            self.activations.append((site, rule, activation))
+            self._mend(activation)
+        else:
+            rule._rest(activation)
+        return cut(activation)
+
+    def _mend(self, tensor: Tensor | None) -> None:
+        if tensor is not None and not torch.compiler.is_compiling():
+            mend(nodes := graph.walk([tensor.grad_fn], stop=self.mended))
+            self.mended.update(nodes)
 
 
 class Direct(Rule):
@@ -19,6 +86,8 @@ class Direct(Rule):
     """
 
     backward_weight: Tensor
+    _replaces_weight = False
+    _stage = _Projection
 
     def __init__(self, *, batch_dims: int = 1, seed: int | None = None) -> None:
         super().__init__(seed, backward_weight=None)
@@ -33,7 +102,6 @@ class Direct(Rule):
                 f"found {tuple(output.shape)} and {tuple(activation.shape)}. Return the logits of "
                 "a batch from the model, and check batch_dims."
             )
-        self._check_device(activation)
         shape = (output.shape[axes:].numel(), activation.shape[axes:].numel())
         if has_no_size(self.backward_weight) or self.backward_weight.numel() == 0:
             self._draw(shape, activation)
@@ -54,3 +122,31 @@ class Direct(Rule):
         if not has_no_size(matrix := self.backward_weight):
             self.backward_weight = unsized_buffer(matrix.dtype, matrix.device)
         fill(self.backward_weight, xavier_uniform(shape, self._generator()), like)
+
+
+class _Project(torch.autograd.Function):
+    """A copy of the output. Its gradient e goes on, and each activation also gets e B."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(output: Tensor, *activations_and_matrices: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        count = len(inputs) // 2
+        ctx.forms = [(tensor.shape, tensor.dtype) for tensor in inputs[1 : 1 + count]]
+        ctx.matrices = inputs[1 + count :]  # not saved: DDP rewrites buffers at every forward
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, e: Tensor | None) -> tuple[Tensor | None, ...]:
+        if e is None:
+            return (None,) * len(ctx.needs_input_grad)
+        with autocast_off(e):
+            grads = [
+                (e.reshape(-1, len(matrix)).to(matrix) @ matrix).view(shape).to(dtype)
+                for matrix, (shape, dtype) in zip(ctx.matrices, ctx.forms, strict=True)
+            ]
+        return e, *grads, *[None] * len(grads)

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._autograd.compiling import uncompiled
-from sidegrad._randomness import xavier_scale, xavier_uniform
-from sidegrad._sizing import SIZE_FIRST, UnsizedParameter, fill, has_no_size
+from sidegrad._routes.rule import Rule
 from sidegrad._text import describe
-from sidegrad._torch_private import transforms_active
-from sidegrad.feedback._rule import WeightRule
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.private import transforms_active
+from sidegrad._torch.randomness import xavier_scale, xavier_uniform
+from sidegrad._torch.sizing import SIZE_FIRST, UnsizedParameter, fill, has_no_size
 
 # A multiplier for 32-bit multiplicative congruential generators (L'Ecuyer 1999).
 _MULTIPLIER = 741103597
 
 
-class _Stored(WeightRule):
+class _Stored(Rule):
     """A rule that keeps B as `backward_weight`."""
 
     backward_weight: Tensor
@@ -89,7 +89,7 @@ class KolenPollack(_Stored):
         return self._matrix(weight)  # B learns all the same
 
 
-class SignSymmetric(WeightRule):
+class SignSymmetric(Rule):
     """B has the signs of W (Liao et al. 2016). With R Xavier uniform, `variant` sets the sizes.
 
     "uSF"    B = sqrt(2 / (fan_in + fan_out)) sign(W)

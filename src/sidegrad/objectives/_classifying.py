@@ -6,10 +6,10 @@ from einops import reduce
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._autograd.compiling import uncompiled
 from sidegrad._kernels.labels import checked_labels
-from sidegrad._randomness import private_generator, xavier_uniform
-from sidegrad._sizing import SIZE_FIRST, Late, fill, has_no_size, unsized_buffer
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.randomness import private_generator, xavier_uniform
+from sidegrad._torch.sizing import SIZE_FIRST, Late, fill, has_no_size, unsized_buffer
 from sidegrad.objectives._classes import cross_entropy, one_hot
 from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head
 from sidegrad.objectives._layout import channels_first, samples_of

@@ -10,7 +10,7 @@ from sidegrad import _checks
 from sidegrad._kernels.contrast import MAX_ANCHORS, Contrast
 from sidegrad._kernels.labels import checked_labels, labels_beside, lonely_rows
 from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
-from sidegrad._randomness import Draws
+from sidegrad._torch.randomness import Draws
 from sidegrad.objectives._gathering import checked_gather, gathered
 from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head
 from sidegrad.objectives._layout import channels_first, samples_of

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._autograd.compiling import uncompiled
 from sidegrad._kernels.labels import IGNORED_LABEL
+from sidegrad._torch.compiling import uncompiled
 
 
 def checked_gather(gather: bool | int) -> bool | int:

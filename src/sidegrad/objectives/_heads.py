@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sidegrad._autograd.compiling import uncompiled
-from sidegrad._randomness import private_generator, uniform
-from sidegrad._sizing import SIZE_FIRST, Late, UnsizedParameter, fill, has_no_size
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.randomness import private_generator, uniform
+from sidegrad._torch.sizing import SIZE_FIRST, Late, UnsizedParameter, fill, has_no_size
 from sidegrad.objectives._layout import channels_first
 from sidegrad.objectives._resizing import MOST_AXES, pooled
 

@@ -7,8 +7,8 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._autograd.compiling import uncompiled
-from sidegrad._randomness import Draws, generator_on
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.randomness import Draws, generator_on
 from sidegrad.objectives._heads import Layer
 from sidegrad.objectives._layout import channels_first
 

@@ -15,7 +15,7 @@ from sidegrad._protocol import (
     wants_layer_input,
 )
 from sidegrad._text import describe
-from sidegrad._torch_private import copy_on_write
+from sidegrad._torch.private import copy_on_write
 
 
 class WeightedSum(nn.Module):

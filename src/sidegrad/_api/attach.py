@@ -1,0 +1,163 @@
+"""`attach`: check everything first, and change the model last."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sidegrad import _checks
+from sidegrad._api.heads import one_per_layer, place_unsized
+from sidegrad._api.mappings import Weights
+from sidegrad._api.rules import check_rule, fit_rule
+from sidegrad._api.selection import select
+from sidegrad._api.tap import Tap, own_forward
+from sidegrad._api.wrapper import Attached
+from sidegrad._protocol import (
+    Objective,
+    Pick,
+    check_objective,
+    check_pick,
+    state_of,
+    wants_layer_input,
+)
+from sidegrad._routes.rule import Rule
+from sidegrad._routes.site import REACHES, Site
+from sidegrad._text import label
+
+_CANNOT_ENTER = {
+    torch.jit.ScriptModule: "TorchScript runs no Python. Attach to the unscripted model.",
+    nn.DataParallel: "nn.DataParallel is not supported. Attach to the bare model, then wrap the "
+    "result in DistributedDataParallel.",
+    DistributedDataParallel: "The heads would be left out of it. Attach to the bare model, then "
+    "wrap the result in DistributedDataParallel.",
+}
+
+
+def attach(
+    model: nn.Module,
+    objectives: Objective | Mapping[Any, Objective] | None = None,
+    *,
+    weight: float | Mapping[Any, float] = 1.0,
+    reach: str | Mapping[Any, str] = "layer",
+    feedback: Rule | Mapping[Any, Rule] | None = None,
+    pick: Pick | Mapping[Any, Pick] | None = None,
+) -> Attached:
+    """Give modules of `model` local objectives, and return the module to train.
+
+    With g the task's gradient at a module's output and h the weighted gradient of its objective:
+
+        reach="layer"      its parameters receive g + h, and its input receives g
+        reach="upstream"   both receive g + h
+        reach="isolated"   its output is cut from the graph; h trains all since the previous cut
+
+    Keys of `objectives` are names as in `model.named_modules()`, globs, or module types. A bare
+    objective applies to `model` itself. An objective is any callable `(output, target) -> scalar`;
+    one that is an `nn.Module` is copied if it serves several layers.
+
+    `pick` chooses the objective's tensor from an output that is not one: an index, a key or a
+    function. `weight`, `reach` and `pick` take one value, or a mapping with the same kinds of key.
+
+    `feedback` selects modules in the same way, and gives each a copy of a rule from
+    `sidegrad.feedback`, which decides what the module sends back.
+
+    >>> model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    >>> _ = nn.init.constant_(model[0].weight, 2), nn.init.constant_(model[1].weight, 3)
+    >>> net = attach(model, {"1": lambda y, _: y.square().sum() / 2})
+    >>> net(torch.ones(1)).backward()  # backprop alone gives 3 and 2
+    >>> model[0].weight.grad, model[1].weight.grad, net.losses
+    (tensor([[3.]]), tensor([[14.]]), {'1': tensor(18.)})
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an nn.Module as the model, found {type(model).__name__}.")
+    if isinstance(model, Attached):
+        raise ValueError(
+            "The model is a sidegrad wrapper already. Call its .remove(), then attach all "
+            "objectives in one call."
+        )
+    modules = dict(model.named_modules(remove_duplicate=False))
+    _check_open(modules, "")
+    chosen, rules = select(modules, _keyed(objectives)), select(modules, _keyed(feedback))
+    names = {id(modules[name]): name for name in chosen}  # a module may have several
+    rules = {names.get(id(modules[name]), name): rule for name, rule in rules.items()}
+    for name, objective in chosen.items():
+        check_objective(objective, label(name))
+    for name, rule in rules.items():
+        check_rule(rule, label(name))
+    selected = {name: modules[name] for name in modules if name in chosen or name in rules}
+    for name, module in selected.items():
+        _check_open(modules, name)
+        _check_free(module, name)
+
+    trained = {name: modules[name] for name in chosen}
+    weights = Weights(_per_layer(trained, weight, 1.0))
+    reaches, picks = _per_layer(trained, reach, "layer"), _per_layer(selected, pick, None)
+    for name, objective in chosen.items():
+        _check_reach(name, modules[name], objective, reaches[name])
+    chosen = one_per_layer(chosen, model)
+    rules = {name: copy.deepcopy(rule) for name, rule in rules.items()}
+    by_module = {modules[name]: rule for name, rule in rules.items()}
+    sites, own = [], {id(tensor) for tensor in state_of(model)}
+    for name, module in selected.items():
+        check_pick(picks[name], f"The pick of {label(name)}")
+        wants_input = name in chosen and wants_layer_input(chosen[name])
+        inner_rules = [by_module[inner] for inner in module.modules() if inner in by_module]
+        options = (reaches.get(name), picks[name], wants_input, own_forward(module))
+        sites.append(Site(name, module, model, *options, rules.get(name), inner_rules))
+        if name in rules:
+            place_unsized(rules[name], f"The feedback matrix of {label(name)}", sites[-1], own)
+            fit_rule(sites[-1], rules[name])
+    for site in sites:
+        place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
+    return Attached(model, sites, chosen, weights)
+
+
+def _keyed(values: Any) -> dict[Any, Any]:
+    """A bare value applies to the model itself."""
+    if isinstance(values, Mapping | nn.ModuleDict):
+        return dict(values.items())
+    return {} if values is None else {"": values}
+
+
+def _check_open(modules: Mapping[str, nn.Module], name: str) -> None:
+    """Refuse a module that is, or lies within, one that hides its children's calls."""
+    parts = name.split(".")
+    for outer in (".".join(parts[:depth]) for depth in range(len(parts) + 1)):
+        for kind, fix in _CANNOT_ENTER.items():
+            if isinstance(modules[outer], kind):
+                where = "it" if outer == name else label(outer)
+                raise TypeError(
+                    f"Cannot attach to {label(name)}: {where} is a {kind.__name__}. {fix}"
+                )
+
+
+def _check_free(module: nn.Module, name: str) -> None:
+    if isinstance(own_forward(module), Tap):
+        raise ValueError(
+            f"{label(name)} is already attached. Call .remove() on the first wrapper, or attach to "
+            "copy.deepcopy(model). For two objectives on one layer, add them in one callable."
+        )
+    if own_forward(module) is None and type(module).forward is nn.Module.forward:
+        raise TypeError(
+            f"{label(name)} is a {type(module).__name__}, which has no forward and so no output. "
+            "Select its children."
+        )
+
+
+def _per_layer(selected: Mapping[str, nn.Module], option: Any, default: Any) -> dict[str, Any]:
+    if not isinstance(option, Mapping):
+        return dict.fromkeys(selected, option)
+    return dict.fromkeys(selected, default) | select(selected, option, "layer with an objective")
+
+
+def _check_reach(name: str, module: nn.Module, objective: Objective, reach: str) -> None:
+    _checks.one_of(reach, REACHES, f"The reach of {label(name)}")
+    if reach == "layer" and not list(module.parameters()) and not state_of(objective):
+        warnings.warn(
+            f'{label(name)} has no parameters, so with reach="layer" its objective trains nothing. '
+            'Select the block around it, or pass reach="upstream".',
+            stacklevel=3,
+        )

@@ -1,0 +1,100 @@
+"""Load a stored state whole, or not at all."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from sidegrad._text import describe
+from sidegrad._torch.randomness import Draws
+from sidegrad._torch.sizing import Late, unsized_in
+
+STATE_FORMAT = 1
+
+
+def refuse_misfits(net: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Check the format, the heads and the matrices. This runs before any tensor is loaded."""
+    if (found := int(state.get(f"{prefix}_extra_state", STATE_FORMAT))) != STATE_FORMAT:
+        raise ValueError(
+            f"Expected a state of format {STATE_FORMAT}, found format {found}. Upgrade sidegrad "
+            "to load it."
+        )
+    for group in ("objectives", "feedback"):
+        for path, part in net.get_submodule(group).named_modules(prefix=prefix + group):
+            for name, expected in _misfits(part, path, state):
+                raise RuntimeError(
+                    f'Expected {expected} as "{path}.{name}", found '
+                    f"{describe(state[f'{path}.{name}'])}. Nothing was loaded. Attach as you did "
+                    "when the state was saved, and check that its file is whole."
+                )
+
+
+def _misfits(part: nn.Module, path: str, state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The entries of `part` that cannot serve it, each with what was expected."""
+    if isinstance(part, Draws) and f"{path}._extra_state" in state:
+        try:
+            Draws().set_extra_state(state[f"{path}._extra_state"])
+        except (RuntimeError, TypeError, AttributeError):
+            yield "_extra_state", f"a generator's state of {describe(part.get_extra_state())}"
+    for name, own in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)):
+        stored = state.get(f"{path}.{name}")
+        if not isinstance(stored, Tensor) or is_lazy(stored):
+            continue
+        if not is_lazy(own):
+            if isinstance(part, Late) and own.numel() and own.shape != stored.shape:
+                yield name, f"the shape {tuple(own.shape)}"
+        elif stored.shape != (0,):
+            axis = int(name == "weight" and getattr(part, "transposed", False) is True)
+            rows = _declared_rows(part, stored.shape, axis)
+            if rows is not None and stored.shape[axis : axis + 1] != (rows,):
+                yield name, f"a size of {rows} along axis {axis}"
+
+
+def _declared_rows(part: Any, shape: torch.Size, axis: int) -> int | None:
+    if isinstance(part, Late):
+        return part._rows_for(shape)
+    if isinstance(part, nn.Linear):
+        return part.out_features
+    is_conv = type(part).__module__ == nn.Conv2d.__module__
+    return part.out_channels // (part.groups if axis else 1) if is_conv else None
+
+
+@contextmanager
+def undone_on_error(net: nn.Module, state: Mapping[str, Any], assign: bool) -> Iterator[None]:
+    """Put the net back if loading `state` fails. One that plainly fits needs no copy for that."""
+    before = net.state_dict(keep_vars=True)
+    unsized = dict(unsized_in(net))
+    fits = isinstance(state, Mapping) and state.keys() == before.keys()
+    if fits and all(_same_form(own, state[key], key in unsized) for key, own in before.items()):
+        yield
+        return
+    blanks = [(t, type(t), dict(vars(t))) for t in unsized.values()]
+    for key, value in before.items():
+        if not isinstance(value, Tensor):
+            before[key] = copy.deepcopy(value)
+        elif not assign and not is_lazy(value):
+            before[key] = value.detach().clone()
+    try:
+        yield
+    except Exception:
+        for tensor, kind, attributes in blanks:
+            tensor.data = torch.empty(0, device=tensor.device, dtype=tensor.dtype)
+            tensor.__class__ = kind
+            vars(tensor).update(attributes)
+        sized = type(before)((key, value) for key, value in before.items() if key not in unsized)
+        vars(sized).update(vars(before))  # the modules' versions
+        nn.Module.load_state_dict(net, sized, strict=False, assign=assign)
+        for key, tensor in unsized.items():
+            path, _, name = key.rpartition(".")
+            setattr(net.get_submodule(path), name, tensor)
+        raise
+
+
+def _same_form(own: Any, stored: Any, unsized: bool) -> bool:
+    if not isinstance(own, Tensor) or not isinstance(stored, Tensor) or is_lazy(stored):
+        return False
+    return not stored.is_meta and (unsized or own.shape == stored.shape)

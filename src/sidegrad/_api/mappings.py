@@ -1,0 +1,77 @@
+"""The wrapper's `.objectives`, `.feedback` and `.weights`."""
+
+from collections.abc import ItemsView, Iterator, Mapping
+from typing import TypeVar
+
+from sidegrad import _checks
+from sidegrad._text import label
+from sidegrad._torch.private import child
+from sidegrad._torch.sizing import Late
+
+T = TypeVar("T")
+
+
+class ByLayer(Late, Mapping[str, T]):
+    """Objectives or feedback rules by layer name. Those that are modules are its children."""
+
+    __eq__ = object.__eq__  # torch keeps modules in sets
+    __hash__ = object.__hash__
+
+    def __init__(self, kind: str, values: Mapping[str, T]) -> None:
+        super().__init__()
+        self._kind, self._names = kind, {name: _child_name(name) for name in values}
+        for name, value in values.items():
+            setattr(self, _child_name(name), value)
+
+    def __getitem__(self, name: str) -> T:
+        if name not in self._names:
+            raise _no_such_layer(name, self, self._kind)
+        key = self._names[name]
+        value: T = getattr(self, key) if (found := child(self, key)) is None else found  # quicker
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Weights(Mapping[str, float]):
+    """The objectives' weights by layer name. Assign to one to change it from the next call on."""
+
+    def __init__(self, weights: Mapping[str, float]) -> None:
+        self._weights = dict(weights)
+        for name, weight in weights.items():
+            self[name] = weight
+
+    def __setitem__(self, name: str, weight: float) -> None:
+        if name not in self._weights:
+            raise _no_such_layer(name, self)
+        self._weights[name] = _checks.finite(weight, f"The weight of {label(name)}")
+
+    def __getitem__(self, name: str) -> float:
+        if name not in self._weights:
+            raise _no_such_layer(name, self)
+        return self._weights[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+    def items(self) -> ItemsView[str, float]:
+        return self._weights.items()
+
+    def __repr__(self) -> str:
+        return repr(self._weights)
+
+
+def _child_name(name: str) -> str:
+    """Spell "layer1.0" as "/layer1/0", since a child's name has no dots. Stored states use this."""
+    return "/" + name.replace("%", "%25").replace("/", "%2F").replace(".", "/")
+
+
+def _no_such_layer(name: object, known: Mapping[str, object], kind: str = "objective") -> KeyError:
+    return KeyError(f"{name!r} has no {kind}. These layers have one: {list(known)}.")

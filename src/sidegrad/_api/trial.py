@@ -1,0 +1,33 @@
+"""Run a net and leave no trace, except that what had no size gets one."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from sidegrad._torch import trees
+from sidegrad._torch.replay import Moment
+
+
+@contextmanager
+def trial(net: nn.Module, arguments: Any) -> Iterator[Any]:
+    """Undo what a step does to buffers and to any random state. Yields a copy of `arguments`."""
+    modules = list(net.modules())
+    stateful = [m for m in modules if type(m).set_extra_state is not nn.Module.set_extra_state]
+    states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
+    fresh = [m for m in modules if any(map(is_lazy, m.buffers(recurse=False)))]
+    devices = {tensor.device for tensor in (*net.parameters(), *trees.tensors(arguments))}
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), Moment(net, devices).revisited():
+            yield trees.map_tensors(lambda t: t.detach().clone(), arguments)
+    finally:
+        for module, state in zip(stateful, states, strict=True):
+            module.set_extra_state(state)
+        for module in fresh:  # its first values were made during the trial, and then changed
+            if not any(map(is_lazy, module.buffers(recurse=False))):
+                for restart in ("reset_running_stats", "_restart"):
+                    getattr(module, restart, lambda: None)()

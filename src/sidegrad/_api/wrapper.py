@@ -1,0 +1,293 @@
+"""The module that `attach` returns."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from sidegrad._api.loading import STATE_FORMAT, refuse_misfits, undone_on_error
+from sidegrad._api.mappings import ByLayer, Weights
+from sidegrad._api.sequentials import LooseRuns, is_plain_sequential
+from sidegrad._api.tap import HEAD, Current, Serving, Tap
+from sidegrad._api.trial import trial
+from sidegrad._isolation.stage import ISOLATION_IS_EAGER, Isolation
+from sidegrad._protocol import Objective, state_of
+from sidegrad._routes.site import Site
+from sidegrad._step.delivery import Injected, InjectedInOneGraph, Returned
+from sidegrad._step.idle import Idle
+from sidegrad._step.log import Latest, Log
+from sidegrad._step.scale import Scale, checked_scale
+from sidegrad._step.step import Attendance, Stage, Step
+from sidegrad._step.term import Scope
+from sidegrad._step.turns import Turns
+from sidegrad._text import label, table
+from sidegrad._torch.private import (
+    ChecksDistribution,
+    NoDataParallel,
+    compiling_whole,
+    refuse_fullgraph,
+    running_ddp,
+)
+from sidegrad._torch.sizing import INITIALIZE
+
+
+class Attached(NoDataParallel, ChecksDistribution):
+    """A model together with its local objectives. Build it with `sidegrad.attach`.
+
+    `model` is the model itself, which stays ordinary when called directly. `objectives`,
+    `weights` and `feedback` are mappings by layer name. The repr is a table of what is where.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sites: list[Site],
+        objectives: Mapping[str, Objective],
+        weights: Weights,
+    ) -> None:
+        super().__init__()
+        self.training = model.training
+        self.model = model
+        self.objectives = ByLayer("objective", objectives)
+        rules = {site.name: site.rule for site in sites if site.rule is not None}
+        self.feedback = ByLayer("feedback rule", rules)
+        self._isolated = [site for site in sites if site.reach == "isolated"]
+        self._blocks: dict[str, list[nn.Parameter]] = {}
+        self._weights = weights
+        self._sites = sites
+        self._removed = False
+        # In eval mode these run one fused kernel, and call no child unless a hook is registered.
+        selected = {site.module for site in sites}
+        self._fusing = [
+            layer
+            for layer in model.modules()
+            if isinstance(layer, nn.TransformerEncoderLayer)
+            and not selected.isdisjoint(list(layer.modules())[1:])
+        ]
+        self._rule_stages = list({r._stage: None for r in rules.values() if r._stage is not None})
+        self._rules = {site.module: site.rule for site in sites if site.rule is not None}
+        # A Sequential within nothing but Sequentials is always called whole.
+        modules = dict(model.named_modules(remove_duplicate=False))
+        self._loose = [
+            site
+            for site in sites
+            if is_plain_sequential(site.module)
+            and site.own_forward is None
+            and not all(is_plain_sequential(modules[outer]) for outer in _around(site.name))
+        ]
+        self.register_load_state_dict_pre_hook(refuse_misfits)
+        self._install()
+
+    def forward(
+        self,
+        *args: Any,
+        local_target: Any = None,
+        local_scale: Scale | None = None,
+        return_local_loss: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Call the model with `args` and `kwargs`; the objectives get `local_target`.
+
+        By default this returns the model's output, and a backward through it injects the local
+        gradients, times `local_scale`. Pass there whatever factor you apply to the task's loss.
+
+        With `return_local_loss=True` it returns `(output, local_loss)` and injects nothing. Add
+        that weighted sum to your loss.
+        """
+        self._check_attached()
+        if return_local_loss and local_scale is not None:
+            raise ValueError(
+                "local_scale applies to injection only, found it with return_local_loss=True. "
+                "Leave it out, and scale the returned loss together with yours."
+            )
+        scale, delivery = checked_scale(local_scale), Returned()
+        if not return_local_loss and not torch.is_grad_enabled():
+            with Serving(self._current, None):
+                return self.model(*args, **kwargs)
+        if not return_local_loss:
+            whole = compiling_whole()
+            delivery = InjectedInOneGraph(scale) if whole else Injected(scale, bool(self._isolated))
+        weights = {name: weight for name, weight in self._weights.items() if weight != 0}
+        stages: list[Stage] = [delivery]
+        ddp = running_ddp() if len(weights) < len(self._weights) else None
+        if ddp is not None and torch.is_grad_enabled() and not ddp.find_unused_parameters:
+            stages.append(Idle(self._idle_parameters))
+        return self._step(args, kwargs, local_target, weights, stages, self._latest)
+
+    def _step(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        target: Any,
+        weights: Mapping[str, float],
+        first: Sequence[Stage],
+        latest: Latest,
+        rules: bool = True,
+    ) -> Any:
+        """Run the model with the objectives in `weights`. The stages `first` precede our own."""
+        stages = [first[0], Attendance(), *first[1:]]
+        if torch.is_grad_enabled() and self._isolated:
+            layer = self._isolated[0].label
+            refuse_fullgraph(f"{layer}: {ISOLATION_IS_EAGER}")
+            stages.append(Isolation(self, layer, (args, kwargs), target, self._blocks))
+        if torch.is_grad_enabled() and rules:
+            stages += [stage() for stage in self._rule_stages]
+        turns = self._turns if latest is self._latest else Turns()  # a trial waits for nobody
+        scope = Scope(Log(latest), turns, self.model, self._rules, self._as_head)
+        held = self.objectives
+        objectives = {name: (held[name], weight) for name, weight in weights.items()}
+        step = Step(self._sites, objectives, target, scope, stages)
+        try:
+            with self._hooked(step), Serving(self._current, step):
+                output = self.model(*args, **kwargs)
+            return step.finish(output)
+        except BaseException:
+            step.abandon()
+            raise
+
+    def _hooked(self, step: Step) -> AbstractContextManager[Any]:
+        """The hooks that a step needs, to see layers that the model would run in its own way."""
+        fusing = [layer for layer in self._fusing if not layer.training]
+        loose = [] if torch.compiler.is_compiling() else self._loose
+        if not (fusing or loose):
+            return nullcontext()
+        undo = ExitStack()
+        for layer in fusing:
+            undo.enter_context(layer.register_forward_pre_hook(lambda *_: None))
+        for site in reversed(loose):  # inner ones end first
+            LooseRuns(site, step, undo)
+        return undo
+
+    def _idle_parameters(self, step: Step) -> list[Tensor]:
+        """What the objectives of weight zero would train."""
+        found: list[Tensor] = []
+        for site in self._sites:
+            if site.reach is not None and site.name not in step.objectives:
+                dense = [m for m in site.module.modules() if getattr(m, "sparse", None) is not True]
+                found += [p for module in dense for p in module.parameters(recurse=False)]
+                found += [*self._blocks.get(site.name, ()), *state_of(self.objectives[site.name])]
+                found += [p for rule in site.inner_rules for p in rule.parameters()]
+        return found
+
+    def initialize(self, *args: Any, local_target: Any = None, **kwargs: Any) -> None:
+        """Size every head and feedback matrix by one trial call, whatever the weights.
+
+        Nothing else changes: not buffers, gradients, logged losses or any random state.
+        """
+        self._check_attached()
+        for option in ("local_scale", "return_local_loss"):
+            kwargs.pop(option, None)
+        unsized = {n: 1.0 for n, o in self.objectives.items() if any(map(is_lazy, state_of(o)))}
+        with trial(self, (args, kwargs)) as (args, kwargs):
+            self._step(args, kwargs, local_target, unsized, [Returned()], Latest())
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As for any module, but a state that does not fit leaves the net as it was."""
+        with undone_on_error(self, state_dict, assign):
+            return super().load_state_dict(state_dict, strict, assign)
+
+    @property
+    def weights(self) -> Weights:
+        """Each objective's weight. Assign to an entry for a schedule; zero skips the objective."""
+        return self._weights
+
+    @property
+    def losses(self) -> dict[str, Tensor]:
+        """The latest step's local losses, unweighted and detached. Injection logs in backward."""
+        return self._latest.by_layer()
+
+    def block_parameters(self) -> dict[str | None, list[nn.Parameter]]:
+        """The parameters of each isolated block, heads included, by the name of its last layer.
+
+        The key None holds the rest. A shared parameter is listed once, under its first block.
+        Blocks are read from the graph, so the net must have been called with grad enabled.
+        """
+        for site in self._isolated:
+            if site.name not in self._blocks:
+                raise RuntimeError(
+                    f"The block that ends at {site.label} is known only from a call's graph. Call "
+                    "the net once with grad enabled; no backward is needed."
+                )
+        owners: dict[int, str] = {}
+        for name, trained in self._blocks.items():
+            for parameter in (*trained, *state_of(self.objectives[name])):
+                owners.setdefault(id(parameter), name)
+        groups: dict[str | None, list[nn.Parameter]] = {name: [] for name in (*self._blocks, None)}
+        for parameter in self.parameters():
+            groups[owners.get(id(parameter))].append(parameter)
+        return groups
+
+    def remove(self) -> nn.Module:
+        """Restore the model and return it. The wrapper cannot be called afterwards."""
+        for tap in self._taps:
+            tap.uninstall()
+        self._taps.clear()
+        self._removed = True
+        return self.model
+
+    def _before_ddp(self) -> None:
+        for kind, parts in (("head", self.objectives), ("feedback matrix", self.feedback)):
+            for name, part in parts.items():
+                if any(map(is_lazy, state_of(part))):
+                    raise RuntimeError(
+                        f"The {kind} of {label(name)} has no size yet, so DistributedDataParallel "
+                        f"cannot share it. {INITIALIZE} once before you wrap it."
+                    )
+
+    def _check_attached(self) -> None:
+        if self._removed:
+            raise RuntimeError("This wrapper was removed. Call the model itself, or attach again.")
+
+    def _install(self) -> None:
+        self._current, self._latest, self._turns = Current(), Latest(), Turns()
+        self._as_head = Serving(self._current, HEAD)
+        self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
+        for tap in self._taps:
+            tap.install()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        rebuilt = ("_current", "_latest", "_taps", "_as_head")
+        return {key: value for key, value in state.items() if key not in rebuilt}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._install()
+
+    def __copy__(self) -> "Attached":
+        raise TypeError("Two wrappers cannot share one model's layers. Use copy.deepcopy(net).")
+
+    def get_extra_state(self) -> Tensor:
+        """The format version. A tensor, so that the state holds nothing but tensors."""
+        return torch.tensor(STATE_FORMAT)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing to keep: the format has been checked by now."""
+
+    def __repr__(self) -> str:
+        rows = [("layer", "objective", "weight", "reach", "feedback")]
+        for site in self._sites:
+            local = ("-", "-", "-")
+            if site.reach is not None:
+                weight = f"{self._weights[site.name]:g}"
+                local = (_title(self.objectives[site.name]), weight, site.reach)
+            rule = "-" if site.rule is None else _title(site.rule)
+            rows.append((site.name or "(model)", *local, rule))
+        removed = ", removed" if self._removed else ""
+        return f"Attached({type(self.model).__name__}{removed})\n{table(rows)}"
+
+
+def _around(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def _title(objective: Objective) -> str:
+    if isinstance(objective, nn.Module):
+        return f"{type(objective).__name__}({' '.join(objective.extra_repr().split())})"
+    return getattr(objective, "__name__", type(objective).__name__)

@@ -1,1 +1,0 @@
-"""Selecting modules, the wrapper, and the record of one call."""

@@ -1,0 +1,1 @@
+"""Isolated blocks: finding them in the graph, and differentiating them during forward."""

@@ -1,0 +1,129 @@
+"""Find blocks in a step's graph, and seal them. A block lies between a cut and those before it."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from sidegrad._step.ties import tie
+from sidegrad._torch import graph, trees
+from sidegrad._torch.cutting import is_cut
+from sidegrad._torch.graph import Edge, edge_of
+from sidegrad._torch.private import base
+
+_SPENT = "sidegrad.cut"  # in a node's metadata: the layer whose block it was
+
+
+@dataclass
+class Block:
+    """The part of a graph that some tensors come from, within one call."""
+
+    nodes: set[Node] = field(default_factory=set)
+    ends: dict[Edge, Tensor] = field(default_factory=dict)  # leaves, and the call's arguments
+    behind: str | None = None  # a layer whose cut it goes around
+
+    def refuse_bypass(self, reader: str) -> None:
+        """Raise if this block, which `reader` is made from, reaches behind an earlier cut."""
+        if self.behind is not None:
+            raise _bypass(self.behind, reader)
+
+
+class Cuts:
+    """Finds blocks in the graph of one step."""
+
+    def __init__(self, arguments: Any, target: Any) -> None:
+        self.arguments = _edges_into(arguments)
+        self.borders = _edges_into(target) | self.arguments
+        self.spent_arguments: dict[Edge, str] = {}
+
+    def trace(self, tensors: Iterable[Tensor], block: Block | None = None) -> Block:
+        """The block behind `tensors`. If one is given, it grows."""
+        block = Block() if block is None else block
+        stack = [edge_of(tensor) for tensor in tensors if tensor.requires_grad]
+        dead_ends = False
+        while stack:
+            node, _ = edge = stack.pop()
+            end = self.borders.get(edge, graph.leaf_of(node))
+            if end is not None:
+                block.ends[edge] = end
+                block.behind = block.behind or self.spent_arguments.get(edge)
+            elif is_cut(node):
+                dead_ends = True
+            elif node not in block.nodes:
+                if not _is_cached_cast(node):
+                    block.nodes.add(node)
+                    block.behind = block.behind or graph.notes(node).get(_SPENT)
+                stack.extend((to, slot) for to, slot in node.next_functions if to is not None)
+        if dead_ends:
+            block.nodes &= _leading_to(block.ends, block.nodes)
+        return block
+
+    def claim(self, block: Block, layer: str) -> None:
+        """Note that the arguments which `block` reads lie behind `layer`'s cut."""
+        self.spent_arguments |= {edge: layer for edge in block.ends if edge in self.arguments}
+
+    def meets(self, tensor: Tensor | None, block: Block) -> bool:
+        """Whether `tensor` is computed from a node of `block`."""
+        stack, seen = [] if tensor is None else [(tensor.grad_fn, tensor.output_nr)], set()
+        while stack:
+            node, _ = edge = stack.pop()
+            if node in block.nodes:
+                return True
+            if node is not None and node not in seen and edge not in self.borders:
+                seen.add(node)
+                stack.extend(node.next_functions)
+        return False
+
+
+def seal(block: Block, layer: str) -> None:
+    """Make any later gradient that enters `block` an error."""
+    guard = partial(_refuse_gradient, layer)
+    for node in block.nodes:
+        graph.notes(node)[_SPENT] = layer
+        node.register_prehook(guard)
+
+
+def _edges_into(tree: Any) -> dict[Edge, Tensor]:
+    """Where gradients leave the call, with tensors that keep that place through in-place ops."""
+    found = [t for tensor in trees.tensors(tree) for t in (tensor, base(tensor)) if t.requires_grad]
+    return {edge_of(t): t if t.is_leaf else tie(t) for t in found}
+
+
+def _leading_to(ends: Container[Edge], nodes: Iterable[Node]) -> set[Node]:
+    """Those of `nodes` that lead to `ends`. The rest exist only because a cut kept a graph."""
+    users: defaultdict[Any, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for edge in node.next_functions:
+            is_end = edge in ends or (edge[0] is not None and _is_cached_cast(edge[0]))
+            users[None if is_end else edge[0] or node].append(node)
+    found, stack = set(), users[None]
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack.extend(users[node])
+    return found
+
+
+def _is_cached_cast(node: Node) -> bool:
+    """Autocast casts a parameter once for all its uses, so blocks may share that node."""
+    if type(node).__name__ != "ToCopyBackward0":
+        return False
+    source = node.next_functions[0][0]
+    return source is not None and graph.leaf_of(source) is not None
+
+
+def _bypass(layer: str, reader: str) -> RuntimeError:
+    return RuntimeError(
+        f"A skip connection bypasses the cut after {layer}: {reader} uses a tensor from before "
+        "that cut, so its gradient would leak into the isolated block. Isolate the module that "
+        "contains the whole skip connection, or detach the tensor that takes it."
+    )
+
+
+def _refuse_gradient(layer: str, grads: tuple[Tensor | None, ...]) -> None:
+    if any(grad is not None for grad in grads):
+        raise _bypass(layer, "a loss")

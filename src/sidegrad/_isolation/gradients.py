@@ -1,0 +1,99 @@
+"""Differentiate a block during forward, and hand over the result in backward.
+
+Differentiating it at once frees its graph. The gradients then wait in one node, through which the
+user's backward takes them to the parameters, so that `zero_grad`, accumulation, hooks and DDP see
+nothing unusual.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from sidegrad._isolation.blocks import Block
+from sidegrad._routes.merging import sum_of
+from sidegrad._torch import graph
+from sidegrad._torch.extra_passes import ExtraPass, nested_grad, refuse_reentrant_checkpoint
+from sidegrad._torch.group_norm import mend
+from sidegrad._torch.precision import at_least_float32
+
+Grads = Sequence[Tensor | None]
+
+
+def differentiated(
+    layer: str, block: Block, loss: Tensor, half_outputs: Sequence[GradientEdge]
+) -> Tensor:
+    """Free the graph of `block`. Returns a copy of `loss` that has the same gradients.
+
+    `half_outputs` are the objectives' inputs, if the block works in float16.
+    """
+    if not (loss.requires_grad and block.ends):
+        return loss.detach()
+    refuse_reentrant_checkpoint(block.nodes, f"The isolated block of {layer}")
+    mend(block.nodes)
+    edges, ends = [GradientEdge(*edge) for edge in block.ends], list(block.ends.values())
+    # The pass may run on beyond an argument, on its way to a parameter that is used there too.
+    outside = [edge for edge in block.ends if edge[0].next_functions]
+    grad = partial(nested_grad, parameters=ends, retain_graph=bool(outside))
+    with ExtraPass((), outside):
+        if half_outputs:
+            grads, scale = _scaled_for_float16(grad, loss, half_outputs, edges)
+        else:
+            grads, scale = grad([loss], edges, [torch.ones_like(loss)]), None
+    reached = [end for end, grad in zip(ends, grads, strict=True) if grad is not None]
+    kept = [scale, *(grad for grad in grads if grad is not None)]
+    carrier: Tensor = _Deliver.apply(layer, kept, loss.detach(), *reached)
+    return carrier
+
+
+def _scaled_for_float16(
+    grad: Callable[..., Grads],
+    loss: Tensor,
+    outputs: Sequence[GradientEdge],
+    edges: Sequence[GradientEdge],
+) -> tuple[Grads, Tensor | None]:
+    """The gradients at `edges`, times a power of two that keeps them within float16's range.
+
+    A GradScaler cannot help, since its factor may arrive only in backward. The gradient at
+    `outputs` is brought to a norm of 8. Then the elements of a map of 10^8 are still normal
+    numbers, and a weight gradient has room for a sum over 10^7 positions.
+    """
+    heads = graph.walk([loss.grad_fn], {edge.node for edge in outputs})
+    with ExtraPass(heads, [(edge.node, edge.output_nr) for edge in outputs]):
+        first = grad([loss], [*outputs, *edges], [torch.ones_like(loss)], retain_graph=True)
+    seeds = {edge: h for edge, h in zip(outputs, first, strict=False) if h is not None}
+    norm = torch.stack([loss.new_zeros(()), *(h.norm().to(loss) for h in seeds.values())]).norm()
+    scale = (3 - norm.detach().log2().ceil()).nan_to_num(0, 0, 0).clamp(-60, 60).exp2()
+    inner = grad(list(seeds), edges, [h * scale.to(h.device) for h in seeds.values()])
+    grads = []
+    for direct, through in zip(first[len(outputs) :], inner, strict=True):
+        direct = None if direct is None else at_least_float32(direct) * scale.to(direct.device)
+        grads.append(sum_of(direct, through))
+    return grads, scale
+
+
+class _Deliver(torch.autograd.Function):
+    """`kept` holds a scale or None, and then the gradients of the ends times that scale."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: str, kept: list[Tensor], value: Tensor, *ends: Tensor) -> Tensor:
+        ctx.layer = layer
+        ctx.save_for_backward(*kept)
+        ctx.set_materialize_grads(False)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor | None) -> tuple[Tensor | None, ...]:
+        if factor is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{ctx.layer} is isolated, and its graph was freed in forward, so it cannot serve "
+                'create_graph=True. Use reach="layer" or "upstream", with return_local_loss=True.'
+            )
+        scale, *grads = ctx.saved_tensors
+        factor = factor if scale is None else factor / scale
+        return None, None, None, *(grad * factor.to(grad.device) for grad in grads)

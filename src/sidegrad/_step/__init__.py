@@ -1,0 +1,1 @@
+"""One call of the wrapper: its stages, its terms, and how their gradients are delivered."""

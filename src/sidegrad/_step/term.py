@@ -1,0 +1,148 @@
+"""One objective on one run of its layer. Nothing else evaluates an objective."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sidegrad._protocol import Objective, has_state
+from sidegrad._step.log import Log
+from sidegrad._step.turns import Turns
+from sidegrad._text import add_context, describe
+from sidegrad._torch import graph
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.extra_passes import unhooked
+from sidegrad._torch.group_norm import mend
+from sidegrad._torch.precision import at_least_float32, autocast_off
+from sidegrad._torch.private import base, contents, transforms_active
+
+
+class Scope(NamedTuple):
+    """What the terms of one step share. It lives in the graph, so it holds no activation."""
+
+    log: Log
+    turns: Turns
+    model: nn.Module | None = None
+    rules: Mapping[nn.Module, nn.Module] = {}  # by the model's layers
+    as_head: AbstractContextManager[Any] = nullcontext()  # around the objective
+
+
+class Term:
+    local: Tensor | None = None  # until it is evaluated, or a token has saved it
+    layer_input: Tensor | None = None
+    target: Any = None
+    value: Tensor | None = None  # the loss with its graph, if it was evaluated in forward
+    hurry: Callable[[], None] | None = None  # evaluates it now, though it waits for backward
+
+    def __init__(
+        self, name: str, label: str, objective: Objective, weight: float, scope: Scope
+    ) -> None:
+        self.name, self.label, self.objective, self.weight = name, label, objective, weight
+        self.scope, self.slot = scope, scope.log.slot(name)
+        self.parts: list[nn.Module] = []  # the objective's modules, and any rules of those
+        self.tensors: list[Tensor] = []
+        self.stateful: list[nn.Module] = []
+        self.half: torch.dtype | None = None  # a head that is held so could not take float32
+        if isinstance(objective, nn.Module):
+            self._read(objective)
+
+    def _read(self, objective: nn.Module) -> None:
+        self.parts, parameters, buffers = contents(objective)
+        for part in [part for part in self.parts if part in self.scope.rules]:
+            rule = contents(self.scope.rules[part])
+            self.parts, parameters, buffers = (
+                self.parts + rule[0],
+                parameters + rule[1],
+                buffers + rule[2],
+            )
+        self.tensors = parameters + buffers
+        held = [t.dtype for t in self.tensors if t.is_floating_point()]
+        self.half = held[0] if held and held[0] in (torch.float16, torch.bfloat16) else None
+        if not torch.compiler.is_compiling():  # a compiled step evaluates in order anyway
+            self.stateful = [part for part in self.parts if has_state(part)]
+
+    def take(self, local: Tensor | None, layer_input: Tensor | None, target: Any) -> None:
+        """Let an objective that can do so check its inputs now, in forward."""
+        self.local, self.layer_input, self.target = local, layer_input, target
+        prepare = getattr(self.objective, "prepare_local", None)
+        if prepare is not None:
+            self._explained(prepare, local)
+        if self.stateful:
+            self.scope.turns.join(self)
+
+    def log(self, loss: Tensor) -> None:
+        self.scope.log.write(self.slot, loss.detach())
+
+    def loss(self) -> Tensor:
+        """The unweighted loss, evaluated once, on the route's own copy."""
+        if self.stateful:
+            self._await_turn()
+        if self.value is None:
+            assert self.local is not None
+            self.value = self.evaluate(self.local, self.layer_input)[0]
+        return self.value
+
+    def weighted_loss(self) -> Tensor:
+        """The same times the weight, and logged."""
+        self.log(loss := self.loss())
+        return loss if self.weight == 1 else loss * self.weight
+
+    @uncompiled("Objectives with state take turns outside compiled graphs.")
+    def _await_turn(self) -> None:
+        self.scope.turns.take(self)
+
+    def jump_ahead(self) -> None:
+        """Evaluate now, because a later run of something with the same state is due."""
+        if self.local is not None:
+            with unhooked():
+                self.value = self.evaluate(self.local, self.layer_input)[0]
+        elif self.hurry is not None:
+            self.hurry()
+
+    def evaluate(self, local: Tensor, layer_input: Tensor | None) -> tuple[Tensor, list[Any]]:
+        """The loss, computed outside autocast and in at least float32, and its graph's nodes."""
+        output = self._cast(local)
+        extra = {} if layer_input is None else {"layer_input": self._cast(layer_input)}
+        # The base, because an in-place op on a view goes around the view's node.
+        origin = None if torch.compiler.is_compiling() else base(output).grad_fn
+        with autocast_off(output), self.scope.as_head:
+            loss = self._explained(self.objective, output, **extra)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+            raise TypeError(
+                f"{self.label}: expected the objective to return a scalar floating-point tensor, "
+                f"found {describe(loss)}. Reduce with .mean() or .sum(), and do not call .item()."
+            )
+        nodes, depends = [], loss.requires_grad
+        if origin is not None and not transforms_active():  # else the graph is not open to reading
+            mend(nodes := graph.walk([loss.grad_fn], stop=[origin]))
+            depends = origin in nodes
+        if not depends and output.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{self.label}: expected the objective's value to depend on the layer's output, "
+                "found no gradient path to it. Remove any detach(), item() or no_grad() on the "
+                "way; to skip a batch, return 0 * output.sum()."
+            )
+        return at_least_float32(loss.reshape(()) if loss.ndim else loss), nodes
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return at_least_float32(tensor) if self.half is None else tensor.to(self.half)
+
+    def _explained(self, function: Callable[..., Any], output: Any, **extra: Tensor) -> Any:
+        try:
+            return function(output, self.target, **extra)
+        except Exception as error:
+            context = (
+                f"Raised by the objective of {self.label}, with output {describe(output)} and "
+                f"target {describe(self.target)}."
+            )
+            if others := {str(t.device) for t in self.tensors} - {str(output.device)}:
+                context += (
+                    f" The layer is on {output.device}, and its head on {' and '.join(others)}. "
+                    "Move the wrapper with net.to(device), or the objective before you attach."
+                )
+            add_context(error, context)
+            raise

@@ -1,0 +1,1 @@
+"""Tools for custom backward passes. They work with or without `attach`."""

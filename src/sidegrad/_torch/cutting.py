@@ -1,0 +1,34 @@
+"""Cut a tensor from its graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidegrad._torch.private import saving_is_hooked
+
+
+def cut(tensor: Tensor) -> Tensor:
+    """`tensor`'s values, with no path to what made them."""
+    if not tensor.requires_grad:
+        return tensor
+    if not saving_is_hooked():
+        return tensor.detach()
+    # A checkpoint recomputes with no cut, and what later ops save depends on requires_grad.
+    end: Tensor = _DeadEnd.apply(tensor.detach(), tensor.new_empty(0, requires_grad=True))
+    return end
+
+
+def is_cut(node: Any) -> bool:
+    return type(node).__name__ == "_DeadEndBackward"
+
+
+class _DeadEnd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
+        return None, None

@@ -1,0 +1,155 @@
+"""Run an extra backward pass, inside the user's or ahead of it."""
+
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, update_wrapper
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from sidegrad._torch.graph import Edge, walk
+from sidegrad._torch.private import backward_id, gradient_hooks, run_backward, saving_is_hooked
+from sidegrad._torch.sparing import spare
+
+T = TypeVar("T")
+
+
+class _Thread(threading.local):
+    """Like grad mode: flags of one thread, for the length of a `with`."""
+
+    second_pass = False
+    muted: Container[int] = ()
+
+
+_thread = _Thread()
+
+
+def nested_grad(
+    outputs: Sequence[Any],
+    inputs: Sequence[Any],
+    grads: Sequence[Tensor],
+    *,
+    parameters: Sequence[Tensor],
+    retain_graph: bool = False,
+    create_graph: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """`autograd.grad`, for results that the outer backward hands on to `parameters`.
+
+    Their hooks run then, on the whole gradient, so they must not run here as well. The pass stays
+    on this thread, whose flags a device's own thread would not have.
+    """
+    hooked = [hooks for tensor in parameters if (hooks := gradient_hooks(tensor))]
+    for hooks in hooked:  # they stay in place, since another thread's pass may need them
+        for key, hook in list(hooks.items()):
+            if not isinstance(hook, _Mutable):
+                hooks[key] = _Mutable(hook, id(hooks))
+    before, _thread.muted = _thread.muted, set(map(id, hooked))
+    try:
+        return run_backward(outputs, inputs, grads, retain_graph, create_graph)
+    finally:
+        _thread.muted = before
+
+
+class _Mutable:
+    """A parameter's hook, which does nothing in this thread's nested pass."""
+
+    def __init__(self, hook: Callable[[Tensor], Any], owner: int) -> None:
+        update_wrapper(self, hook)
+        self.hook, self.owner = hook, owner
+
+    def __call__(self, grad: Tensor) -> Any:
+        return None if self.owner in _thread.muted else self.hook(grad)
+
+
+class ExtraPass:
+    """Prepares for a pass through `nodes`, which a later pass needs too. It stops at `ends`.
+
+    In a `second` pass, nodes leave their side effects to the outer backward, which runs them too.
+    """
+
+    def __init__(self, nodes: Iterable[Node], ends: Iterable[Edge], second: bool = False) -> None:
+        self.thread, self.before = threading.get_ident(), _thread.second_pass
+        self.undo = [spare(nodes)]
+        for node, slot in ends:
+            if node.next_functions:  # a leaf's node leads nowhere, and other graphs share it
+                self.undo.append(node.register_prehook(partial(self._stop, node, slot)).remove)
+        _thread.second_pass = second or self.before
+
+    def _stop(self, node: Node, slot: int, grads: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return None
+        # The pass runs on, with no gradient, to an earlier use of its parameters.
+        self.undo.append(spare(walk([node])))
+        return tuple(None if i == slot else grad for i, grad in enumerate(grads))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        _thread.second_pass = self.before
+        while self.undo:
+            self.undo.pop()()
+
+
+def in_a_backward(action: Callable[[], T]) -> T:
+    """Run `action` in a backward pass, where a module's run counts as a repeat."""
+    if backward_id() is not None:
+        return action()
+    results = []
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        root = leaf.clone()
+        root.register_hook(lambda _: results.append(action()))
+        torch.autograd.grad(root, leaf)
+    return results[0]
+
+
+@contextmanager
+def buffers_kept(recomputable: nn.Module) -> Iterator[None]:
+    """Put back the buffers of the modules that a checkpoint recomputes for an extra pass.
+
+    Otherwise BatchNorm's statistics would be updated once too often.
+    """
+    thread = threading.get_ident()
+    with ExitStack() as undo:
+
+        def remember(buffers: dict[str, Tensor], module: nn.Module, _: Any) -> None:
+            if threading.get_ident() == thread:
+                for name, buffer in buffers.items():
+                    if getattr(module, name) is buffer:  # else a replay has put a copy there
+                        undo.callback(_restore, module, name, buffer, buffer.clone())
+
+        for module in recomputable.modules():
+            if buffers := dict(module.named_buffers(recurse=False)):
+                hook = partial(remember, buffers)
+                undo.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+        yield
+
+
+def unhooked() -> AbstractContextManager[Any]:
+    """Keep what is saved for backward from a checkpoint, whose recomputation will not repeat it."""
+    if not saving_is_hooked():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+
+
+def refuse_reentrant_checkpoint(nodes: Iterable[Node], holder: str) -> None:
+    """A reentrant checkpoint hides its parameters from the graph, so a nested pass misses them."""
+    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
+        raise RuntimeError(
+            f"{holder} contains a reentrant checkpoint, whose parameters its local gradient "
+            "cannot reach. Pass use_reentrant=False to checkpoint."
+        )
+
+
+def in_second_pass() -> bool:
+    return _thread.second_pass
+
+
+def _restore(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:
+    if 0 not in buffer.stride():  # an expanded tensor cannot have been written to
+        buffer.data.copy_(values)  # through .data, since pending backwards have saved the buffer
+    setattr(module, name, buffer)

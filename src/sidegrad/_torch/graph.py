@@ -1,0 +1,42 @@
+"""Read an autograd graph."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+Edge = tuple[Node, int]  # a node and one of its slots, as in `next_functions`
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """Where the gradient of `tensor` enters the graph."""
+    return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
+
+
+def walk(roots: Iterable[Node | None], stop: Container[Node | None] = ()) -> list[Node]:
+    """Each node that `roots` lead to, without passing beyond the nodes in `stop`."""
+    nodes = [root for root in dict.fromkeys(roots) if root is not None]
+    seen = {None, *nodes}
+    for node in nodes:
+        if node not in stop:
+            for to, _ in node.next_functions:
+                if to not in seen:
+                    seen.add(to)
+                    nodes.append(to)  # type: ignore[arg-type]
+    return nodes
+
+
+def notes(node: Any) -> dict[Any, Any]:
+    """A dict that lives as long as `node`."""
+    metadata: dict[Any, Any] = node.metadata
+    return metadata
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    """The leaf tensor whose gradient `node` accumulates, if it is such a node."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[attr-defined]
+
+
+def leaves_among(nodes: Iterable[Node]) -> list[Tensor]:
+    return [leaf for node in nodes if (leaf := leaf_of(node)) is not None]

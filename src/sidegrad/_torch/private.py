@@ -1,0 +1,304 @@
+"""Every use of a private torch name. `tests/test_torch_private.py` pins each one."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch.utils import unwrap_dead_wrappers
+from torch.utils._device import DeviceContext
+
+_autograd: Any = torch._C._autograd
+_SMALL = 2**12  # elements; a copy of fewer is quicker than the checks for sharing
+
+
+def backward_id() -> int | None:
+    """Identify the backward pass that this thread is running, if any."""
+    if torch.compiler.is_compiling():
+        return None
+    task: int = torch._C._current_graph_task_id()
+    return None if task < 0 else task
+
+
+def transforms_active() -> bool:
+    """Whether the caller runs inside a `torch.func` transform."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def saving_is_hooked() -> bool:
+    """Whether hooks take the tensors saved for backward, as they do inside a checkpoint."""
+    return _hooked_while_tracing() if torch.compiler.is_compiling() else _is_hooked()
+
+
+@torch.compiler.assume_constant_result
+def _hooked_while_tracing() -> bool:
+    return bool(torch.compiler.disable(_is_hooked)())
+
+
+def _is_hooked() -> bool:
+    return _autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def in_foreign_checkpoint() -> bool:
+    """Whether those hooks are not ours, so that reading a saved tensor may run modules again."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") != "sidegrad._toolkit.tape"
+
+
+def run_backward(
+    outputs: Sequence[Any], inputs: Sequence[Any], grads: Sequence[Tensor], keep: bool, create: bool
+) -> tuple[Tensor | None, ...]:
+    """`autograd.grad` on this thread, without its slow checks. Unused inputs get None."""
+    before = torch._C._is_multithreading_enabled()
+    torch._C._set_multithreading_enabled(False)
+    try:
+        return torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[no-any-return]
+            tuple(outputs), tuple(grads), keep, create, tuple(inputs), True, False
+        )
+    finally:
+        torch._C._set_multithreading_enabled(before)
+
+
+def apply_unbound(function: Any, *args: Any) -> Any:
+    """`function.apply`, which would read the signature of a Function with `setup_context`."""
+    if transforms_active():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(args))
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that this thread is in includes `node`."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def writable_alias(leaf: Tensor) -> Tensor:
+    """An alias with a node, on which in-place ops are legal. Nothing else may need the values."""
+    if leaf.layout != torch.strided or type(leaf) is not Tensor:
+        return leaf.clone()
+    return torch.ops.aten._unsafe_view.default(leaf, leaf.shape)  # type: ignore[no-any-return]
+
+
+def compiling_whole() -> bool:
+    """Whether torch.compile is tracing the caller with `fullgraph=True`."""
+    return torch.compiler.is_dynamo_compiling() and bool(_one_graph())
+
+
+def refuse_fullgraph(message: str) -> None:
+    """Under `fullgraph=True`, stop the compiler with `message`."""
+    if compiling_whole():
+        torch._dynamo.graph_break(msg=message)
+
+
+@torch.compiler.assume_constant_result
+def _one_graph() -> bool:
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the backward pass that this thread is in has ended without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_node_name() -> str | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
+def checkpoint_notes() -> list[dict[Any, Any]]:
+    """A dict for each non-reentrant checkpoint around the caller, shared with its recomputation."""
+    stack = []
+    while (hooks := _autograd._top_saved_tensors_default_hooks(True)) is not None:
+        stack.append(hooks)
+        _autograd._pop_saved_tensors_default_hooks()
+    for hooks in reversed(stack):
+        _autograd._push_saved_tensors_default_hooks(*hooks)
+    notes = []
+    for pack in (inspect.unwrap(hooks[0]) for hooks in stack):
+        if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+            known = inspect.getclosurevars(pack).nonlocals
+            frame = known["frame"] if "frame" in known else known["target_frame_ref"]()
+            notes.append(vars(frame).setdefault("sidegrad_notes", {}))
+    return notes
+
+
+def running_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """The DistributedDataParallel whose forward is running, if any."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A clone that shares memory until either side is written to, where that is known to be safe.
+
+    A storage that cannot be resized is foreign, or has been handed to numpy.
+    """
+    if torch.compiler.is_compiling() or tensor.numel() < _SMALL or transforms_active():
+        return tensor.clone()
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor.clone()
+    storage = tensor.untyped_storage()
+    whole = storage.nbytes() == tensor.numel() * tensor.element_size()
+    if (
+        not whole
+        or (tensor.is_leaf and tensor.requires_grad)
+        or not storage.resizable()
+        or storage.is_shared()
+    ):
+        return tensor.clone()
+    return torch._lazy_clone(tensor)
+
+
+def version(tensor: Tensor) -> int:
+    """Count the in-place changes to `tensor`. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def gradient_hooks(tensor: Tensor) -> dict[Any, Any] | None:
+    """The live dict of the hooks from `tensor.register_hook`."""
+    return tensor._backward_hooks
+
+
+def function_of(node: Any) -> type:
+    """The custom Function that made `node`."""
+    function: type = node._forward_cls
+    return function
+
+
+def graph_is_retained() -> bool:
+    """Whether the backward pass that this thread is in leaves its graph for another."""
+    return bool(_autograd._get_current_graph_task_keep_graph())
+
+
+def input_gradient_is_wanted() -> bool:
+    """Whether the running node surely computes its first input's gradient in this pass."""
+    node: Any = torch._C._current_autograd_node()
+    before = node.next_functions[0][0]
+    is_inner = before is not None and bool(before.next_functions)  # torch cannot tell for a leaf
+    return is_inner and will_run(before)
+
+
+def default_device() -> torch.device | None:
+    """The device that `with torch.device(...)` or `set_default_device` has set, if any."""
+    if not torch._C._len_torch_function_stack():
+        return None
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in modes[::-1] if isinstance(mode, DeviceContext)), None)
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules.get(name)
+
+
+def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Tensor]]:
+    """All modules, parameters and buffers, each once. It is several times quicker than torch's."""
+    if torch.compiler.is_compiling():
+        (root,) = roots
+        return list(root.modules()), list(root.parameters()), list(root.buffers())
+    modules, seen = list(roots), {None, *roots}
+    for module in modules:
+        for inner in module._modules.values():
+            if inner not in seen:
+                seen.add(inner)
+                modules.append(inner)  # type: ignore[arg-type]
+    parameters = {id(t): t for m in modules for t in m._parameters.values() if t is not None}
+    buffers = {id(t): t for m in modules for t in m._buffers.values() if t is not None}
+    return modules, list(parameters.values()), list(buffers.values())
+
+
+def has_buffers(module: nn.Module) -> bool:
+    return any(buffer is not None for buffer in module._buffers.values())
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    return _is_fsdp_class(type(module))
+
+
+@functools.lru_cache(1024)
+def _is_fsdp_class(kind: type) -> bool:
+    """By name, since FSDP may not be built."""
+    return any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel") for cls in kind.__mro__)
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether calling `module` does more than run its class's forward."""
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    hooked = any(
+        getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
+        for kind in kinds
+    )
+    return hooked or "forward" in vars(module) or module._compiled_call_impl is not None
+
+
+def has_stock_conv_forward(conv: Any, stock: Any) -> bool:
+    """Whether `conv` convolves as the class `stock` does."""
+    inherited = type(conv)._conv_forward is stock._conv_forward
+    return inherited and "_conv_forward" not in conv.__dict__
+
+
+def mode_padding(conv: Any) -> list[int]:
+    """What a conv passes to `F.pad` when its padding mode is not zeros."""
+    return list(conv._reversed_padding_repeated_twice)
+
+
+def output_padding(conv: Any, input: Tensor, output_size: list[int] | None) -> list[int]:
+    """The output padding with which a transposed conv reaches `output_size`."""
+    shape = (conv.stride, conv.padding, conv.kernel_size, len(conv.kernel_size), conv.dilation)
+    return list(conv._output_padding(input, output_size, *shape))
+
+
+class NoDataParallel(nn.Module):
+    """A module that `nn.DataParallel` cannot replicate."""
+
+    def _replicate_for_data_parallel(self) -> Any:
+        raise TypeError(
+            "sidegrad does not support nn.DataParallel, whose replicas would all run the layers "
+            "of the first device. Use DistributedDataParallel(net)."
+        )
+
+
+class ChecksDistribution(nn.Module):
+    """A module that gets a say when DistributedDataParallel is about to wrap it."""
+
+    def _before_ddp(self) -> None:
+        """Raise if this module is not ready."""
+
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """DDP reads this first. What a child asks it to ignore is passed on."""
+        self._before_ddp()
+        key = "_ddp_params_and_buffers_to_ignore"
+        ignored = list(vars(self).get(key, ()))
+        for prefix, child in self.named_children():
+            ignored += [f"{prefix}.{name}" for name in getattr(child, key, ())]
+        return ignored
+
+    @_ddp_params_and_buffers_to_ignore.setter
+    def _ddp_params_and_buffers_to_ignore(self, names: list[str]) -> None:
+        vars(self)["_ddp_params_and_buffers_to_ignore"] = names
+
+    def __dir__(self) -> list[str]:
+        """Hide the property from code that reads every attribute."""
+        return [name for name in super().__dir__() if name != "_ddp_params_and_buffers_to_ignore"]
+
+
+class Converts(nn.Module):
+    """A module that has a say in how `.to()` and its like convert each tensor below it."""
+
+    def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+        return convert(tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(lambda tensor: self._converted(tensor, fn), recurse)
+
+
+def without_subclass(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a torch function as if its arguments were plain tensors."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)

@@ -1,0 +1,132 @@
+"""Find and replace the tensors in any structure: containers, dataclasses, plain objects.
+
+A model may return anything, and torch's own pytrees see only registered types.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Everything in `tree` that holds nothing else, in order."""
+    if tree is None or isinstance(tree, Tensor):
+        return [tree]
+    found, stack = [], [tree]
+    seen: set[int | None] = set()
+    while stack:
+        node = stack.pop()
+        plain = node is None or isinstance(node, Tensor)  # the usual cases
+        children = [] if plain else [*_items(node).values(), *_attributes(node).values()]
+        if not children:
+            found.append(node)
+        elif (key := _identity(node)) is None or key not in seen:
+            seen.add(key)
+            stack.extend(children[::-1])
+    return found
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if type(tree) in (tuple, list) and all(isinstance(part, Tensor) for part in tree):
+        return list(tree)
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Replace each tensor by `fn(tensor)`. Holders of a changed tensor are copied, not edited."""
+    if isinstance(tree, Tensor):
+        return fn(tree)
+    done: dict[int | None, Any] = {}
+    results: list[Any] = []
+    stack: list[tuple[Any, Any]] = [(tree, None)]  # a node comes again, after its children
+    while stack:
+        node, children = stack.pop()
+        key = _identity(node)
+        if children is not None:
+            attributes = {name: results.pop() for name in list(children[1])[::-1]}
+            items = {name: results.pop() for name in list(children[0])[::-1]}
+            changes = _changed(items, children[0]), _changed(attributes, children[1])
+            done[key] = _updated(node, *changes)
+        elif key is None or key not in done:
+            done[key] = fn(node) if isinstance(node, Tensor) else node  # this also ends a cycle
+            children = _items(node), _attributes(node)
+            if children[0] or children[1]:
+                below = [*children[0].values(), *children[1].values()]
+                stack.extend([(node, children)] + [(child, None) for child in below[::-1]])
+                continue
+        results.append(done[key])
+    return results[0]
+
+
+def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
+    if not torch.compiler.is_compiling():
+        return list({id(tensor): tensor for tensor in tensors}.values())
+    found: list[Tensor] = []
+    for tensor in tensors:
+        if not any(tensor is other for other in found):
+            found.append(tensor)
+    return found
+
+
+def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+    """`tree`, with each tensor of `old` replaced by its partner in `new`."""
+    if not torch.compiler.is_compiling():
+        partners = dict(zip(map(id, old), new, strict=True))
+        return map_tensors(lambda tensor: partners.get(id(tensor), tensor), tree)
+
+    def partner(tensor: Tensor) -> Tensor:
+        for before, after in zip(old, new, strict=True):
+            if tensor is before:
+                return after
+        return tensor
+
+    return map_tensors(partner, tree)
+
+
+def _changed(new: dict[Any, Any], old: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: new[key] for key in old if new[key] is not old[key]}
+
+
+def _identity(node: Any) -> int | None:
+    """torch 2.9 cannot compile `id` of a tensor or a plain container."""
+    plain = isinstance(node, Tensor) or type(node) in (list, tuple, dict)
+    return None if plain and torch.compiler.is_compiling() else id(node)
+
+
+def _items(node: Any) -> dict[Any, Any]:
+    if isinstance(node, (list, tuple, deque)):
+        return dict(enumerate(node))
+    return node if isinstance(node, dict) else {}
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    if isinstance(node, (Tensor, ModuleType, int, float, str)) or callable(node):
+        return {}
+    if node is None or type(node) in (list, tuple, dict):
+        return {}
+    classes = type(node).__mro__ if hasattr(node, "__slots__") else ()
+    slots = [name for cls in classes for name in vars(cls).get("__slots__", ())]
+    filled = {name: getattr(node, name) for name in slots if name[0] != "_" and hasattr(node, name)}
+    return filled | dict(getattr(node, "__dict__", {}))
+
+
+def _updated(node: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
+    if not items and not attributes:
+        return node
+    if isinstance(node, tuple):
+        new = getattr(node, "_make", type(node))([items.get(i, old) for i, old in enumerate(node)])
+    else:
+        # torch.compile cannot trace copy.copy on a list or a dict.
+        new = type(node)(node) if type(node) in (list, dict) else copy.copy(node)
+        for key, value in items.items():
+            new[key] = value
+    for name, value in attributes.items():
+        object.__setattr__(new, name, value)  # frozen dataclasses too
+    return new

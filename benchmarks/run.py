@@ -7,7 +7,17 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-NAMES = ("contrastive", "sizes", "step", "resnet", "isolated", "feedback", "reversible")
+NAMES = (
+    "contrastive",
+    "sizes",
+    "step",
+    "host",
+    "growth",
+    "resnet",
+    "isolated",
+    "feedback",
+    "reversible",
+)
 
 
 def with_results(page, name, results):

@@ -12,7 +12,7 @@ from sidegrad._isolation.stage import ISOLATION_IS_EAGER
 from sidegrad._routes.site import Run, Site
 from sidegrad._step.step import Step, run_outside_step
 from sidegrad._torch.compiling import uncompiled
-from sidegrad._torch.private import refuse_fullgraph, saving_is_hooked
+from sidegrad._torch.private import compiler_is_off, refuse_fullgraph, saving_is_hooked
 
 _MODULE_IS_EAGER = (
     'sidegrad compiles whole only on conv and linear layers or with reach="upstream", and outside '
@@ -62,11 +62,15 @@ class Tap:
             attributes["forward"] = self.site.own_forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        site, step, grad_enabled = self.site, self.current.steps[-1], torch.is_grad_enabled()
+        site, step = self.site, self.current.steps[-1]
+        wanted = isinstance(step, Step) and step.wants(site)
+        if wanted and compiler_is_off():
+            return step.run(Run(site, args, kwargs))  # type: ignore[union-attr]
+        grad_enabled = torch.is_grad_enabled()
         hooked = grad_enabled and saving_is_hooked()
         serve: Callable[[Run], Any] = run_outside_step
         eager = hooked
-        if isinstance(step, Step) and step.wants(site):
+        if isinstance(step, Step) and wanted:
             if site.reach == "isolated":
                 return _isolated(step.run, Run(site, args, kwargs))
             serve, eager = step.run, hooked or (step.injects and site.name in step.objectives)

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 
 from sidegrad._step.ties import tie
 from sidegrad._torch import graph, trees
-from sidegrad._torch.cutting import is_cut
+from sidegrad._torch.cutting import DEAD_END
 from sidegrad._torch.graph import Edge, edge_of
 from sidegrad._torch.private import base
 
@@ -43,28 +43,29 @@ class Cuts:
     def trace(self, tensors: Iterable[Tensor], block: Block | None = None) -> Block:
         """The block behind `tensors`. If one is given, it grows."""
         block = Block() if block is None else block
-        stack = [edge_of(tensor) for tensor in tensors if tensor.requires_grad]
+        stack: list[Any] = [edge_of(tensor) for tensor in tensors if tensor.requires_grad]
         dead_ends = False
         while stack:
             node, _ = edge = stack.pop()
-            end = self.borders.get(edge, graph.leaf_of(node))
-            if end is not None:
-                block.ends[edge] = end
+            kind = type(node).__name__
+            if edge in self.borders or kind == "AccumulateGrad":
+                block.ends[edge] = node.variable if kind == "AccumulateGrad" else self.borders[edge]
                 block.behind = block.behind or self.spent_arguments.get(edge)
-            elif is_cut(node):
+            elif kind == DEAD_END:
                 dead_ends = True
-            elif node not in block.nodes:
-                if not _is_cached_cast(node):
+            elif node is not None and node not in block.nodes:
+                if kind != "ToCopyBackward0" or not _is_cached_cast(node):
                     block.nodes.add(node)
-                    block.behind = block.behind or graph.notes(node).get(_SPENT)
-                stack.extend((to, slot) for to, slot in node.next_functions if to is not None)
+                    block.behind = block.behind or node.metadata.get(_SPENT)
+                stack += node.next_functions
         if dead_ends:
             block.nodes &= _leading_to(block.ends, block.nodes)
         return block
 
     def claim(self, block: Block, layer: str) -> None:
         """Note that the arguments which `block` reads lie behind `layer`'s cut."""
-        self.spent_arguments |= {edge: layer for edge in block.ends if edge in self.arguments}
+        for edge in block.ends.keys() & self.arguments.keys():
+            self.spent_arguments[edge] = layer
 
     def meets(self, tensor: Tensor | None, block: Block) -> bool:
         """Whether `tensor` is computed from a node of `block`."""
@@ -79,10 +80,10 @@ class Cuts:
         return False
 
 
-def seal(block: Block, layer: str) -> None:
-    """Make any later gradient that enters `block` an error."""
+def seal(nodes: Iterable[Node], layer: str) -> None:
+    """Make any later gradient that enters `nodes` an error."""
     guard = partial(_refuse_gradient, layer)
-    for node in block.nodes:
+    for node in nodes:
         graph.notes(node)[_SPENT] = layer
         node.register_prehook(guard)
 

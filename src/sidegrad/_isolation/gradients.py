@@ -6,6 +6,7 @@ nothing unusual.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from sidegrad._torch import graph
 from sidegrad._torch.extra_passes import ExtraPass, nested_grad, refuse_reentrant_checkpoint
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.precision import at_least_float32
+from sidegrad._torch.private import quick_apply
 
 Grads = Sequence[Tensor | None]
 
@@ -38,14 +40,14 @@ def differentiated(
     # The pass may run on beyond an argument, on its way to a parameter that is used there too.
     outside = [edge for edge in block.ends if edge[0].next_functions]
     grad = partial(nested_grad, parameters=ends, retain_graph=bool(outside))
-    with ExtraPass((), outside):
+    with ExtraPass((), outside) if outside else nullcontext():
         if half_outputs:
             grads, scale = _scaled_for_float16(grad, loss, half_outputs, edges)
         else:
             grads, scale = grad([loss], edges, [torch.ones_like(loss)]), None
     reached = [end for end, grad in zip(ends, grads, strict=True) if grad is not None]
-    kept = [scale, *(grad for grad in grads if grad is not None)]
-    carrier: Tensor = _Deliver.apply(layer, kept, loss.detach(), *reached)
+    kept = [scale, *[grad for grad in grads if grad is not None]]
+    carrier: Tensor = _deliver(layer, kept, loss.detach(), *reached)
     return carrier
 
 
@@ -83,7 +85,7 @@ class _Deliver(torch.autograd.Function):
         ctx.layer = layer
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
-        return value.clone()
+        return value.detach()
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -96,4 +98,12 @@ class _Deliver(torch.autograd.Function):
             )
         scale, *grads = ctx.saved_tensors
         factor = factor if scale is None else factor / scale
-        return None, None, None, *(grad * factor.to(grad.device) for grad in grads)
+        return (
+            None,
+            None,
+            None,
+            *[g * (factor if factor.is_cpu else factor.to(g.device)) for g in grads],
+        )
+
+
+_deliver = quick_apply(_Deliver)

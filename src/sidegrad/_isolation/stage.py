@@ -57,10 +57,11 @@ class Isolation(Stage):
         block.refuse_bypass(site.label)
         self.cuts.claim(block, site.label)
         inside = {t: None for t in step.terms if t is term or self.cuts.meets(t.local, block)}
+        nodes = list(block.nodes)  # the objectives add theirs, which nothing else can reach
         if inside:
             step.losses.append(self._close(site, block, list(inside)))
             step.terms = [t for t in step.terms if t not in inside]
-        blocks.seal(block, site.label)
+        blocks.seal(nodes, site.label)
         trained = [end for end in block.ends.values() if isinstance(end, nn.Parameter)]
         self.parameters.setdefault(site.name, []).extend(trained)
         run.output = trees.map_tensors(cut, run.output)
@@ -81,7 +82,7 @@ class Isolation(Stage):
         """The weighted loss of `terms`. Its backward delivers the block's finished gradients."""
         # In a checkpoint, this pass makes the model recompute once more than it otherwise would.
         undo = buffers_kept(site.model) if in_foreign_checkpoint() else nullcontext()
-        locals_ = trees.tensors([term.local for term in terms])
+        locals_ = [term.local for term in terms if term.local is not None]
         half_outputs = []
         with unhooked():
             if any(torch.float16 in (local.dtype, autocast_dtype(local)) for local in locals_):
@@ -89,7 +90,7 @@ class Isolation(Stage):
                     if term.value is None and local.requires_grad:
                         term.local = at_least_float32(local)
                         half_outputs.append(get_gradient_edge(term.local))
-            *others, loss = (term.weighted_loss() for term in terms)
+            *others, loss = map(Term.weighted_loss, terms)
             for other in others:
                 loss = loss + other.to(loss.device)
             self.cuts.trace([loss], block)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node
 
 from sidegrad._routes.intercepting import lifted_by
-from sidegrad._routes.merging import merging, sum_of
+from sidegrad._routes.merging import Merging, sum_of
 from sidegrad._text import add_context
 from sidegrad._torch import graph, trees
 from sidegrad._torch.compiling import uncompiled
@@ -28,13 +28,15 @@ from sidegrad._torch.graph import Edge
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.precision import can_have_gradient
 from sidegrad._torch.private import (
-    apply_unbound,
     base,
+    compiler_is_off,
     contents,
     copy_on_write,
     in_foreign_checkpoint,
     is_fsdp_unit,
+    quick_apply,
     transforms_active,
+    unwrapped,
 )
 from sidegrad._torch.sizing import has_no_size
 
@@ -50,10 +52,9 @@ class _Module(NamedTuple):
 
 def enter(arguments: Any) -> Entry:
     """Record where the module's arguments come from, before it can change them in place."""
-    inputs = [t for t in trees.tensors(arguments) if can_have_gradient(t)]
     # An in-place op on a view sends its gradient to the view's base.
-    inputs += [base(t) for t in inputs if base(t) is not t]
-    if inputs and transforms_active():
+    inputs = [t for tensor in trees.tensors(arguments) for t in (tensor, base(tensor))]
+    if transforms_active() and (inputs := [t for t in inputs if can_have_gradient(t)]):
         return _Entry.apply(*inputs)  # type: ignore[no-any-return]
     return [graph.edge_of(t) for t in inputs if t.requires_grad]
 
@@ -76,9 +77,10 @@ def leave(
     if not any(p.requires_grad for p in parameters) and not transforms_active():
         return copy_on_write(output.detach())
     recomputable = model if in_foreign_checkpoint() else parts[0] if buffers else None
-    edges, marker = ([], entry) if isinstance(entry, Tensor) else (entry, output.new_empty(0))
+    edges, marker = ([], entry) if isinstance(entry, Tensor) else (entry, None)
     module = _Module(layer, recomputable, edges)
-    local: Tensor = apply_unbound(_Confine, module, 1, marker, output, *parameters)[0]
+    confine = _Confine.apply if transforms_active() else _confine
+    local: Tensor = confine(module, 1, marker, unwrapped(output), *parameters)[0]
     return local
 
 
@@ -109,12 +111,12 @@ class _Entry(torch.autograd.Function):
 class _Confine(torch.autograd.Function):
     """Copy the sources, and let the copies' gradients reach the targets only.
 
-    The tensor arguments are the entry, then the sources, then the targets. As inputs, the
-    sources make the outer backward wait, so their graph is still whole for the nested pass.
+    The arguments are the entry if it is a tensor, then the sources, then the targets. As
+    inputs, the sources make the outer backward wait, so their graph is whole for the nested pass.
     """
 
     @staticmethod
-    def forward(module: _Module, count: int, entry: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(module: _Module, count: int, entry: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(copy_on_write(source) for source in tensors[:count])
 
     @staticmethod
@@ -126,7 +128,7 @@ class _Confine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         nothing = (None,) * (3 + len(grads))
-        return *nothing, *_confined_grads(ctx, grads)
+        return *nothing, *(_confined_grads if compiler_is_off() else _uncompiled)(ctx, grads)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
@@ -141,9 +143,9 @@ class _Confine(torch.autograd.Function):
         )
 
 
-@uncompiled("A nested backward pass cannot be compiled.")
 def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-    module, ((entry, _), *edges) = ctx.module, ctx.next_functions
+    module, edges = ctx.module, list(ctx.next_functions)
+    entry = None if ctx.entry is None else edges.pop(0)[0]
     cuts = set(module.edges if entry is None else entry.next_functions)
     seeds = [(edge, g) for edge, g in zip(edges, grads, strict=False) if edge[0] and g is not None]
     targets = {edge: i for i, edge in enumerate(edges[len(grads) :]) if edge[0]}
@@ -160,7 +162,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
         with (
             ExtraPass(inside, stops, second=True),
             nullcontext() if module.recomputable is None else buffers_kept(module.recomputable),
-            merging(inside, set() if create_graph else set(map(id, ctx.targets)), cuts),
+            Merging(inside, set() if create_graph else set(map(id, ctx.targets)), cuts),
         ):
             results = nested_grad(
                 [GradientEdge(*edge) for edge, _ in seeds],
@@ -187,6 +189,10 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     return found
 
 
+_confine = quick_apply(_Confine)
+_uncompiled = uncompiled("A nested backward pass cannot be compiled.")(_confined_grads)
+
+
 def _survey(
     sources: list[Edge], cuts: set[Edge], targets: dict[Edge, int]
 ) -> tuple[list[Node], dict[Edge, int], list[Edge]]:
@@ -207,8 +213,8 @@ def _survey(
             stops.add(edge)
         elif node is not None and node not in inside:
             inside[node], following = None, node.next_functions
-            count = lifted_by(node)
-            lifted.update(((node, slot), following[slot]) for slot in range(count))
-            stack.extend(following[count:])
+            for slot in range(count := lifted_by(node)):
+                lifted[node, slot] = following[slot]
+            stack += following[count:]
     ends = {edge: targets[to] for edge, to in lifted.items() if to in targets and to not in direct}
     return list(inside), direct | ends, [edge for edge in stops if edge[0] is not None]

@@ -14,7 +14,14 @@ from torch import Tensor
 from sidegrad._routes.merging import Kept, sum_of
 from sidegrad._routes.operators import Conv, Linear, Op, Size, per_axis
 from sidegrad._torch.precision import autocast, autocast_dtype
-from sidegrad._torch.private import copy_on_write, transforms_active
+from sidegrad._torch.private import (
+    base,
+    compiler_is_off,
+    copy_on_write,
+    quick_apply,
+    transforms_active,
+    unwrapped,
+)
 
 BackwardWeight = Callable[[Tensor], Tensor]
 Routed = tuple[Tensor, Tensor | None]
@@ -144,7 +151,7 @@ def _matrix(wiring: Wiring, weight: Tensor) -> Tensor | None:
 
 
 def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor | None) -> Routed:
-    matrix = _matrix(wiring, weight)
+    matrix = None if wiring.backward_weight is None else _matrix(wiring, weight)
     if autocast_dtype(input) is not None:  # out here, so that autograd converts the gradients back
         input, weight = autocast(input), autocast(weight)
         bias = None if bias is None else autocast(bias)
@@ -153,7 +160,10 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
     if frozen and wiring.backward_weight is None:
         output = op.forward(input, weight, bias)
         return output, copy_on_write(output.detach())
-    outputs = _Split.apply(op, wiring, input, weight, bias, matrix)
+    if compiler_is_off():
+        outputs = _split(op, wiring, unwrapped(input), unwrapped(weight), bias, matrix)
+    else:
+        outputs = _Split.apply(op, wiring, input, weight, bias, matrix)
     return outputs[0], outputs[1] if wiring.local else None
 
 
@@ -175,35 +185,34 @@ class _Split(torch.autograd.Function):
         ctx.kept = Kept(wiring.parameters) if wiring.parameters else None
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
-        # Detached because some backends return a view, on which in-place ops would be forbidden.
-        output = op.forward(input, weight, bias).detach()
+        output = op.forward(input, weight, bias)
+        if base(output) is not output:  # in-place ops on it would be forbidden
+            output = output.detach()
         return (output, copy_on_write(output)) if wiring.local else (output,)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, h: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        input_wanted, weight_wanted, bias_wanted, matrix_wanted = ctx.needs_input_grad[2:]
-        if ctx.kept is not None and ctx.kept.owner is not None:
-            ctx.kept.keep(g)
-            input_wanted = input_wanted and ctx.kept.input_wanted
-            weight_wanted = bias_wanted = False
-        elif ctx.kept is not None:
-            h = ctx.kept.take()
+        _, _, *wanted, matrix_wanted = ctx.needs_input_grad
+        if (kept := ctx.kept) is not None and kept.owner is not None:
+            kept.keep(g)
+            wanted = [wanted[0] and kept.input_wanted, False, False]
+        elif kept is not None:
+            h = kept.take()
         both = sum_of(g, h)
         if both is None:
             return (None,) * 6
         op, (input, weight) = ctx.op, ctx.saved_tensors
-        back = weight if ctx.matrix is None else ctx.matrix
-        higher_order = torch.is_grad_enabled()
-        if h is None and not (higher_order and ctx.matrix is not None):
-            grads = op.grads(g, input, back, [input_wanted, weight_wanted, bias_wanted])
-        elif not higher_order or ctx.matrix is not None:
-            grads = op.grads(both, input.detach(), back, [False, weight_wanted, bias_wanted])
-            if input_wanted and g is not None:
-                grads[0] = op.grads(g, input, back, [True, False, False])[0]
+        if not torch.is_grad_enabled():
+            grads = op.grads(g, both, input, weight if ctx.matrix is None else ctx.matrix, wanted)
+        elif ctx.matrix is not None:
+            grads = op.grads(g, both, input.detach(), ctx.matrix, wanted)
         else:  # the local part must not depend on the input, at any order
-            grads = op.grads(h, input.detach(), back, [False, weight_wanted, bias_wanted])
-            if g is not None:
-                task = op.grads(g, input, back, [input_wanted, weight_wanted, bias_wanted])
-                grads = [sum_of(*parts) for parts in zip(grads, task, strict=True)]
+            grads = [None] * 3 if g is None else op.grads(g, g, input, weight, wanted)
+            if h is not None:
+                local = op.grads(None, h, input.detach(), weight, wanted)
+                grads = [sum_of(*parts) for parts in zip(grads, local, strict=True)]
         grad_matrix = grads[1].clone() if matrix_wanted and grads[1] is not None else None
         return None, None, *grads, grad_matrix
+
+
+_split = quick_apply(_Split)

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from sidegrad._routes import conv_linear
 from sidegrad._routes.conv_linear import Routed, Wiring
-from sidegrad._torch.private import saving_is_hooked, transforms_active
+from sidegrad._torch.private import quick_apply, saving_is_hooked, transforms_active
 
 
 def intercepting() -> AbstractContextManager[Any]:
@@ -48,18 +48,18 @@ class _Intercepting(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         values = (*args, *kwargs.values())
         trained = [v for v in values if type(v) is nn.Parameter and v.requires_grad]
-        if not trained:
+        if not trained or not torch.is_grad_enabled() or transforms_active():
             return func(*args, **kwargs)
         merges = func in _ROUTES and not kwargs and _suits(*args)
-        parameters = frozenset(id(p) for p in args[1:3] if p is not None)
+        parameters = frozenset([id(p) for p in args[1:3] if p is not None])
         flowing = [v for v in values if type(v) is Tensor and v.grad_fn is not None]
         # Calls such as `to` and `expand_as` read only the form of the other tensor.
         if flowing and not getattr(func, "__name__", "to").endswith(("to", "_as")):
-            lifts = _Lift.apply(len(trained), *trained, *flowing)
+            lifts = _lift(len(trained), *trained, *flowing)
             partners = dict(zip(map(id, trained), lifts, strict=True))
             args = [partners.get(id(value), value) for value in args]
             kwargs = {key: partners.get(id(value), value) for key, value in kwargs.items()}
@@ -87,8 +87,11 @@ class _Lift(torch.autograd.Function):
     def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.count, ctx.main_inputs = count, count
         ctx.set_materialize_grads(False)
-        return tuple(tensor.detach() for tensor in tensors[:count])
+        return tuple(map(Tensor.detach, tensors[:count]))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *grads, *[None] * (len(ctx.needs_input_grad) - 1 - len(grads))
+
+
+_lift = quick_apply(_Lift)

@@ -4,8 +4,7 @@ The module's nested pass would compute each weight gradient from h, and the user
 g. So in the first a layer keeps h, and in the second it adds that to g.
 """
 
-from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -30,19 +29,22 @@ class Kept:
         return self.grads.pop(backward_id(), None)
 
 
-@contextmanager
-def merging(nodes: Iterable[Any], targets: set[int], outside: Container[Any]) -> Iterator[None]:
-    """Have the layers among `nodes` whose parameters are all `targets` put off their gradients."""
-    before = []
-    for node in nodes:
-        if isinstance(kept := getattr(node, "kept", None), Kept):
-            before.append((kept, kept.owner, kept.input_wanted))
-            kept.owner = backward_id() if kept.parameters <= targets else None
-            kept.input_wanted = node.next_functions[0] not in outside
-    try:
-        yield
-    finally:
-        for kept, owner, input_wanted in before:
+class Merging:
+    """Has the layers among `nodes` whose parameters are all `targets` put off their gradients."""
+
+    def __init__(self, nodes: Iterable[Any], targets: set[int], outside: Container[Any]) -> None:
+        self.before = []
+        for node in nodes:
+            if isinstance(kept := getattr(node, "kept", None), Kept):
+                self.before.append((kept, kept.owner, kept.input_wanted))
+                kept.owner = backward_id() if kept.parameters <= targets else None
+                kept.input_wanted = node.next_functions[0] not in outside
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        for kept, owner, input_wanted in self.before:
             kept.owner, kept.input_wanted = owner, input_wanted
 
 

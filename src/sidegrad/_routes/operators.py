@@ -22,22 +22,21 @@ class Op(Protocol):
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
     def grads(
-        self, grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]
+        self, g: Tensor | None, both: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
-        """The gradients for input, weight and bias. Only the first uses the weight's values."""
+        """The input's gradient from `g`, and those of the weight and the bias from `both`."""
 
 
 class Linear:
-    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(input, weight, bias)
+    forward = staticmethod(F.linear)
 
     def grads(
-        self, grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]
+        self, g: Tensor | None, both: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
         return [
-            grad @ weight if wanted[0] else None,
-            grad.T @ input if wanted[1] else None,
-            grad.sum(0) if wanted[2] else None,
+            g.mm(weight) if wanted[0] and g is not None else None,
+            both.t().mm(input) if wanted[1] else None,
+            both.sum(0) if wanted[2] else None,
         ]
 
 
@@ -60,6 +59,16 @@ class Conv:
         return output
 
     def grads(
+        self, g: Tensor | None, both: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        if g is both:
+            return self._backward(both, input, weight, list(wanted))
+        grads = self._backward(both, input, weight, [False, *wanted[1:]])
+        if g is not None:
+            grads[0] = self._backward(g, input, weight, [wanted[0], False, False])[0]
+        return grads
+
+    def _backward(
         self, grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]
     ) -> list[Tensor | None]:
         if not any(wanted):

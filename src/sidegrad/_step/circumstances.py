@@ -39,7 +39,7 @@ class Circumstances:
         self.device = default_device()
 
     def run(self, settings: Settings, function: Callable[..., T], *args: Any) -> T:
-        changed = [each for each in settings if getattr(each[0], each[1]) is not each[2]]
+        changed = settings and [s for s in settings if getattr(s[0], s[1]) is not s[2]]
         if self.device is None and not changed:
             return self.variables.copy().run(function, *args)
         with ExitStack() as undo:

@@ -21,13 +21,16 @@ from sidegrad._step.circumstances import Circumstances, settings_of
 from sidegrad._step.scale import seed
 from sidegrad._step.term import Term
 from sidegrad._step.ties import OTHER_WAY, trigger
-from sidegrad._torch import graph, trees
+from sidegrad._torch import trees
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.extra_passes import buffers_kept, in_a_backward, nested_grad, unhooked
 from sidegrad._torch.private import (
+    compiler_is_off,
     copy_on_write,
     graph_is_retained,
+    quick_apply,
     saving_is_hooked,
+    set_grad_enabled,
     version,
     writable_alias,
 )
@@ -44,7 +47,7 @@ def can_wait(term: Term) -> bool:
             return False
     if term.target is not None and any(t.requires_grad for t in trees.tensors(term.target)):
         return False
-    return not needs_forward(term.parts or [term.objective])
+    return not (term.parts and needs_forward(term.parts))
 
 
 def token_of(term: Term, factor: float | Tensor, circumstances: Circumstances) -> Tensor:
@@ -85,9 +88,10 @@ class _Job:
 
     def read_inputs(self) -> list[Any]:
         """Something that changes when the objective's other inputs do."""
+        if self.term.target is None and not self.heads:
+            return []
         return [_stamp(leaf) for leaf in (*trees.leaves(self.term.target), *self.heads)]
 
-    @uncompiled(OTHER_WAY)
     def grads(self, node: Any) -> Grads:
         term = self.term
         _refuse_higher_order(term)
@@ -118,18 +122,22 @@ class _Job:
         if graph_is_retained():  # the objective may work in place
             leaf = copy_on_write(leaf)
             layer_input = None if layer_input is None else copy_on_write(layer_input)
-        with torch.enable_grad():
+        before = torch.is_grad_enabled()
+        set_grad_enabled(True)
+        try:
             alias = writable_alias(leaf.requires_grad_())
             wanted = [GradientEdge(alias.grad_fn, 0)] if node.needs_input_grad[1] else []
-            loss, nodes = self.circumstances.run(self.settings, term.evaluate, alias, layer_input)
-        known = {id(leaf), *map(id, self.heads)}
-        strangers = [weakref.ref(t) for t in graph.leaves_among(nodes) if id(t) not in known]
+            loss, leaves = self.circumstances.run(self.settings, term.evaluate, alias, layer_input)
+        finally:
+            set_grad_enabled(before)
+        known = {id(leaf), *map(id, self.heads)} if leaves else ()
+        strangers = [weakref.ref(tensor) for tensor in leaves if id(tensor) not in known]
         start = seed(loss, term.weight, self.factor)
         grads: Grads = ()
         if wanted or self.heads:
             grads = nested_grad([loss], [*wanted, *self.heads], [start], parameters=self.heads)
         loss = loss.detach()
-        del alias, nodes
+        del alias, leaves
         if strangers:
             _refuse_survivors(term, strangers)
         return loss, grads if wanted else (None, *grads)
@@ -140,7 +148,7 @@ def _token(
 ) -> Tensor:
     # With nothing to train there would be no node, and then no logged loss and no saved tensors.
     anchor = None if local.requires_grad or heads else local.new_empty(0, requires_grad=True)
-    token: Tensor = _Inject.apply(job, local, layer_input, anchor, *heads)
+    token: Tensor = _inject(job, local, layer_input, anchor, *heads)
     return token
 
 
@@ -160,8 +168,11 @@ class _Inject(torch.autograd.Function):
             if ctx.job is not None and not graph_is_retained():
                 ctx.job.term.scope.turns.leave(ctx.job.term)
             return (None,) * len(ctx.needs_input_grad)
-        h, *head_grads = ctx.job.grads(ctx)
+        h, *head_grads = (_Job.grads if compiler_is_off() else _uncompiled_grads)(ctx.job, ctx)
         return None, h, None, None, *head_grads
+
+
+_inject, _uncompiled_grads = quick_apply(_Inject), uncompiled(OTHER_WAY)(_Job.grads)
 
 
 def _hurry(reference: weakref.ref[Any], checkpointed: bool) -> None:

@@ -101,9 +101,9 @@ class Term:
         elif self.hurry is not None:
             self.hurry()
 
-    def evaluate(self, local: Tensor, layer_input: Tensor | None) -> tuple[Tensor, list[Any]]:
-        """The loss, computed outside autocast and in at least float32, and its graph's nodes."""
-        output = self._cast(local)
+    def evaluate(self, local: Tensor, layer_input: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """The loss, computed outside autocast and in at least float32, and its other leaves."""
+        output = local if local.dtype is torch.float32 and self.half is None else self._cast(local)
         extra = {} if layer_input is None else {"layer_input": self._cast(layer_input)}
         # The base, because an in-place op on a view goes around the view's node.
         origin = None if torch.compiler.is_compiling() else base(output).grad_fn
@@ -114,17 +114,16 @@ class Term:
                 f"{self.label}: expected the objective to return a scalar floating-point tensor, "
                 f"found {describe(loss)}. Reduce with .mean() or .sum(), and do not call .item()."
             )
-        nodes, depends = [], loss.requires_grad
+        depends, leaves = loss.requires_grad, []
         if origin is not None and not transforms_active():  # else the graph is not open to reading
-            mend(nodes := graph.walk([loss.grad_fn], stop=[origin]))
-            depends = origin in nodes
+            depends, leaves = _read_graph(loss, origin)
         if not depends and output.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 f"{self.label}: expected the objective's value to depend on the layer's output, "
                 "found no gradient path to it. Remove any detach(), item() or no_grad() on the "
                 "way; to skip a batch, return 0 * output.sum()."
             )
-        return at_least_float32(loss.reshape(()) if loss.ndim else loss), nodes
+        return at_least_float32(loss.reshape(()) if loss.ndim else loss), leaves
 
     def _cast(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -146,3 +145,20 @@ class Term:
                 )
             add_context(error, context)
             raise
+
+
+def _read_graph(loss: Tensor, origin: Any) -> tuple[bool, list[Tensor]]:
+    """Whether `loss` leads to the node `origin`, and the leaves that it reaches by other ways."""
+    seen, nodes, leaves = {None, loss.grad_fn}, [loss.grad_fn], []
+    for node in nodes:
+        if node is origin or node is None:
+            continue
+        if not (edges := node.next_functions):
+            leaves += graph.leaves_among([node])
+        elif len(edges) == 3:  # as a GroupNorm has
+            mend([node])
+        for to, _ in edges:
+            if to not in seen:
+                seen.add(to)
+                nodes.append(to)
+    return origin in seen, leaves

@@ -65,7 +65,7 @@ class Gate:
 class _Bundle(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Gate, *tokens: Tensor) -> Tensor:
-        ctx.gate, ctx.tokens = gate, [token.detach() for token in tokens]
+        ctx.gate, ctx.tokens = gate, list(map(Tensor.detach, tokens))
         ctx.set_materialize_grads(False)
         return tokens[-1].new_empty(0)
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from sidegrad._torch.private import saving_is_hooked
 
+DEAD_END = "_DeadEndBackward"  # the class name of the node that a cut may leave
+
 
 def cut(tensor: Tensor) -> Tensor:
     """`tensor`'s values, with no path to what made them."""
@@ -17,10 +19,6 @@ def cut(tensor: Tensor) -> Tensor:
     # A checkpoint recomputes with no cut, and what later ops save depends on requires_grad.
     end: Tensor = _DeadEnd.apply(tensor.detach(), tensor.new_empty(0, requires_grad=True))
     return end
-
-
-def is_cut(node: Any) -> bool:
-    return type(node).__name__ == "_DeadEndBackward"
 
 
 class _DeadEnd(torch.autograd.Function):

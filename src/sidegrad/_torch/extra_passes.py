@@ -41,7 +41,9 @@ def nested_grad(
     Their hooks run then, on the whole gradient, so they must not run here as well. The pass stays
     on this thread, whose flags a device's own thread would not have.
     """
-    hooked = [hooks for tensor in parameters if (hooks := gradient_hooks(tensor))]
+    hooked = list(filter(None, map(gradient_hooks, parameters)))
+    if not hooked and not _thread.muted:
+        return run_backward(outputs, inputs, grads, retain_graph, create_graph)
     for hooks in hooked:  # they stay in place, since another thread's pass may need them
         for key, hook in list(hooks.items()):
             if not isinstance(hook, _Mutable):

@@ -12,10 +12,12 @@ from sidegrad._torch.trees import distinct
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
-    kind = "cpu" if tensor.is_cpu else tensor.device.type
+    kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
     # Older compilers cannot trace the question, and every device that they serve has autocast.
     available = (
-        tensor.is_cpu or torch.compiler.is_compiling() or torch.amp.is_autocast_available(kind)
+        kind in ("cpu", "cuda")
+        or torch.compiler.is_compiling()
+        or torch.amp.is_autocast_available(kind)
     )
     if available and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)

@@ -8,29 +8,38 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch.utils import unwrap_dead_wrappers
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
 _autograd: Any = torch._C._autograd
-_SMALL = 2**12  # elements; a copy of fewer is quicker than the checks for sharing
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+_SMALL = 2**13  # elements; a copy of fewer is quicker than the checks for sharing
+
+
+# Whether the caller runs inside a `torch.func` transform.
+transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+# Whether the backward pass that this thread is in leaves its graph for another.
+graph_is_retained: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
+unwrapped: Callable[[Tensor], Tensor] = torch._C._functorch.unwrap_if_dead
+# Whether that pass includes a node.
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 
 
 def backward_id() -> int | None:
     """Identify the backward pass that this thread is running, if any."""
-    if torch.compiler.is_compiling():
-        return None
-    task: int = torch._C._current_graph_task_id()
+    task = -1 if is_dynamo_compiling() else torch._C._current_graph_task_id()
     return None if task < 0 else task
 
 
-def transforms_active() -> bool:
-    """Whether the caller runs inside a `torch.func` transform."""
-    return torch._C._are_functorch_transforms_active()
+def compiler_is_off() -> bool:
+    """Whether torch.compile neither traces the caller nor waits to trace what it calls."""
+    return not is_compiling() and _frame_callback() is None
 
 
 def saving_is_hooked() -> bool:
     """Whether hooks take the tensors saved for backward, as they do inside a checkpoint."""
-    return _hooked_while_tracing() if torch.compiler.is_compiling() else _is_hooked()
+    return _hooked_while_tracing() if is_compiling() else _is_hooked()
 
 
 @torch.compiler.assume_constant_result
@@ -62,28 +71,25 @@ def run_backward(
         torch._C._set_multithreading_enabled(before)
 
 
-def apply_unbound(function: Any, *args: Any) -> Any:
-    """`function.apply`, which would read the signature of a Function with `setup_context`."""
-    if transforms_active():
-        return function.apply(*args)
-    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(args))
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its slow preamble, for use outside torch.func and torch.compile.
 
-
-def will_run(node: Any) -> bool:
-    """Whether the backward pass that this thread is in includes `node`."""
-    return bool(torch._C._will_engine_execute_node(node))
+    A tensor that may have left a transform must pass `unwrapped` first.
+    """
+    function._backward_cls.apply = function.backward  # which it would look up at each call
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 def writable_alias(leaf: Tensor) -> Tensor:
     """An alias with a node, on which in-place ops are legal. Nothing else may need the values."""
-    if leaf.layout != torch.strided or type(leaf) is not Tensor:
+    if leaf.numel() < _SMALL or leaf.layout != torch.strided or type(leaf) is not Tensor:
         return leaf.clone()
     return torch.ops.aten._unsafe_view.default(leaf, leaf.shape)  # type: ignore[no-any-return]
 
 
 def compiling_whole() -> bool:
     """Whether torch.compile is tracing the caller with `fullgraph=True`."""
-    return torch.compiler.is_dynamo_compiling() and bool(_one_graph())
+    return is_dynamo_compiling() and bool(_one_graph())
 
 
 def refuse_fullgraph(message: str) -> None:
@@ -134,7 +140,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
     A storage that cannot be resized is foreign, or has been handed to numpy.
     """
-    if torch.compiler.is_compiling() or tensor.numel() < _SMALL or transforms_active():
+    if is_compiling() or tensor.numel() < _SMALL or transforms_active():
         return tensor.clone()
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor.clone()
@@ -157,7 +163,8 @@ def version(tensor: Tensor) -> int:
 
 def base(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+    found = tensor._base
+    return tensor if found is None else found
 
 
 def gradient_hooks(tensor: Tensor) -> dict[Any, Any] | None:
@@ -169,11 +176,6 @@ def function_of(node: Any) -> type:
     """The custom Function that made `node`."""
     function: type = node._forward_cls
     return function
-
-
-def graph_is_retained() -> bool:
-    """Whether the backward pass that this thread is in leaves its graph for another."""
-    return bool(_autograd._get_current_graph_task_keep_graph())
 
 
 def input_gradient_is_wanted() -> bool:
@@ -198,7 +200,7 @@ def child(module: nn.Module, name: str) -> nn.Module | None:
 
 def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Tensor]]:
     """All modules, parameters and buffers, each once. It is several times quicker than torch's."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         (root,) = roots
         return list(root.modules()), list(root.parameters()), list(root.buffers())
     modules, seen = list(roots), {None, *roots}

@@ -10,10 +10,11 @@ from sidegrad._kernels.labels import checked_labels
 from sidegrad._kernels.rows import unit_rows
 from sidegrad.objectives._classes import cross_entropy, one_hot
 from sidegrad.objectives._heads import Layer, head_maps
-from sidegrad.objectives._layout import channels_first, mean_or_zero
+from sidegrad.objectives._layout import channels_first
 from sidegrad.objectives._resizing import pooled
 
 _MOST_POOLED_FEATURES = 4096
+_MOST_PAIRED = 256
 
 
 class PredSim(nn.Module):
@@ -72,33 +73,41 @@ class PredSim(nn.Module):
         return self.beta * losses[0] + (1 - self.beta) * losses[1]
 
     def _sim(self, features: Tensor, target: Any, layer_input: Tensor | None) -> Tensor:
-        found = _correlations(features)
+        found = _standardised(features)
         if self.classes:
             labels = one_hot(target, self.classes, found)
             kept = labels.sum(1)
-            errors = (found - _correlations(labels)).square() * kept * kept[:, None]
-            return errors.sum() / kept.sum().square().clamp(min=1)
+            errors = _gram_distance(found * kept[:, None], _standardised(labels))
+            return errors / kept.sum().square().clamp(min=1)
         if layer_input is None or len(layer_input) != len(found):
             raise ValueError(
                 f"Unsupervised predsim needs the module's input, with {len(found)} samples on its "
                 "first axis, as layer_input. Attach it to a module that takes the batch first."
             )
         before = channels_first(layer_input, self.channel_dim if layer_input.ndim > 2 else None)
-        return mean_or_zero((found - _correlations(before.to(found.dtype))).square())
+        return (
+            _gram_distance(found, _standardised(before.to(found.dtype))) / max(len(found), 1) ** 2
+        )
 
     def extra_repr(self) -> str:
         return repr(self.mode)
 
 
-def _correlations(maps: Tensor) -> Tensor:
-    """Pearson correlations between samples. A map is first reduced to each channel's deviation."""
+def _gram_distance(a: Tensor, b: Tensor) -> Tensor:
+    """sum((a a^T - b b^T)^2). A large batch takes the products over samples, which stay small."""
+    if len(a) <= max(_MOST_PAIRED, a.shape[1] + b.shape[1]):
+        return (a @ a.T - b @ b.T).square().sum()
+    return (a.T @ a).square().sum() - 2 * (a.T @ b).square().sum() + (b.T @ b).square().sum()
+
+
+def _standardised(maps: Tensor) -> Tensor:
+    """Rows whose products are Pearson correlations. A map gives each channel's deviation."""
     if len(maps) and maps.ndim > 2 and maps.shape[1] > 3 and maps.shape[2] > 1:
         variances = maps.flatten(2).var(2)
         varies = variances > 0  # the root has no derivative at a constant map
         maps = variances.where(varies, 1).sqrt().where(varies, 0)
     rows = maps.flatten(1)
-    rows = unit_rows(rows - rows.mean(1, keepdim=True))
-    return rows @ rows.T
+    return unit_rows(rows - rows.mean(1, keepdim=True))
 
 
 def _grid(maps: Tensor) -> list[int]:

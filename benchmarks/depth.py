@@ -23,8 +23,8 @@ def compare(build, methods, depths, timed_depth, args, plot):
         shallow, deep = memory[method][depths[0]], memory[method][depths[-1]]
         sizes = [f"{shallow[i]:,.0f} / {deep[i]:,.0f}" for i in (0, 1)]
         rows.append([method, *columns, *sizes])
-    ends = f"{depths[0]} / {depths[-1]} blocks (MB)"
-    header = ["Method", f"Time, {timed_depth} blocks (ms)", "Ratio"]
+    ends = f"{depths[0]} / {depths[-1]} deep (MB)"
+    header = ["Method", f"Time, {timed_depth} deep (ms)", "Ratio"]
     measuring.print_table([*header, f"Extra memory, {ends}", f"Whole process, {ends}"], rows)
     lines = {method: {d: rise for d, (rise, _) in each.items()} for method, each in memory.items()}
-    measuring.plot(lines, "blocks", "extra memory of a step (MB)", args.plots / plot)
+    measuring.plot(lines, "depth", "extra memory of a step (MB)", args.plots / plot)

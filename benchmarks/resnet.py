@@ -1,4 +1,4 @@
-"""A step of ResNet-18 on 32 x 32 images, with SupCon on every conv and on every block."""
+"""A step of ResNet-18 on 32 x 32 images, with SupCon on every conv and on every residual module."""
 
 import measuring
 import torch
@@ -71,7 +71,7 @@ def build(device, kind, method):
 def main():
     args, rows = measuring.flags(__doc__, rounds=9), []
     measuring.keep_freed_memory()
-    for where, kind in (("every conv", nn.Conv2d), ("every block", Block)):
+    for where, kind in (("every conv", nn.Conv2d), ("every residual module", Block)):
         steps = {method: build(args.device, kind, method) for method in METHODS}
         ours = steps["sidegrad"](clear=False)
         for method in METHODS[1:3]:

@@ -160,3 +160,16 @@ def test_bad_arguments():
         sg.audit(toy(), one())
     with pytest.raises(TypeError, match="task_loss=lambda"):
         sg.audit(sg.attach(toy()), one(), task_loss=one())
+
+
+def test_objectives_that_share_a_step_report_what_they_report_alone():
+    model, x = nn.Sequential(*(nn.Linear(3, 3) for _ in range(5))), torch.randn(4, 3)
+    model[3].weight = model[1].weight
+    objectives = {str(i): lambda y, _: y.sin().sum() for i in range(5)}
+    objectives["0"] = lambda y, _: model[2](y).cos().sum()
+    net = sg.attach(model, objectives, reach={"4": "upstream"})
+    together = sg.audit(net, x, task_loss=torch.sum).objectives
+    for name in objectives:
+        for other in objectives:
+            net.weights[other] = float(other == name)
+        assert sg.audit(net, x, task_loss=torch.sum).objectives[name] == together[name]

@@ -7,6 +7,7 @@ import sidegrad as sg
 from tests.project import ROOT, snippets
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOT_CALLED = ["sg.Attached", "sg.TreeFunction"]
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
@@ -31,13 +32,28 @@ def test_make_targets_and_links_exist():
             assert not anchor or anchor in anchors(page.parent / file), (page.name, file, anchor)
 
 
-def test_the_reference_has_every_public_name_with_its_true_signature():
+def test_the_reference_has_every_public_name_with_its_true_signature_and_a_meaning():
     reference = (ROOT / "docs/api.md").read_text()
-    for module in (sg, sg.feedback, sg.functional, sg.objectives):
-        for name in module.__all__:
-            value, path = getattr(module, name), f"sg{module.__name__[8:]}.{name}"
-            assert f"`{path}" in reference
-            if shown := re.search(rf"### `{path}(\(.*\))`", reference):
-                parameters = inspect.signature(value).parameters.values()
-                bare = [p.replace(annotation=p.empty) for p in parameters]
-                assert shown[1] == str(inspect.Signature(bare))
+    entries = dict(re.findall(r"^### `(sg[^`]*)`\n\n([^#\n]*)", reference, re.MULTILINE))
+    public = {
+        f"sg{module.__name__[8:]}.{name}": getattr(module, name)
+        for module in (sg, sg.feedback, sg.functional, sg.objectives)
+        for name in module.__all__
+    }
+    layers = [path for path in public if re.match(r"sg\.functional\.(linear|conv)", path)]
+    headings = [
+        path + ("" if path in NOT_CALLED else signature(value))
+        for path, value in public.items()
+        if not inspect.ismodule(value) and path not in layers
+    ]
+    assert sorted(entries) == sorted(headings)
+    assert all(entries.values())
+    for path in layers:  # they share one entry, which lists their keywords
+        assert f"`{path}`" in reference
+        for keyword in signature(public[path]).partition("*, ")[2][:-1].split(", "):
+            assert f"| `{keyword}` |" in reference
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))

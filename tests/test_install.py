@@ -9,7 +9,7 @@ import pytest
 from tests.project import ROOT, run, snippets
 
 
-@pytest.mark.parametrize("source", ["wheel", "git", "no compiler"])
+@pytest.mark.parametrize("source", ["a wheel", "git, with no compiler"])
 def test_quickstart(source, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     shutil.copytree(
@@ -21,12 +21,12 @@ def test_quickstart(source, tmp_path):
         (sys.executable, "-m", "pip"),
         ("--no-deps", "--no-index", "--no-build-isolation"),
     )
-    if source != "git":  # a wheel, by way of a source archive
+    env = dict(os.environ)
+    if source == "a wheel":  # by way of a source archive
         script = "from setuptools.build_meta import build_sdist; build_sdist('.')"
         run(sys.executable, "-c", script, cwd=project)
-        compilers = dict.fromkeys(["CC", "CXX"], "no-such-compiler") if source != "wheel" else {}
-        archive, env = next(project.glob("*.tar.gz")), os.environ | compilers
-        run(*pip, "wheel", *offline, "--no-cache-dir", "--wheel-dir", tmp_path, archive, env=env)
+        archive = next(project.glob("*.tar.gz"))
+        run(*pip, "wheel", *offline, "--no-cache-dir", "--wheel-dir", tmp_path, archive)
         (requirement,) = tmp_path.glob("*.whl")
     elif shutil.which("git") is None:
         pytest.skip("needs git")
@@ -34,8 +34,9 @@ def test_quickstart(source, tmp_path):
         author = ("-c", "user.name=test", "-c", "user.email=test@example.com")
         for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
             run("git", *author, *command, cwd=project)
+        env |= dict.fromkeys(["CC", "CXX"], "no-such-compiler")
         requirement = f"git+{project.as_uri()}"
-    run(*pip, "install", *offline, "--target", site, requirement)
+    run(*pip, "install", *offline, "--target", site, requirement, env=env)
 
     script = (
         snippets(ROOT / "README.md", "python")[0]
@@ -47,5 +48,5 @@ def test_quickstart(source, tmp_path):
     assert output.startswith("{'0': tensor(")
     kernel, file = output.splitlines()[-1].split(maxsplit=1)
     assert file == str(site / "sidegrad/__init__.py")
-    assert (kernel == "tiled") == (source == "no compiler" or shutil.which("c++") is None)
+    assert (kernel == "tiled") == (source != "a wheel" or shutil.which("c++") is None)
     assert (site / "sidegrad/py.typed").is_file()

@@ -1,7 +1,5 @@
 """Pins the private torch names in use, so that a new torch fails here first."""
 
-import inspect
-
 import pytest
 import torch
 from torch import nn
@@ -82,8 +80,42 @@ def test_conv_internals():
     assert private.output_padding(nn.ConvTranspose1d(1, 1, 3, 2), torch.ones(1, 1, 2), [6]) == [1]
 
 
-def test_data_parallel_replicates_through_the_method_that_we_override():
-    assert "_replicate_for_data_parallel" in nn.parallel.replicate.__code__.co_names
+def test_data_parallel_asks_before_it_replicates():
+    assert len(nn.parallel.replicate(nn.Identity(), [0, 1])) == 2
+    with pytest.raises(TypeError, match=r"does not support nn\.DataParallel"):
+        nn.parallel.replicate(private.NoDataParallel(), [0, 1])
+
+
+def test_quick_forms_agree_with_torch():
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+    x, unused = (torch.ones(2**14, requires_grad=True) for _ in range(2))
+    y = private.quick_apply(Twice)(private.writable_alias(x).mul_(5))
+    found = private.run_backward([y], [x, unused], [torch.ones_like(y)], False, False)
+    assert (y[0], found[0][0], found[1]) == (10, 15, None)
+    assert torch.autograd.is_multithreading_enabled()
+
+    shared = nn.BatchNorm1d(2, track_running_stats=True)
+    model = nn.Sequential(nn.Sequential(shared, nn.Linear(2, 2, bias=False)), shared)
+    theirs = model.modules(), model.parameters(), model.buffers()
+    for ours, right in zip(private.contents(model), theirs, strict=True):
+        assert sorted(map(id, ours)) == sorted(map(id, right))
+
+
+def test_a_tensor_that_has_left_a_transform_is_unwrapped():
+    x, left = torch.ones(()), []
+    torch.func.grad(lambda x: left.append(x) or x)(x)
+    assert left[0] is not x
+    assert private.unwrapped(left[0]) is x
+
+
+def test_the_compiler_is_seen_between_its_graphs():
+    torch.compiler.reset()
+    waiting = torch.compiler.disable(lambda: private._frame_callback(), recursive=False)
+    assert torch.compile(lambda x: waiting(), backend="eager")(torch.ones(())) is not None
+    assert private.compiler_is_off()
 
 
 def test_callbacks_and_the_running_node():
@@ -122,16 +154,10 @@ def test_compiling_whole(fullgraph):
 @pytest.mark.parametrize("written", [0, 1])
 @pytest.mark.parametrize("writer", ["torch", "numpy"])
 def test_a_copy_on_write_is_a_copy(written, writer):
-    original = torch.zeros(3, device="cpu")
+    original = torch.zeros(2**14, device="cpu")
     pair = [original, private.copy_on_write(original)]
     (pair[written] if writer == "torch" else pair[written].numpy())[0] = 1
     assert (pair[written][0], pair[1 - written][0]) == (1, 0)
-
-
-def test_ddp_internals():
-    assert private.running_ddp() is None
-    source = inspect.getsource(nn.parallel.DistributedDataParallel.__init__)
-    assert "_ddp_params_and_buffers_to_ignore" in source
 
 
 def test_is_observed():

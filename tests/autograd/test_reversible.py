@@ -230,7 +230,7 @@ def test_the_stack_inverts():
 def test_check_catches_a_wrong_inverse():
     wrong = Wired(lambda _, x: 2 * x)
     wrong.inverse = lambda y: y / 2.01
-    with pytest.raises(RuntimeError, match=r"Block 1 of Reversible \(Wired\).*Correct the inverse"):
+    with pytest.raises(RuntimeError, match=r"Layer 1 of Reversible \(Wired\).*Correct the inverse"):
         sg.Reversible(coupling(), wrong, check=True)(maps())
 
 
@@ -248,7 +248,7 @@ def test_a_change_between_forward_and_backward_is_an_error(change):
     [
         (
             lambda: sg.Reversible(nn.Tanh()),
-            "block 0 of Reversible as a module with a method inverse",
+            "layer 0 of Reversible as a module with a method inverse",
         ),
         (lambda: sg.Reversible(coupling())([maps()]), "Expected a tensor"),
         (lambda: sg.Coupling(torch.sin, nn.Tanh()), "f as an nn.Module"),

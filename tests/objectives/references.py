@@ -146,9 +146,8 @@ def patches(output, generator, own, *, steps, negatives, hinge):
 
 def forward_forward(output, flags, _):
     logits = [h.square().sum() - h.numel() for h in output]
-    return mean(
-        (1 + (-a if flag > 0 else a).exp()).log() for a, flag in zip(logits, flags, strict=True)
-    )
+    kept = [(a, flag) for a, flag in zip(logits, flags, strict=True) if flag != -100]
+    return mean((1 + (-a if flag > 0 else a).exp()).log() for a, flag in kept)
 
 
 def competition(output, labels, _):

@@ -215,3 +215,12 @@ def test_a_missing_or_short_target_is_an_error_in_forward(name, batch):
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("mode", ["sim", "unsupervised"])
+def test_predsim_on_a_batch_too_large_to_pair(mode):
+    output, before, target = torch.randn(300, 6), torch.randn(300, 4), labels().repeat(50)
+    if mode == "sim":
+        assert_same(o.PredSim(3, mode), ref.sim, output, target)
+    else:
+        assert_same(o.PredSim(mode=mode), ref.unsupervised_sim, output, before, layer_input=before)

@@ -96,7 +96,8 @@ class Composite(nn.Module):
             elif verb == "join" and skips:
                 x = x + skips.pop().to(x.device).sin()
             elif verb == "leak":  # a tensor leaves by a side door, for the task's loss
-                self.shared.leaked.append(x.cos())
+                leaked, recomputed = x.cos(), torch._C._current_graph_task_id() >= 0
+                self.shared.leaked += [] if recomputed else [leaked]
         return x.to(self.place)
 
 

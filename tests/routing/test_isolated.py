@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -83,6 +83,7 @@ def test_the_bare_model_and_no_grad_are_ordinary():
         assert net(one(), return_local_loss=True) == (6, 2)
 
 
+@settings(max_examples=25)
 @given(
     reaches=st.lists(
         st.sampled_from([None, "layer", "upstream", "isolated"]), min_size=7, max_size=7

@@ -117,11 +117,10 @@ def test_attached_after_compiling(model, way, backend):
     assert toy_grads(model) == (3, 14)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiled_with_a_weight_schedule(model, way, backend):
+def test_compiled_with_a_weight_schedule(model, way):
     torch.compiler.reset()
     net = sg.attach(model, {"1": half_square})
-    compiled = torch.compile(net, backend=backend)
+    compiled = torch.compile(net, backend="aot_eager")
     for weight, expected in [(0, (3, 2)), (1, (3, 14)), (0.5, (3, 8)), (0.25, (3, 5))]:
         net.zero_grad()
         net.weights["1"] = weight

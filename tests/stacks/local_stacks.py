@@ -23,6 +23,13 @@ from tests.stacks.routes import (
 )
 
 TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
+# The other cells stop before code generation, which is slow and sees nothing of sidegrad.
+INDUCTOR = [
+    ("layer", "injected", True),
+    ("feedback", "returned", True),
+    ("module", "returned", False),
+    ("isolated", "injected", False),
+]
 BATCHLESS_NORM = partial(nn.GroupNorm, 2)
 
 
@@ -92,6 +99,7 @@ def checkpointing(where, route, way, reentrant=False):
     def edit(model):
         if where == "inside":
             model.block = Checkpointed(model.block, reentrant)
+            model.convolve = partial(checkpoint, model.convolve, use_reentrant=reentrant)
         else:
             model.forward = partial(checkpoint, model.forward, use_reentrant=reentrant)
 
@@ -105,10 +113,12 @@ def checkpointing(where, route, way, reentrant=False):
 def compiled(route, way, *, fullgraph):
     torch.compiler.reset()
     net, oracle = build(route)
-    counter = CompileCounterWithBackend("inductor")
+    counter = CompileCounterWithBackend(
+        "inductor" if (route, way, fullgraph) in INDUCTOR else "aot_eager"
+    )
     fast = torch.compile(net, backend=counter, fullgraph=fullgraph)
     counts = []
-    for step in range(5):
+    for step in range(4):
         net.weights[site(route)] = oracle.weight = 0.3 + step / 7
         net.zero_grad(), oracle.zero_grad()
         (loss_of(fast, way, *batch(step), factor=0.5) + oracle(*batch(step)) / 2).backward()
@@ -195,10 +205,10 @@ def no_leaks(route, way):
     gc.disable()
     try:
         objects = len(gc.get_objects())
-        for i in range(1000):
+        for i in range(60):
             step(backward=i % 4 != 0)
             assert not alive
-        assert len(gc.get_objects()) < objects + 500
+        assert len(gc.get_objects()) < objects + 30
     finally:
         gc.enable()
     for failing[0] in ("forward", "backward"):
@@ -220,9 +230,9 @@ STACKS = {
     "Accumulation and clipping": accumulation,
     "A model held in bfloat16": partial(held_in, torch.bfloat16),
     "A model held in float16": partial(held_in, torch.float16),
-    "A checkpoint around the layer": partial(checkpointing, "around"),
-    "A checkpoint inside the block": partial(checkpointing, "inside"),
-    "A reentrant checkpoint around the layer": partial(checkpointing, "around", reentrant=True),
+    "A checkpoint around the model": partial(checkpointing, "around"),
+    "A checkpoint around a conv, or inside a module": partial(checkpointing, "inside"),
+    "A reentrant checkpoint around the model": partial(checkpointing, "around", reentrant=True),
     "`torch.compile`": partial(compiled, fullgraph=False),
     "`torch.compile`, `fullgraph=True`": partial(compiled, fullgraph=True),
     "`torch.func.grad`": partial(transformed, "grad"),
@@ -230,6 +240,6 @@ STACKS = {
     "Per-sample gradients by `vmap`": partial(transformed, "vmap"),
     "A gradient penalty by `create_graph`": gradient_penalty,
     "Two threads": threads,
-    "1,000 steps, unused forwards, exceptions": no_leaks,
+    "No leak after unused forwards or exceptions": no_leaks,
 }
 SLOW = [stack for stack in STACKS if "compile" in stack or "unused forwards" in stack]

@@ -1,5 +1,6 @@
-"""Run functions on two real gloo ranks, over loopback."""
+"""Run functions on real gloo ranks, over loopback."""
 
+import multiprocessing
 import os
 import pickle
 import socket
@@ -17,25 +18,31 @@ def loopback():
 
 
 def folder():
-    """A folder that both ranks see."""
+    """A folder that all ranks see."""
     return Path(os.environ["RANKS_FOLDER"])
 
 
-def outcomes(jobs, device):
-    """Run each of the named `jobs` on both ranks. Returns None or the error for each."""
+def in_new_processes(function, args, count=1):
+    """They are forked from one server, which has done the slow imports."""
+    multiprocessing.set_forkserver_preload(["sidegrad", "pytest", "torch.distributed.fsdp"])
+    torch.multiprocessing.start_processes(function, args, count, start_method="forkserver")
+
+
+def outcomes(jobs, device, count=2):
+    """Run each of the named `jobs` on all ranks. Returns None or the error for each."""
     with tempfile.TemporaryDirectory() as path:
-        torch.multiprocessing.spawn(_rank, (path, jobs, str(device)), nprocs=2)
-        first, second = (pickle.loads(Path(path, f"{rank}.pickle").read_bytes()) for rank in (0, 1))
-    return {name: first[name] or second[name] for name in jobs}
+        in_new_processes(_rank, (count, path, jobs, str(device)), count)
+        each = [pickle.loads(Path(path, f"{rank}.pickle").read_bytes()) for rank in range(count)]
+    return {name: next(filter(None, (found[name] for found in each)), None) for name in jobs}
 
 
-def _rank(rank, path, jobs, device):
+def _rank(rank, count, path, jobs, device):
     os.environ.update(GLOO_SOCKET_IFNAME=loopback(), RANKS_FOLDER=path)
     torch.set_num_threads(1)
     if device != "cpu":
         torch.set_default_device(device)
     store = f"file://{path}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=30), world_size=2, rank=rank)
+    dist.init_process_group("gloo", store, timedelta(seconds=30), world_size=count, rank=rank)
     results = dict.fromkeys(jobs)
     for name, job in jobs.items():
         try:

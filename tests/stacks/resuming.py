@@ -7,6 +7,7 @@ from torch import nn
 
 import sidegrad as sg
 from sidegrad import feedback, objectives
+from tests.stacks.ranks import in_new_processes
 from tests.stacks.routes import ROUTES, WAYS, Model, batch, loss_of, site
 
 NAME = "Resuming in a new process, bit for bit"
@@ -51,7 +52,7 @@ def final_states(folder, device):
         torch.save((net.state_dict(), optimizer.state_dict()), folder / f"{route}-{way}.pt")
         train(net, optimizer, way, range(2, 4))
         unbroken[route, way] = net.state_dict()
-    torch.multiprocessing.spawn(_resume, (folder, str(device), torch.get_num_threads()))
+    in_new_processes(_resume, (folder, str(device), torch.get_num_threads()))
     resumed = torch.load(folder / "resumed.pt")
     return {cell: (resumed[cell], state) for cell, state in unbroken.items()}
 

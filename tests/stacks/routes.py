@@ -8,7 +8,7 @@ from torch import nn
 
 import sidegrad as sg
 
-ROUTES = ["layer", "block", "upstream", "isolated", "feedback", "direct"]
+ROUTES = ["layer", "module", "upstream", "isolated", "feedback", "direct"]
 WAYS = ["injected", "returned"]
 WEIGHT = 0.7
 
@@ -22,8 +22,11 @@ class Model(nn.Module):
         self.block = nn.Sequential(inner, norm(4), nn.SiLU(inplace=True))
         self.last = nn.Linear(36, 3)
 
+    def convolve(self, x):
+        return F.silu(self.conv(x), inplace=True)
+
     def forward(self, x):
-        x = F.silu(self.conv(self.stem(x).tanh()), inplace=True)
+        x = self.convolve(self.stem(x).tanh())
         return self.last(self.block(x).flatten(1))
 
 
@@ -37,7 +40,7 @@ class Head(nn.Module):
 
 
 def site(route):
-    return "block" if route in ("block", "upstream", "isolated") else "conv"
+    return "block" if route in ("module", "upstream", "isolated") else "conv"
 
 
 def batch(seed, dtype=torch.float64, size=6):
@@ -99,7 +102,7 @@ class Oracle(nn.Module):
         if site(route) == "conv":
             features = m.conv(a.detach())
         else:
-            features = m.block(F.silu(z).detach()) if route == "block" else b
+            features = m.block(F.silu(z).detach()) if route == "module" else b
         b = b.flatten(1)
         logits = m.last(b.detach() if route in ("isolated", "feedback", "direct") else b)
         if route == "feedback":

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import sidegrad as sg
+from sidegrad._torch import private
 from sidegrad.objectives import FeatureMapContrast, NTXent, SupCon
 from tests import oracles
 from tests.stacks import ranks
@@ -79,6 +80,16 @@ def parts_with_no_size():
             DistributedDataParallel(net)
         net(torch.ones(2, 1), local_target=[0, 0])
         DistributedDataParallel(net)
+
+
+def ddp_shows_that_it_runs_and_ignores_what_the_model_asks():
+    model = Wired(lambda self, x: (self.f(x), private.running_ddp()), f=toy())
+    model.register_buffer("own", torch.tensor(dist.get_rank()))
+    model._ddp_params_and_buffers_to_ignore = ["own"]
+    shared = DistributedDataParallel(sg.attach(model))
+    assert shared(one())[1] is shared
+    assert private.running_ddp() is None
+    assert model.own == dist.get_rank()
 
 
 def a_warm_up_at_weight_zero(reach, way, **options):
@@ -179,6 +190,7 @@ def jobs():
                 yield partial(a_warm_up_at_weight_zero, reach, way, **{option: True})
     yield from (an_extra_backward_on_one_rank_does_not_hang, a_batch_beyond_the_stated_size)
     yield from (parts_with_no_size, wrapping_in_the_wrong_order, matrices_agree_whatever_the_seeds)
+    yield ddp_shows_that_it_runs_and_ignores_what_the_model_asks
     yield from (reversible, partial(reversible, find_unused_parameters=True))
     yield from (partial(reversible, static_graph=True), growing)
 

@@ -158,6 +158,6 @@ def _check_reach(name: str, module: nn.Module, objective: Objective, reach: str)
     if reach == "layer" and not list(module.parameters()) and not state_of(objective):
         warnings.warn(
             f'{label(name)} has no parameters, so with reach="layer" its objective trains nothing. '
-            'Select the block around it, or pass reach="upstream".',
+            'Select the module around it, or pass reach="upstream".',
             stacklevel=3,
         )

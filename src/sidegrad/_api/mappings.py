@@ -1,7 +1,7 @@
 """The wrapper's `.objectives`, `.feedback` and `.weights`."""
 
 from collections.abc import ItemsView, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sidegrad import _checks
 from sidegrad._text import label
@@ -26,9 +26,8 @@ class ByLayer(Late, Mapping[str, T]):
     def __getitem__(self, name: str) -> T:
         if name not in self._names:
             raise _no_such_layer(name, self, self._kind)
-        key = self._names[name]
-        value: T = getattr(self, key) if (found := child(self, key)) is None else found  # quicker
-        return value
+        value: Any = child(self, self._names[name])  # quicker than getattr
+        return getattr(self, self._names[name]) if value is None else value  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

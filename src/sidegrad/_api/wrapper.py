@@ -24,17 +24,11 @@ from sidegrad._step.step import Attendance, Stage, Step
 from sidegrad._step.term import Scope
 from sidegrad._step.turns import Turns
 from sidegrad._text import label, table
-from sidegrad._torch.private import (
-    ChecksDistribution,
-    NoDataParallel,
-    compiling_whole,
-    refuse_fullgraph,
-    running_ddp,
-)
+from sidegrad._torch import private
 from sidegrad._torch.sizing import INITIALIZE
 
 
-class Attached(NoDataParallel, ChecksDistribution):
+class Attached(private.NoDataParallel, private.ChecksDistribution):
     """A model together with its local objectives. Build it with `sidegrad.attach`.
 
     `model` is the model itself, which stays ordinary when called directly. `objectives`,
@@ -103,16 +97,17 @@ class Attached(NoDataParallel, ChecksDistribution):
                 "local_scale applies to injection only, found it with return_local_loss=True. "
                 "Leave it out, and scale the returned loss together with yours."
             )
-        scale, delivery = checked_scale(local_scale), Returned()
+        scale = checked_scale(local_scale)
+        delivery: Stage = Returned()
         if not return_local_loss and not torch.is_grad_enabled():
             with Serving(self._current, None):
                 return self.model(*args, **kwargs)
         if not return_local_loss:
-            whole = compiling_whole()
+            whole = private.compiling_whole()
             delivery = InjectedInOneGraph(scale) if whole else Injected(scale, bool(self._isolated))
         weights = {name: weight for name, weight in self._weights.items() if weight != 0}
         stages: list[Stage] = [delivery]
-        ddp = running_ddp() if len(weights) < len(self._weights) else None
+        ddp = private.running_ddp() if len(weights) < len(self._weights) else None
         if ddp is not None and torch.is_grad_enabled() and not ddp.find_unused_parameters:
             stages.append(Idle(self._idle_parameters))
         return self._step(args, kwargs, local_target, weights, stages, self._latest)
@@ -131,12 +126,12 @@ class Attached(NoDataParallel, ChecksDistribution):
         stages = [first[0], Attendance(), *first[1:]]
         if torch.is_grad_enabled() and self._isolated:
             layer = self._isolated[0].label
-            refuse_fullgraph(f"{layer}: {ISOLATION_IS_EAGER}")
+            private.refuse_fullgraph(f"{layer}: {ISOLATION_IS_EAGER}")
             stages.append(Isolation(self, layer, (args, kwargs), target, self._blocks))
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
         turns = self._turns if latest is self._latest else Turns()  # a trial waits for nobody
-        scope = Scope(Log(latest), turns, self.model, self._rules, self._as_head)
+        scope = Scope(Log(latest), turns, self.model, self._rules, Serving(self._current, HEAD))
         held = self.objectives
         objectives = {name: (held[name], weight) for name, weight in weights.items()}
         step = Step(self._sites, objectives, target, scope, stages)
@@ -245,14 +240,13 @@ class Attached(NoDataParallel, ChecksDistribution):
 
     def _install(self) -> None:
         self._current, self._latest, self._turns = Current(), Latest(), Turns()
-        self._as_head = Serving(self._current, HEAD)
         self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
         for tap in self._taps:
             tap.install()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        rebuilt = ("_current", "_latest", "_taps", "_as_head")
+        rebuilt = ("_current", "_latest", "_taps")
         return {key: value for key, value in state.items() if key not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ class Watch(Stage):
         self.lonely: dict[str, int] = {}
         self.weight_cosines: dict[str, float | None] = {}
         self.signals: dict[str, dict[str, Tensor]] = {}  # by layer, then by run
-        self.terms: list[tuple[Term, Any, list[Tensor]]] = []
+        self.terms: list[tuple[Term, Any, list[Any]]] = []
 
     def before(self, step: Step, run: Run) -> None:
         name, rule = run.site.name, run.site.rule

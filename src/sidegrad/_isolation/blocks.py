@@ -68,11 +68,11 @@ class Cuts:
             self.spent_arguments[edge] = layer
 
     def meets(self, tensor: Tensor | None, block: Block) -> bool:
-        """Whether `tensor` is computed from a node of `block`."""
+        """Whether `tensor` comes from a node of `block`, or from an argument that it reads."""
         stack, seen = [] if tensor is None else [(tensor.grad_fn, tensor.output_nr)], set()
         while stack:
             node, _ = edge = stack.pop()
-            if node in block.nodes:
+            if node in block.nodes or (edge in self.arguments and edge in block.ends):
                 return True
             if node is not None and node not in seen and edge not in self.borders:
                 seen.add(node)

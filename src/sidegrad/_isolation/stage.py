@@ -12,18 +12,12 @@ from sidegrad._isolation.gradients import differentiated
 from sidegrad._routes.site import Run, Site
 from sidegrad._step.step import Stage, Step
 from sidegrad._step.term import Term
-from sidegrad._torch import trees
+from sidegrad._torch import private, trees
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.cutting import cut
 from sidegrad._torch.extra_passes import buffers_kept, unhooked
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.precision import at_least_float32, autocast_dtype
-from sidegrad._torch.private import (
-    contents,
-    in_foreign_checkpoint,
-    is_fsdp_unit,
-    transforms_active,
-)
 
 ISOLATION_IS_EAGER = "An isolated block runs its backward during forward. Use fullgraph=False."
 
@@ -35,12 +29,12 @@ class Isolation(Stage):
     def __init__(
         self, net: nn.Module, layer: str, arguments: Any, target: Any, known: dict[str, Any]
     ) -> None:
-        if transforms_active():
+        if private.transforms_active():
             raise RuntimeError(
                 f"{layer} is isolated, and torch.func cannot see a backward that runs in forward. "
                 'Use reach="layer" or "upstream", with return_local_loss=True.'
             )
-        if any(map(is_fsdp_unit, contents(net)[0])):
+        if any(map(private.is_fsdp_unit, private.contents(net)[0])):
             raise RuntimeError(
                 f"{layer} is isolated, and FSDP cannot serve a backward that runs in forward. Use "
                 'DistributedDataParallel, or reach="layer" or "upstream".'
@@ -81,7 +75,7 @@ class Isolation(Stage):
     def _close(self, site: Site, block: blocks.Block, terms: list[Term]) -> Tensor:
         """The weighted loss of `terms`. Its backward delivers the block's finished gradients."""
         # In a checkpoint, this pass makes the model recompute once more than it otherwise would.
-        undo = buffers_kept(site.model) if in_foreign_checkpoint() else nullcontext()
+        undo = buffers_kept(site.model) if private.in_foreign_checkpoint() else nullcontext()
         locals_ = [term.local for term in terms if term.local is not None]
         half_outputs = []
         with unhooked():

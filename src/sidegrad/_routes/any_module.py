@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge, Node
 from sidegrad._routes.intercepting import lifted_by
 from sidegrad._routes.merging import Merging, sum_of
 from sidegrad._text import add_context
-from sidegrad._torch import graph, trees
+from sidegrad._torch import graph, private, trees
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.extra_passes import (
     ExtraPass,
@@ -27,17 +27,6 @@ from sidegrad._torch.extra_passes import (
 from sidegrad._torch.graph import Edge
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.precision import can_have_gradient
-from sidegrad._torch.private import (
-    base,
-    compiler_is_off,
-    contents,
-    copy_on_write,
-    in_foreign_checkpoint,
-    is_fsdp_unit,
-    quick_apply,
-    transforms_active,
-    unwrapped,
-)
 from sidegrad._torch.sizing import has_no_size
 
 # The edges of a module's arguments. Under torch.func, a tensor whose node lists them at each level.
@@ -53,8 +42,8 @@ class _Module(NamedTuple):
 def enter(arguments: Any) -> Entry:
     """Record where the module's arguments come from, before it can change them in place."""
     # An in-place op on a view sends its gradient to the view's base.
-    inputs = [t for tensor in trees.tensors(arguments) for t in (tensor, base(tensor))]
-    if transforms_active() and (inputs := [t for t in inputs if can_have_gradient(t)]):
+    inputs = [t for tensor in trees.tensors(arguments) for t in (tensor, private.base(tensor))]
+    if private.transforms_active() and (inputs := [t for t in inputs if can_have_gradient(t)]):
         return _Entry.apply(*inputs)  # type: ignore[no-any-return]
     return [graph.edge_of(t) for t in inputs if t.requires_grad]
 
@@ -66,21 +55,25 @@ def leave(
 
     The first part is the module that ran.
     """
-    modules, parameters, buffers = contents(*parts)
-    if any(map(is_fsdp_unit, modules[1:])):  # it has put its shards back, which no graph holds
-        name = next(name for name, m in parts[0].named_modules() if name and is_fsdp_unit(m))
+    modules, parameters, buffers = private.contents(*parts)
+    if any(
+        map(private.is_fsdp_unit, modules[1:])
+    ):  # it has put its shards back, which no graph holds
+        name = next(
+            name for name, m in parts[0].named_modules() if name and private.is_fsdp_unit(m)
+        )
         raise RuntimeError(
             f'{layer} contains the FSDP unit "{name}", whose parameters its local gradient '
             "cannot reach. Shard the selected module as one unit, or select the inner one."
         )
     parameters = [p for p in parameters if not has_no_size(p)]
-    if not any(p.requires_grad for p in parameters) and not transforms_active():
-        return copy_on_write(output.detach())
-    recomputable = model if in_foreign_checkpoint() else parts[0] if buffers else None
+    if not any(p.requires_grad for p in parameters) and not private.transforms_active():
+        return private.copy_on_write(output.detach())
+    recomputable = model if private.in_foreign_checkpoint() else parts[0] if buffers else None
     edges, marker = ([], entry) if isinstance(entry, Tensor) else (entry, None)
     module = _Module(layer, recomputable, edges)
-    confine = _Confine.apply if transforms_active() else _confine
-    local: Tensor = confine(module, 1, marker, unwrapped(output), *parameters)[0]
+    confine = _Confine.apply if private.transforms_active() else _confine
+    local: Tensor = confine(module, 1, marker, private.unwrapped(output), *parameters)[0]
     return local
 
 
@@ -117,7 +110,7 @@ class _Confine(torch.autograd.Function):
 
     @staticmethod
     def forward(module: _Module, count: int, entry: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(copy_on_write(source) for source in tensors[:count])
+        return tuple(private.copy_on_write(source) for source in tensors[:count])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -128,7 +121,9 @@ class _Confine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         nothing = (None,) * (3 + len(grads))
-        return *nothing, *(_confined_grads if compiler_is_off() else _uncompiled)(ctx, grads)
+        return *nothing, *(_confined_grads if private.compiler_is_off() else _uncompiled)(
+            ctx, grads
+        )
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
@@ -189,7 +184,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     return found
 
 
-_confine = quick_apply(_Confine)
+_confine = private.quick_apply(_Confine)
 _uncompiled = uncompiled("A nested backward pass cannot be compiled.")(_confined_grads)
 
 
@@ -204,7 +199,8 @@ def _survey(
     inside: dict[Node, None] = {}
     direct: dict[Edge, int] = {}
     lifted: dict[Edge, Edge] = {}
-    stops, stack = set(), list(sources)
+    stops = set()
+    stack: list[Any] = list(sources)
     while stack:
         node, _ = edge = stack.pop()
         if edge in targets:

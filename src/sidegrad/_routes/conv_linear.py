@@ -13,15 +13,8 @@ from torch import Tensor
 
 from sidegrad._routes.merging import Kept, sum_of
 from sidegrad._routes.operators import Conv, Linear, Op, Size, per_axis
+from sidegrad._torch import private
 from sidegrad._torch.precision import autocast, autocast_dtype
-from sidegrad._torch.private import (
-    base,
-    compiler_is_off,
-    copy_on_write,
-    quick_apply,
-    transforms_active,
-    unwrapped,
-)
 
 BackwardWeight = Callable[[Tensor], Tensor]
 Routed = tuple[Tensor, Tensor | None]
@@ -120,7 +113,7 @@ def _is_plain(input: Tensor, weight: Tensor) -> bool:
         input.layout == weight.layout == torch.strided
         and input.is_floating_point()
         and weight.is_floating_point()
-        and not (input.is_nested or weight.is_nested or transforms_active())
+        and not (input.is_nested or weight.is_nested or private.transforms_active())
     )
 
 
@@ -159,9 +152,11 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     if frozen and wiring.backward_weight is None:
         output = op.forward(input, weight, bias)
-        return output, copy_on_write(output.detach())
-    if compiler_is_off():
-        outputs = _split(op, wiring, unwrapped(input), unwrapped(weight), bias, matrix)
+        return output, private.copy_on_write(output.detach())
+    if private.compiler_is_off():
+        outputs = _split(
+            op, wiring, private.unwrapped(input), private.unwrapped(weight), bias, matrix
+        )
     else:
         outputs = _Split.apply(op, wiring, input, weight, bias, matrix)
     return outputs[0], outputs[1] if wiring.local else None
@@ -186,9 +181,9 @@ class _Split(torch.autograd.Function):
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
         output = op.forward(input, weight, bias)
-        if base(output) is not output:  # in-place ops on it would be forbidden
+        if private.base(output) is not output:  # in-place ops on it would be forbidden
             output = output.detach()
-        return (output, copy_on_write(output)) if wiring.local else (output,)
+        return (output, private.copy_on_write(output)) if wiring.local else (output,)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, h: Tensor | None = None) -> tuple[Tensor | None, ...]:
@@ -215,4 +210,4 @@ class _Split(torch.autograd.Function):
         return None, None, *grads, grad_matrix
 
 
-_split = quick_apply(_Split)
+_split = private.quick_apply(_Split)

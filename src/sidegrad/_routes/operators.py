@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,18 +16,9 @@ def per_axis(size: Any, rank: int) -> list[int]:
     return sizes * rank if len(sizes) == 1 else sizes
 
 
-class Op(Protocol):
-    """A layer that is linear in its input and in its weight, with channels on axis 1."""
-
-    def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
-
-    def grads(
-        self, g: Tensor | None, both: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """The input's gradient from `g`, and those of the weight and the bias from `both`."""
-
-
 class Linear:
+    """`grads` gives the input's gradient from `g`, and those of weight and bias from `both`."""
+
     forward = staticmethod(F.linear)
 
     def grads(
@@ -82,3 +73,6 @@ class Conv:
             grad, input, weight, bias_size, *shape, wanted
         )
         return [found if asked else None for found, asked in zip(grads, wanted, strict=True)]
+
+
+Op = Linear | Conv

@@ -17,7 +17,7 @@ class Rule(Late):
     """A rule for one layer. Its random values depend on the seed and on that layer's name."""
 
     _replaces_weight = True  # whether a conv or linear layer takes `_matrix` for its backward
-    _stage: ClassVar[Callable[[], Any] | None] = None  # what it adds to each step
+    _stage: ClassVar[type[Any] | None] = None  # the stage that it adds to each step
 
     def __init__(self, seed: int | None, **buffers: torch.dtype | None) -> None:
         super().__init__()

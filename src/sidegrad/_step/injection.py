@@ -21,19 +21,9 @@ from sidegrad._step.circumstances import Circumstances, settings_of
 from sidegrad._step.scale import seed
 from sidegrad._step.term import Term
 from sidegrad._step.ties import OTHER_WAY, trigger
-from sidegrad._torch import trees
+from sidegrad._torch import graph, private, trees
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.extra_passes import buffers_kept, in_a_backward, nested_grad, unhooked
-from sidegrad._torch.private import (
-    compiler_is_off,
-    copy_on_write,
-    graph_is_retained,
-    quick_apply,
-    saving_is_hooked,
-    set_grad_enabled,
-    version,
-    writable_alias,
-)
 from sidegrad._torch.sizing import has_no_size
 
 Grads = Sequence[Tensor | None]  # for the output, and then for the heads
@@ -56,7 +46,7 @@ def token_of(term: Term, factor: float | Tensor, circumstances: Circumstances) -
     job = _Job(term, factor, circumstances)
     token = _token(job, term.local, term.layer_input, job.heads)
     if term.stateful:
-        term.hurry = partial(_hurry, weakref.ref(token.grad_fn), saving_is_hooked())
+        term.hurry = partial(_hurry, weakref.ref(token.grad_fn), private.saving_is_hooked())
     return token
 
 
@@ -72,7 +62,7 @@ def token_in_forward(term: Term, factor: float | Tensor) -> Tensor:
 
 def save_as_token(local: Tensor | None, layer_input: Tensor | None) -> None:
     """Save what a token saves, and nothing more, for a checkpoint that counts saved tensors."""
-    if local is not None and saving_is_hooked():
+    if local is not None and private.saving_is_hooked():
         _token(None, local, layer_input, [])
 
 
@@ -110,7 +100,7 @@ class _Job:
         with turns.lock:
             turns.take(self.term)
             loss, grads = self.result or self.evaluated(node)
-            if not graph_is_retained():
+            if not private.graph_is_retained():
                 self.result = None
                 return loss, grads
             self.result = loss, grads
@@ -119,17 +109,17 @@ class _Job:
     def evaluated(self, node: Any) -> tuple[Tensor, Grads]:
         term, (local, layer_input) = self.term, node.saved_tensors
         leaf = local.detach()
-        if graph_is_retained():  # the objective may work in place
-            leaf = copy_on_write(leaf)
-            layer_input = None if layer_input is None else copy_on_write(layer_input)
+        if private.graph_is_retained():  # the objective may work in place
+            leaf = private.copy_on_write(leaf)
+            layer_input = None if layer_input is None else private.copy_on_write(layer_input)
         before = torch.is_grad_enabled()
-        set_grad_enabled(True)
+        private.set_grad_enabled(True)
         try:
-            alias = writable_alias(leaf.requires_grad_())
-            wanted = [GradientEdge(alias.grad_fn, 0)] if node.needs_input_grad[1] else []
+            alias = private.writable_alias(leaf.requires_grad_())
+            wanted = [GradientEdge(*graph.edge_of(alias))] if node.needs_input_grad[1] else []
             loss, leaves = self.circumstances.run(self.settings, term.evaluate, alias, layer_input)
         finally:
-            set_grad_enabled(before)
+            private.set_grad_enabled(before)
         known = {id(leaf), *map(id, self.heads)} if leaves else ()
         strangers = [weakref.ref(tensor) for tensor in leaves if id(tensor) not in known]
         start = seed(loss, term.weight, self.factor)
@@ -165,14 +155,16 @@ class _Inject(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, ...]:
         if signal is None:
-            if ctx.job is not None and not graph_is_retained():
+            if ctx.job is not None and not private.graph_is_retained():
                 ctx.job.term.scope.turns.leave(ctx.job.term)
             return (None,) * len(ctx.needs_input_grad)
-        h, *head_grads = (_Job.grads if compiler_is_off() else _uncompiled_grads)(ctx.job, ctx)
+        h, *head_grads = (_Job.grads if private.compiler_is_off() else _uncompiled_grads)(
+            ctx.job, ctx
+        )
         return None, h, None, None, *head_grads
 
 
-_inject, _uncompiled_grads = quick_apply(_Inject), uncompiled(OTHER_WAY)(_Job.grads)
+_inject, _uncompiled_grads = private.quick_apply(_Inject), uncompiled(OTHER_WAY)(_Job.grads)
 
 
 def _hurry(reference: weakref.ref[Any], checkpointed: bool) -> None:
@@ -197,7 +189,7 @@ def _refuse_higher_order(term: Term) -> None:
 
 def _stamp(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return id(leaf), version(leaf)
+        return id(leaf), private.version(leaf)
     if isinstance(leaf, (np.ndarray, np.generic)):
         return hash(leaf.tobytes())
     return repr(leaf) if isinstance(leaf, (int, float, str)) else None

@@ -114,7 +114,8 @@ class Term:
                 f"{self.label}: expected the objective to return a scalar floating-point tensor, "
                 f"found {describe(loss)}. Reduce with .mean() or .sum(), and do not call .item()."
             )
-        depends, leaves = loss.requires_grad, []
+        depends = loss.requires_grad
+        leaves: list[Tensor] = []
         if origin is not None and not transforms_active():  # else the graph is not open to reading
             depends, leaves = _read_graph(loss, origin)
         if not depends and output.requires_grad and torch.is_grad_enabled():

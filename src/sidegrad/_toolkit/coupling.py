@@ -1,4 +1,4 @@
-"""The additive coupling, and the stream of tensors between reversible blocks."""
+"""The additive coupling, and the stream of tensors between reversible layers."""
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,10 @@ Stream = tuple[Tensor, ...]  # one whole tensor, or its two halves
 
 
 class Coupling(nn.Module):
-    """An invertible block from any two modules: split dim 1 into a, b; a += f(b); b += g(a).
+    """An invertible layer from any two modules: split dim 1 into a, b; a += f(b); b += g(a).
 
-    >>> block, x = Coupling(nn.Linear(2, 2), nn.Tanh()), torch.randn(3, 4)
-    >>> torch.allclose(block.inverse(block(x)), x, atol=1e-6)
+    >>> layer, x = Coupling(nn.Linear(2, 2), nn.Tanh()), torch.randn(3, 4)
+    >>> torch.allclose(layer.inverse(layer(x)), x, atol=1e-6)
     True
     """
 

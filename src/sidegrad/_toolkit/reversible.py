@@ -1,4 +1,4 @@
-"""Stacks of invertible blocks that store no activations."""
+"""Stacks of invertible layers that store no activations."""
 
 from collections.abc import Iterator
 
@@ -14,10 +14,10 @@ from sidegrad._torch.private import transforms_active
 
 
 class Reversible(nn.Module):
-    """Run `blocks` in order, and keep only the last output. Backward rebuilds the rest from it.
+    """Run `layers` in order, and keep only the last output. Backward rebuilds the rest from it.
 
-    A block is any module that maps a tensor to a tensor and has a method `inverse`. `check=True`
-    inverts each block during forward, and raises if that does not give its input back.
+    A layer is any module that maps a tensor to a tensor and has a method `inverse`. `check=True`
+    inverts each layer during forward, and raises if that does not give its input back.
 
     >>> from sidegrad import Coupling
     >>> stack = Reversible(*(Coupling(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(3)))
@@ -26,16 +26,16 @@ class Reversible(nn.Module):
     torch.Size([2, 2])
     """
 
-    def __init__(self, *blocks: nn.Module, check: bool = False) -> None:
+    def __init__(self, *layers: nn.Module, check: bool = False) -> None:
         super().__init__()
-        self.check, self._length = check, len(blocks)
-        for i, block in enumerate(blocks):
-            if not isinstance(block, nn.Module) or not callable(getattr(block, "inverse", None)):
+        self.check, self._length = check, len(layers)
+        for i, layer in enumerate(layers):
+            if not isinstance(layer, nn.Module) or not callable(getattr(layer, "inverse", None)):
                 raise TypeError(
-                    f"Expected block {i} of Reversible as a module with a method inverse, found "
-                    f"{describe(block)}. Use Coupling(f, g), or move it out of the stack."
+                    f"Expected layer {i} of Reversible as a module with a method inverse, found "
+                    f"{describe(layer)}. Use Coupling(f, g), or move it out of the stack."
                 )
-            self.add_module(str(i), block)
+            self.add_module(str(i), layer)
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
@@ -45,23 +45,23 @@ class Reversible(nn.Module):
         if torch.is_grad_enabled() and not transforms_active():
             return self._taped(input)
         output = input.clone()
-        for block in self:
-            output = block(output)
+        for layer in self:
+            output = layer(output)
         return output
 
     def inverse(self, output: Tensor) -> Tensor:
-        """The input that gives `output`, by ordinary calls of the blocks' inverses."""
+        """The input that gives `output`, by ordinary calls of the layers' inverses."""
         input = output.clone()
-        for block in reversed(list(self)):
-            input = block.inverse(input)  # type: ignore[operator]
+        for layer in reversed(list(self)):
+            input = layer.inverse(input)  # type: ignore[operator]
         return input
 
     @uncompiled("Reversible runs outside compiled graphs. Use fullgraph=False.")
     def _taped(self, input: Tensor) -> Tensor:
         tape = Tape(self.check)
         stream: Stream = (input,)
-        for block in self:
-            stream = tape.run(block, stream)
+        for layer in self:
+            stream = tape.run(layer, stream)
         return joined(stream)
 
     def __iter__(self) -> Iterator[nn.Module]:

@@ -1,8 +1,8 @@
 """Rebuild the tensors that a reversible stack's backward asks for.
 
 Forward builds the ordinary graph, but each tensor that it would save is replaced by its number.
-When backward asks for one, the tape inverts blocks until it has that block's input, and runs the
-block again to collect its tensors. Gradients thus flow through the original graph, and hooks, DDP
+When backward asks for one, the tape inverts layers until it has that layer's input, and runs the
+layer again to collect its tensors. Gradients thus flow through the original graph, and hooks, DDP
 and local objectives see what they would see in a checkpoint.
 """
 
@@ -25,7 +25,7 @@ from sidegrad._torch.private import is_observed, version
 from sidegrad._torch.replay import Moment, RandomState
 
 Saved = list[tuple[Tensor, int]]  # each with its version when it was saved
-Known = tuple[int, Stream]  # the number of a block, and its input
+Known = tuple[int, Stream]  # the number of a layer, and its input
 
 
 class Tape:
@@ -33,31 +33,31 @@ class Tape:
 
     def __init__(self, check: bool) -> None:
         self.check = check
-        self.steps: list[_Step] = []
+        self.entries: list[_Entry] = []
         self.last: Known  # the furthest that forward has come
         self.cursor: Known | None = None  # the furthest back that backward has come
         self.rebuilt: tuple[int, Saved] = (-1, [])
 
-    def run(self, block: nn.Module, input: Stream) -> Stream:
-        number = len(self.steps)
-        step = _Step(number, block, input)
-        self.steps.append(step)
+    def run(self, layer: nn.Module, input: Stream) -> Stream:
+        number = len(self.entries)
+        entry = _Entry(number, layer, input)
+        self.entries.append(entry)
         self.last = (number, _detached(input))
-        with saved_tensors_hooks(step.note, partial(self._saved, number)):
-            output = step.record(input)
+        with saved_tensors_hooks(entry.note, partial(self._saved, number)):
+            output = entry.record(input)
         self.last = (number + 1, _detached(output))
         if self.check:
-            in_a_backward(partial(step.check, _detached(input), _detached(output)))
+            in_a_backward(partial(entry.check, _detached(input), _detached(output)))
         return output
 
     def _saved(self, number: int, index: int) -> Tensor:
         if self.rebuilt[0] != number:
-            self.rebuilt = (-1, [])  # frees the previous block's tensors first
+            self.rebuilt = (-1, [])  # frees the previous layer's tensors first
             self.rebuilt = (number, self._rebuild(number))
         tensor, saved_version = self.rebuilt[1][index]
         if version(tensor) != saved_version:
             raise RuntimeError(
-                f"{self.steps[number].label} changes in place a tensor of shape "
+                f"{self.entries[number].label} changes in place a tensor of shape "
                 f"{tuple(tensor.shape)} that its backward needs. Use the out-of-place operation."
             )
         return tensor
@@ -68,27 +68,27 @@ class Tape:
         saved = None
         while at > number:
             at -= 1
-            stream, saved = self.steps[at].invert(stream, collect=at == number)
+            stream, saved = self.entries[at].invert(stream, collect=at == number)
         self.cursor = (number, stream)
-        return self.steps[number].rerun(stream) if saved is None else saved
+        return self.entries[number].rerun(stream) if saved is None else saved
 
 
-class _Step:
-    """One run of one block."""
+class _Entry:
+    """One run of one layer."""
 
-    def __init__(self, number: int, block: nn.Module, input: Stream) -> None:
-        self.label = f"Block {number} of Reversible ({type(block).__name__})"
-        self.block: Any = block
+    def __init__(self, number: int, layer: nn.Module, input: Stream) -> None:
+        self.label = f"Layer {number} of Reversible ({type(layer).__name__})"
+        self.layer: Any = layer
         # Between couplings the halves stay apart, unless a hook or an objective needs the whole.
-        self.coupling = type(block) is Coupling and not is_observed(block)
+        self.coupling = type(layer) is Coupling and not is_observed(layer)
         self.device, self.autocast = input[0].device, autocast_dtype(input[0])
         self.needs_grad = (input[0].requires_grad, input[-1].requires_grad)  # of each half
-        self.moment = Moment(block, [self.device])
-        self.versions = [(p, version(p)) for p in block.parameters() if not is_lazy(p)]
+        self.moment = Moment(layer, [self.device])
+        self.versions = [(p, version(p)) for p in layer.parameters() if not is_lazy(p)]
         self.forms: list[tuple[torch.Size, torch.dtype]] = []  # of the saved tensors
         self.finished = False
         # An inverse calls its parts in another order, so each call keeps its own random state.
-        self.parts = list(block.children() if self.coupling else block.modules())
+        self.parts = list(layer.children() if self.coupling else layer.modules())
         self.calls: list[tuple[nn.Module, RandomState, int]] = []
 
     def note(self, tensor: Tensor) -> int:
@@ -116,9 +116,9 @@ class _Step:
 
         with self._as_before(collect) as saved, _watching(self.parts, on_call):
             if self.coupling:
-                input = self.block._subtract(*_detached(split(output), (collect, collect)))
+                input = self.layer._subtract(*_detached(split(output), (collect, collect)))
             else:
-                input = (self.block.inverse(joined(output)),)
+                input = (self.layer.inverse(joined(output)),)
         if collect:
             # A coupling's inverse runs g and then f, on the inputs that they had in forward.
             of_g = len(saved) - self.calls[-1][2]
@@ -153,9 +153,9 @@ class _Step:
 
     def _forward(self, input: Stream) -> Stream:
         if self.coupling:
-            halves: Stream = self.block._add(*split(input))
+            halves: Stream = self.layer._add(*split(input))
             return halves
-        output = self.block(joined(input))
+        output = self.layer(joined(input))
         if not isinstance(output, Tensor):
             raise TypeError(f"{self.label} must return one tensor, found {describe(output)}.")
         return (output,)

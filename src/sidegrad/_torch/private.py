@@ -64,7 +64,7 @@ def run_backward(
     before = torch._C._is_multithreading_enabled()
     torch._C._set_multithreading_enabled(False)
     try:
-        return torch.autograd.Variable._execution_engine.run_backward(  # type: ignore[no-any-return]
+        return torch.autograd.Variable._execution_engine.run_backward(
             tuple(outputs), tuple(grads), keep, create, tuple(inputs), True, False
         )
     finally:
@@ -219,7 +219,7 @@ def has_buffers(module: nn.Module) -> bool:
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
-    return _is_fsdp_class(type(module))
+    return _is_fsdp_class(type(module))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(1024)

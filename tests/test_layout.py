@@ -8,9 +8,11 @@ import sidegrad
 ROOT = Path(sidegrad.__file__).parent
 ORDER = [
     "__init__",
+    "integrations",
     "_audit",
     "_api",
     "functional",
+    "targets",
     "_isolation",
     "feedback",
     "_step",
@@ -18,6 +20,7 @@ ORDER = [
     "objectives",
     "_kernels",
     "_toolkit",
+    "_axes",
     "_protocol",
     "_torch",
     "_text",

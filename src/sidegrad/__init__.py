@@ -1,9 +1,10 @@
 """Layer-local objectives for unedited PyTorch models."""
 
-from sidegrad import feedback, functional, objectives
+from sidegrad import feedback, functional, objectives, targets
 from sidegrad._api.attach import attach
 from sidegrad._api.wrapper import Attached
 from sidegrad._audit.audit import audit
+from sidegrad._step.balance import Share
 from sidegrad._toolkit.coupling import Coupling
 from sidegrad._toolkit.growing import add_new_parameters
 from sidegrad._toolkit.messages import Message
@@ -17,6 +18,7 @@ __all__ = [
     "Coupling",
     "Message",
     "Reversible",
+    "Share",
     "TreeFunction",
     "add_new_parameters",
     "attach",
@@ -24,4 +26,5 @@ __all__ = [
     "feedback",
     "functional",
     "objectives",
+    "targets",
 ]

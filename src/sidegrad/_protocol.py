@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sidegrad._torch.private import has_buffers
 
 Objective = Callable[..., Tensor]
-Pick = int | str | Callable[[Any], Any]
+Pick = int | str | Callable[[Any], Any] | tuple[Any, ...]
 
 
 def check_objective(objective: object, where: str) -> None:
@@ -24,8 +24,11 @@ def check_objective(objective: object, where: str) -> None:
 
 
 def check_pick(pick: object, what: str) -> None:
-    if not (pick is None or isinstance(pick, int | str) or callable(pick)):
-        raise TypeError(f"{what} must be an index, a key or a function, found {pick!r}.")
+    for part in pick if isinstance(pick, tuple) and pick else [pick]:
+        if not (part is None or isinstance(part, int | str) or callable(part)):
+            raise TypeError(
+                f"{what} must be an index, a key or a function, or a tuple of them; found {pick!r}."
+            )
 
 
 def part_of(whole: Any, pick: Pick | None) -> Any:
@@ -33,19 +36,44 @@ def part_of(whole: Any, pick: Pick | None) -> Any:
         return whole
     if callable(pick):
         return pick(whole)
+    if isinstance(pick, tuple):
+        return tuple([part_of(whole, part) for part in pick])
     if isinstance(whole, Tensor):
         raise TypeError("a tensor has no parts to pick from")
     return whole[pick]
 
 
+def keywords_of(function: Any) -> list[str]:
+    """The names of the parameters that a function or a module declares."""
+    try:
+        function = function.forward if isinstance(function, nn.Module) else function
+        return list(inspect.signature(function).parameters)
+    except ValueError:  # a builtin with no signature
+        return []
+
+
 def wants_layer_input(objective: Objective) -> bool:
     """Whether `objective` declares a parameter named `layer_input`, and does not waive it."""
-    function = objective.forward if isinstance(objective, nn.Module) else objective
-    try:
-        declared = "layer_input" in inspect.signature(function).parameters
-    except ValueError:  # a builtin with no signature
-        return False
+    declared = "layer_input" in keywords_of(objective)
     return declared and not getattr(objective, "_waives_layer_input", False)
+
+
+def takes_mask(objective: Objective) -> bool:
+    """Whether `objective` declares a parameter named `mask`, and its parts can honour it."""
+    return "mask" in keywords_of(objective) and getattr(objective, "_honours_mask", True)
+
+
+def count_of(objective: Objective, target: Any, mask: Any) -> Any:
+    """How many things `objective` would take the mean over. None if it does not say."""
+    count = getattr(objective, "count_local", None)
+    return None if count is None else count(target, mask)
+
+
+def with_portion(loss: Tensor, portion: Tensor | None) -> Tensor:
+    """`loss`, with its gradient scaled to this batch's portion of an accumulated step."""
+    if portion is None:
+        return loss
+    return loss.detach() + portion.to(loss) * (loss - loss.detach())
 
 
 def needs_forward(parts: Iterable[Any]) -> bool:
@@ -54,7 +82,7 @@ def needs_forward(parts: Iterable[Any]) -> bool:
     return any(hasattr(type(part), "_needs_forward") and part._needs_forward for part in parts)
 
 
-def state_of(objective: Objective) -> list[Tensor]:
+def state_of(objective: object) -> list[Tensor]:
     """The parameters and buffers of `objective`."""
     if isinstance(objective, nn.Module):
         return [*objective.parameters(), *objective.buffers()]

@@ -1,6 +1,7 @@
 """Text for people: tables, and what a traceback from backward does not show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 
 from torch import Tensor
 
@@ -16,6 +17,13 @@ def describe(value: object) -> str:
     if isinstance(value, list | tuple | dict):
         return f"a {type(value).__name__} of {len(value)}"
     return "None" if value is None else f"a {type(value).__name__}"
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """The three of `names` that are most like `name`, in quotes."""
+    names = list(names)
+    found = get_close_matches(name, [each for each in names if each], n=3, cutoff=0)
+    return ", ".join(f'"{each}"' for each in found or names) or "none"
 
 
 def add_context(error: Exception, context: str) -> None:

@@ -210,7 +210,8 @@ def _layer(
     term = Term(name, layer, objective, weight, Scope(Log(Latest()), Turns()))
     if term.stateful:  # with no wrapper, the objective keeps its own order
         term.scope = term.scope._replace(turns=vars(objective).setdefault("_turns", Turns()))
-    term.take(local, layer_input, target)
+    term.take(local, layer_input)
+    term.aim(target, output)
     if not injection.can_wait(term):
         injection.save_as_token(local, layer_input)
         return tie(output, injection.token_in_forward(term, factor))

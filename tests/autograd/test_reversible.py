@@ -239,7 +239,7 @@ def test_a_change_between_forward_and_backward_is_an_error(change):
     model = pair()[0]
     loss = task(model(maps()))
     model.eval() if change == "mode" else nn.init.zeros_(model[1][0].f[0].weight)
-    with pytest.raises(RuntimeError, match=r"Block \d of Reversible.* backward"):
+    with pytest.raises(RuntimeError, match=r"Layer \d of Reversible.* backward"):
         loss.backward()
 
 

@@ -218,8 +218,9 @@ def test_bad_input(call, message):
 
 
 @pytest.mark.parametrize("mode", ["sim", "unsupervised"])
-def test_predsim_on_a_batch_too_large_to_pair(mode):
-    output, before, target = torch.randn(300, 6), torch.randn(300, 4), labels().repeat(50)
+def test_predsim_on_a_batch_too_large_to_pair(mode, monkeypatch):
+    monkeypatch.setattr("sidegrad.objectives._predsim._MOST_PAIRED", 4)
+    output, before, target = torch.randn(18, 6), torch.randn(18, 4), labels().repeat(3)
     if mode == "sim":
         assert_same(o.PredSim(3, mode), ref.sim, output, target)
     else:

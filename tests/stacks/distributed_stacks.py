@@ -81,6 +81,7 @@ def synchronised_norm(route, way):
     on_gpu = torch.get_default_device().type == "cuda"
     net, _ = build(route, norm=nn.SyncBatchNorm if on_gpu else SharedNorm)
     oracle = build(route)[1]
+    oracle.ranks = 2  # a share is taken on each rank
     shared = DistributedDataParallel(net)
     loss_of(shared, way, *own_batch(0)).backward()
     oracle(*map(torch.cat, zip(batch(0), batch(1), strict=True))).backward()

@@ -19,7 +19,7 @@ from tests.stacks.routes import (
     batch,
     build,
     loss_of,
-    site,
+    weight_for,
 )
 
 TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
@@ -113,13 +113,15 @@ def checkpointing(where, route, way, reentrant=False):
 def compiled(route, way, *, fullgraph):
     torch.compiler.reset()
     net, oracle = build(route)
+    quick = "aot_eager" if fullgraph else "eager"  # the first fails on in-place ops after a break
     counter = CompileCounterWithBackend(
-        "inductor" if (route, way, fullgraph) in INDUCTOR else "aot_eager"
+        "inductor" if (route, way, fullgraph) in INDUCTOR else quick
     )
     fast = torch.compile(net, backend=counter, fullgraph=fullgraph)
     counts = []
     for step in range(4):
-        net.weights[site(route)] = oracle.weight = 0.3 + step / 7
+        oracle.weight = 0.3 + step / 7
+        net.weights = weight_for(route, oracle.weight)
         net.zero_grad(), oracle.zero_grad()
         (loss_of(fast, way, *batch(step), factor=0.5) + oracle(*batch(step)) / 2).backward()
         assert_same_gradients(net, oracle)

@@ -8,7 +8,7 @@ from torch import nn
 import sidegrad as sg
 from sidegrad import feedback, objectives
 from tests.stacks.ranks import in_new_processes
-from tests.stacks.routes import ROUTES, WAYS, Model, batch, loss_of, site
+from tests.stacks.routes import ROUTES, WAYS, Model, batch, loss_of, options_for, site, weight_for
 
 NAME = "Resuming in a new process, bit for bit"
 
@@ -31,8 +31,12 @@ def build(route, seed):
         },
         "direct": {"conv": feedback.Direct(), "last": feedback.Direct()},
     }.get(route)
-    reach = route if route in ("upstream", "isolated") else "layer"
-    net = sg.attach(Model(nn.BatchNorm2d), {site(route): objective}, reach=reach, feedback=rules)
+    torch.manual_seed(0)  # a teacher is no part of the state
+    options = options_for(route, Model(nn.BatchNorm2d)) | {"weight": weight_for(route, 1)}
+    torch.manual_seed(seed)
+    if options["target"] is not None:
+        objective = objectives.WeightedSum((1, objective, 0), (1, objectives.Hint(), 1))
+    net = sg.attach(Model(nn.BatchNorm2d), {site(route): objective}, feedback=rules, **options)
     return net, torch.optim.Adam(net.parameters(), 0.01)
 
 

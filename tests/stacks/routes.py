@@ -9,6 +9,7 @@ from torch import nn
 import sidegrad as sg
 
 ROUTES = ["layer", "module", "upstream", "isolated", "feedback", "direct"]
+ROUTES += ["share", "teacher", "later"]
 WAYS = ["injected", "returned"]
 WEIGHT = 0.7
 
@@ -36,11 +37,28 @@ class Head(nn.Module):
         self.linear = nn.Linear(36, 3)
 
     def forward(self, output, target):
-        return F.cross_entropy(self.linear(output.flatten(1)), (target + 1) % 3)
+        logits = self.linear(output.flatten(1))
+        if not isinstance(target, tuple):
+            return F.cross_entropy(logits, (target + 1) % 3)
+        goal = target[1].to(logits.dtype)
+        return 5 * F.mse_loss(output if goal.ndim > 2 else logits, goal) + self(output, target[0])
 
 
 def site(route):
-    return "block" if route in ("module", "upstream", "isolated") else "conv"
+    return "block" if route in ("module", "upstream", "isolated", "share") else "conv"
+
+
+def weight_for(route, number):
+    return sg.Share(number) if route == "share" else number
+
+
+def options_for(route, teacher):
+    """The reach and the target."""
+    source = {"teacher": sg.targets.Teacher(teacher), "later": sg.targets.Layer("last")}.get(route)
+    reach = {"upstream": "upstream", "share": "upstream", "isolated": "isolated"}.get(
+        route, "layer"
+    )
+    return {"reach": reach, "target": source and (None, source)}
 
 
 def batch(seed, dtype=torch.float64, size=6):
@@ -59,14 +77,15 @@ def build(route, dtype=torch.float64, norm=nn.BatchNorm2d, edit=None):
         "feedback": {"conv": sg.feedback.Random(), "last": sg.feedback.KolenPollack()},
         "direct": {"last": sg.feedback.Direct(), "conv": sg.feedback.Direct()},
     }.get(route)
-    reach = route if route in ("upstream", "isolated") else "layer"
+    teacher = Model(norm).to(dtype)
+    options = options_for(route, teacher) | {"weight": weight_for(route, WEIGHT)}
     if edit is not None:
         edit(model)
-    net = sg.attach(model, {site(route): head}, weight=WEIGHT, reach=reach, feedback=feedback)
+    net = sg.attach(model, {site(route): head}, feedback=feedback, **options)
     if route == "direct":
         loss_of(net, "returned", *batch(0, dtype))
     matrices = {name: rule.backward_weight for name, rule in net.feedback.items()}
-    return net, Oracle(route, bare, head, matrices)
+    return net, Oracle(route, bare, head, matrices, copy.deepcopy(teacher).double())
 
 
 def loss_of(net, way, x, y, factor=1.0, **options):
@@ -81,9 +100,10 @@ def loss_of(net, way, x, y, factor=1.0, **options):
 class Oracle(nn.Module):
     """Its parameters are in the wrapper's order. Nothing in it uses sidegrad."""
 
-    def __init__(self, route, model, head, matrices):
+    def __init__(self, route, model, head, matrices, teacher):
         super().__init__()
-        self.route, self.weight = route, WEIGHT
+        self.route, self.weight, self.ranks = route, WEIGHT, 1
+        self.taught = lambda x: teacher.conv(teacher.stem(x).tanh()).detach()
         self.model, self.head = model.double(), copy.deepcopy(head).double()
         self.matrices = {
             name: matrix.detach().double().clone() for name, matrix in matrices.items()
@@ -112,9 +132,18 @@ class Oracle(nn.Module):
         if route == "direct":
             for name, activation in (("conv", a.flatten(1)), ("last", b)):
                 logits = logits + F.linear(activation - activation.detach(), self.matrices[name])
-        local = self.head(features, y)
+        goal = {"teacher": self.taught(x), "later": logits.detach()}.get(route)
+        local, task = (
+            self.head(features, y if goal is None else (y, goal)),
+            F.cross_entropy(logits, y),
+        )
         self.logged = local.detach()
-        return F.cross_entropy(logits, y) + self.weight * local
+        if route != "share":
+            return task + self.weight * local
+        g, u = (torch.autograd.grad(t, features, retain_graph=True)[0] for t in (task, local))
+        parts = zip(g.chunk(self.ranks), u.chunk(self.ranks), strict=True)
+        h = torch.cat([self.weight * g.norm() * u / u.norm() for g, u in parts])
+        return task + self.head(features.detach(), y) + (features * h).sum()
 
 
 def assert_close(found, expected, tolerance=1e-10):

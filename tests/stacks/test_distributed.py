@@ -116,6 +116,28 @@ def a_warm_up_at_weight_zero(reach, way, **options):
             torch.testing.assert_close(0 * mean if ours.grad is None else ours.grad, mean)
 
 
+def ranks_skip_different_layers(reach, way, **options):
+    def wiring(self, x, skipped):
+        for i, layer in enumerate(self.layers):
+            x = x if i == skipped else layer(x).tanh()
+        return self.last(x)
+
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(3))
+    model, x = (
+        Wired(wiring, layers=layers, last=nn.Linear(2, 1)).double(),
+        torch.randn(4, 2).double(),
+    )
+    net = sg.attach(model, {"layers.?": sg.objectives.CrossEntropy(2)}, reach=reach, may_skip=True)
+    net.initialize(x, None, local_target=[0, 1, 0, 1])
+    shared, twin = DistributedDataParallel(net, **options), copy.deepcopy(net)
+    for step in range(3):
+        loss_of(shared, way, x, step + dist.get_rank(), local_target=[0, 1, 0, 1]).backward()
+        for rank in range(2):
+            loss_of(twin, way, x, step + rank, local_target=[0, 1, 0, 1]).backward()
+    assert_close([2 * p.grad for p in net.parameters()], [p.grad for p in twin.parameters()])
+
+
 def wrapping_in_the_wrong_order():
     with pytest.raises(TypeError, match="Attach to the bare model"):
         sg.attach(DistributedDataParallel(toy()), {"module.1": half_square})
@@ -188,6 +210,10 @@ def jobs():
         for reach in ("layer", "upstream", "isolated"):
             for option in ("gradient_as_bucket_view", "static_graph", "find_unused_parameters"):
                 yield partial(a_warm_up_at_weight_zero, reach, way, **{option: True})
+            for unused in (False, True):
+                yield partial(
+                    ranks_skip_different_layers, reach, way, find_unused_parameters=unused
+                )
     yield from (an_extra_backward_on_one_rank_does_not_hang, a_batch_beyond_the_stated_size)
     yield from (parts_with_no_size, wrapping_in_the_wrong_order, matrices_agree_whatever_the_seeds)
     yield ddp_shows_that_it_runs_and_ignores_what_the_model_asks

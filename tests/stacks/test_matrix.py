@@ -12,6 +12,7 @@ from tests.stacks import distributed_stacks, local_stacks, ranks, resuming
 from tests.stacks.routes import ROUTES, WAYS, assert_same_gradients, batch, build, loss_of, site
 
 FIXES = "use_reentrant=False|fullgraph=False|return_local_loss=True|Use DistributedDataParallel"
+FIXES += "|a number as its weight"
 ELSEWHERE = [*distributed_stacks.STACKS, resuming.NAME]
 
 

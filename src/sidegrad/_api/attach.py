@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sidegrad import _checks
-from sidegrad._api.heads import one_per_layer, place_unsized
-from sidegrad._api.mappings import Weights
+from sidegrad._api.heads import one_per_layer, place_unsized, read_axes
+from sidegrad._api.mappings import Weight, Weights
 from sidegrad._api.rules import check_rule, fit_rule
 from sidegrad._api.selection import select
+from sidegrad._api.sources import sourcing_of
 from sidegrad._api.tap import Tap, own_forward
 from sidegrad._api.wrapper import Attached
 from sidegrad._protocol import (
@@ -41,10 +43,13 @@ def attach(
     model: nn.Module,
     objectives: Objective | Mapping[Any, Objective] | None = None,
     *,
-    weight: float | Mapping[Any, float] = 1.0,
+    weight: Weight | Mapping[Any, Weight] = 1.0,
     reach: str | Mapping[Any, str] = "layer",
     feedback: Rule | Mapping[Any, Rule] | None = None,
     pick: Pick | Mapping[Any, Pick] | None = None,
+    target: Any = None,
+    mask: Any = None,
+    may_skip: bool | Mapping[Any, bool] = False,
 ) -> Attached:
     """Give modules of `model` local objectives, and return the module to train.
 
@@ -54,12 +59,18 @@ def attach(
         reach="upstream"   both receive g + h
         reach="isolated"   its output is cut from the graph; h trains all since the previous cut
 
-    Keys of `objectives` are names as in `model.named_modules()`, globs, or module types. A bare
-    objective applies to `model` itself. An objective is any callable `(output, target) -> scalar`;
-    one that is an `nn.Module` is copied if it serves several layers.
+    Keys of `objectives` are names as in `model.named_modules()`, globs, compiled regular
+    expressions, module types, modules, or tuples of these. A bare objective applies to `model`
+    itself. An objective is any callable `(output, target) -> scalar`; one that is an `nn.Module`
+    is copied if it serves several layers.
 
-    `pick` chooses the objective's tensor from an output that is not one: an index, a key or a
-    function. `weight`, `reach` and `pick` take one value, or a mapping with the same kinds of key.
+    The other options take one value, or a mapping with the same kinds of key:
+
+        weight     a number, or a `Share` of g
+        pick       an index, a key or a function that chooses from the output; a tuple for several
+        target     a part of `local_target`, chosen likewise, or a source from `sidegrad.targets`
+        mask       the same; the objective gets it as the keyword `mask`
+        may_skip   whether a call in which the module does not run is in order
 
     `feedback` selects modules in the same way, and gives each a copy of a rule from
     `sidegrad.feedback`, which decides what the module sends back.
@@ -87,32 +98,47 @@ def attach(
         check_objective(objective, label(name))
     for name, rule in rules.items():
         check_rule(rule, label(name))
-    selected = {name: modules[name] for name in modules if name in chosen or name in rules}
+    trained = {name: modules[name] for name in chosen}
+    targets, masks = _per_layer(trained, target, None), _per_layer(trained, mask, None)
+    sourcing = sourcing_of(model, chosen, targets, masks)
+    names = {id(modules[name]): name for name in (*rules, *chosen)}
+    for i, source in enumerate(sourcing.sources):
+        if source._layer is not None:
+            name = names.setdefault(id(modules[source._layer]), source._layer)
+            sourcing.sources[i] = replace(source, _layer=name)  # type: ignore[type-var]
+    selected = {name: module for name, module in modules.items() if names.get(id(module)) == name}
     for name, module in selected.items():
         _check_open(modules, name)
         _check_free(module, name)
 
-    trained = {name: modules[name] for name in chosen}
-    weights = Weights(_per_layer(trained, weight, 1.0))
     reaches, picks = _per_layer(trained, reach, "layer"), _per_layer(selected, pick, None)
+    skips = _per_layer(selected, may_skip, False)
+    isolated = {name for name in chosen if reaches[name] == "isolated"}
+    weights = Weights(_per_layer(trained, weight, 1.0), isolated)
     for name, objective in chosen.items():
         _check_reach(name, modules[name], objective, reaches[name])
+        _check_skip(name, objective, skips[name])
     chosen = one_per_layer(chosen, model)
     rules = {name: copy.deepcopy(rule) for name, rule in rules.items()}
     by_module = {modules[name]: rule for name, rule in rules.items()}
     sites, own = [], {id(tensor) for tensor in state_of(model)}
     for name, module in selected.items():
         check_pick(picks[name], f"The pick of {label(name)}")
-        wants_input = name in chosen and wants_layer_input(chosen[name])
-        inner_rules = [by_module[inner] for inner in module.modules() if inner in by_module]
-        options = (reaches.get(name), picks[name], wants_input, own_forward(module))
-        sites.append(Site(name, module, model, *options, rules.get(name), inner_rules))
+        site = Site(
+            *(name, module, model, own_forward(module), reaches.get(name), picks[name]),
+            wants_input=name in chosen and wants_layer_input(chosen[name]),
+            may_skip=skips[name],
+            rule=rules.get(name),
+            inner_rules=[by_module[inner] for inner in module.modules() if inner in by_module],
+        )
+        sites.append(site)
         if name in rules:
-            place_unsized(rules[name], f"The feedback matrix of {label(name)}", sites[-1], own)
-            fit_rule(sites[-1], rules[name])
+            place_unsized(rules[name], f"The feedback matrix of {site.label}", site, own)
+            fit_rule(site, rules[name])
     for site in sites:
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
-    return Attached(model, sites, chosen, weights)
+        read_axes(chosen.get(site.name), site)
+    return Attached(model, sites, chosen, weights, sourcing)
 
 
 def _keyed(values: Any) -> dict[Any, Any]:
@@ -160,4 +186,15 @@ def _check_reach(name: str, module: nn.Module, objective: Objective, reach: str)
             f'{label(name)} has no parameters, so with reach="layer" its objective trains nothing. '
             'Select the module around it, or pass reach="upstream".',
             stacklevel=3,
+        )
+
+
+def _check_skip(name: str, objective: Objective, may_skip: object) -> None:
+    if not isinstance(may_skip, bool):
+        raise TypeError(f"may_skip of {label(name)} must be True or False, found {may_skip!r}.")
+    parts = objective.modules() if isinstance(objective, nn.Module) else ()
+    if may_skip and any(vars(part).get("gather") for part in parts):
+        raise ValueError(
+            f"{label(name)} may be skipped, but its objective gathers from all ranks, and would "
+            "wait for one that skips it. Leave out gather, or select a module that always runs."
         )

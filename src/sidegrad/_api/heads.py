@@ -1,14 +1,16 @@
-"""Copy objectives for their layers, and place the tensors that have no size yet."""
+"""Copy objectives for their layers, and fit them to those."""
 
 import copy
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sidegrad._axes import Axes, FollowsAxes
 from sidegrad._routes.site import Site
 from sidegrad._torch.sizing import adopt, converted, unsized_in
 
@@ -52,3 +54,19 @@ def place_unsized(part: object, owner: str, site: Site, of_model: set[int]) -> N
         if id(tensor) not in of_model:
             adopt(tensor, owner)
         converted(tensor, beside_layer)
+
+
+def read_axes(objective: object, site: Site) -> None:
+    """Tell built-in objectives how their layer lays out its output, or have the site warn."""
+    parts = objective.modules() if isinstance(objective, nn.Module) else ()
+    ours = [part for part in parts if type(part).__module__.startswith("sidegrad.objectives")]
+    if not ours:
+        return
+    axes, stated = Axes.of(site.module), callable(site.pick)
+    for part in ours:
+        if isinstance(part, FollowsAxes):
+            part._axes = axes
+    released = [part for part in ours if not isinstance(part, FollowsAxes)]
+    assumes_first = any(vars(part).get("channel_dim", 1) is None for part in released)
+    if not stated and (axes.sequence_first or assumes_first):
+        site.check_axes = partial(axes.warn, site.label, assumes_first=assumes_first)

@@ -1,14 +1,16 @@
 """The wrapper's `.objectives`, `.feedback` and `.weights`."""
 
-from collections.abc import ItemsView, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 from sidegrad import _checks
+from sidegrad._step.balance import Share
 from sidegrad._text import label
 from sidegrad._torch.private import child
 from sidegrad._torch.sizing import Late
 
 T = TypeVar("T")
+Weight = float | Share
 
 
 class ByLayer(Late, Mapping[str, T]):
@@ -36,20 +38,38 @@ class ByLayer(Late, Mapping[str, T]):
         return len(self._names)
 
 
-class Weights(Mapping[str, float]):
+class Weights(Mapping[str, Weight]):
     """The objectives' weights by layer name. Assign to one to change it from the next call on."""
 
-    def __init__(self, weights: Mapping[str, float]) -> None:
-        self._weights = dict(weights)
+    def __init__(self, weights: Mapping[str, Weight], isolated: Collection[str]) -> None:
+        self._weights, self._isolated = dict(weights), isolated
+        self.update(weights)
+
+    def __setitem__(self, name: str, weight: Weight) -> None:
+        self.update({name: weight})
+
+    def update(self, weights: Mapping[str, Weight]) -> None:
+        """Set several weights, or none of them if one is refused."""
+        checked: dict[str, Weight] = {}
         for name, weight in weights.items():
-            self[name] = weight
+            if name not in self._weights:
+                raise _no_such_layer(name, self)
+            if not isinstance(weight, Share):
+                weight = _checks.finite(weight, f"The weight of {label(name)}")
+            elif name in self._isolated:
+                raise ValueError(
+                    f"{label(name)} is isolated, so no task's gradient arrives there to take a "
+                    'Share of. Give it a number as its weight, or use reach="layer" or "upstream".'
+                )
+            checked[name] = weight
+        self._weights.update(checked)
 
-    def __setitem__(self, name: str, weight: float) -> None:
-        if name not in self._weights:
-            raise _no_such_layer(name, self)
-        self._weights[name] = _checks.finite(weight, f"The weight of {label(name)}")
+    def _active(self) -> dict[str, Weight]:
+        """Those that are not zero."""
+        weights = self._weights.items()
+        return {n: w for n, w in weights if (w.fraction if isinstance(w, Share) else w) != 0}
 
-    def __getitem__(self, name: str) -> float:
+    def __getitem__(self, name: str) -> Weight:
         if name not in self._weights:
             raise _no_such_layer(name, self)
         return self._weights[name]
@@ -59,9 +79,6 @@ class Weights(Mapping[str, float]):
 
     def __len__(self) -> int:
         return len(self._weights)
-
-    def items(self) -> ItemsView[str, float]:
-        return self._weights.items()
 
     def __repr__(self) -> str:
         return repr(self._weights)

@@ -1,15 +1,14 @@
-"""Resolve names, globs and types to modules."""
+"""Resolve keys to modules."""
 
+import re
 from collections.abc import Mapping
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from torch import nn
 
-from sidegrad._text import label
+from sidegrad._text import describe, label, nearest
 
-Key = str | type[nn.Module]
 T = TypeVar("T")
 
 
@@ -20,11 +19,11 @@ def select(
 
     A module that has several names appears once, under the first that matched.
     """
-    claims: dict[int, tuple[str, Key]] = {}
+    claims: dict[int, tuple[str, Any]] = {}
     for key in mapping:
         for name in _matches(modules, key, among):
             _, first = claims.setdefault(id(modules[name]), (name, key))
-            if first != key:
+            if first is not key:
                 raise ValueError(
                     f"The keys {_shown(first)} and {_shown(key)} both claim {label(name)}. "
                     "Narrow one of them, so that each module has one key."
@@ -37,9 +36,7 @@ def _matches(modules: Mapping[str, nn.Module], key: object, among: str) -> list[
     if isinstance(key, str):
         names = [key] if key in modules else [n for n in modules if n and fnmatchcase(n, key)]
         if not names:
-            nearest = get_close_matches(key, [name for name in modules if name], n=3, cutoff=0)
-            listed = ", ".join(_shown(name) for name in nearest or modules) or "none"
-            raise ValueError(f'"{key}" matches no {among}. Nearest names: {listed}.')
+            raise ValueError(f'"{key}" matches no {among}. Nearest names: {nearest(key, modules)}.')
         return names
     if isinstance(key, type) and issubclass(key, nn.Module):
         names = [name for name, module in modules.items() if isinstance(module, key)]
@@ -47,11 +44,31 @@ def _matches(modules: Mapping[str, nn.Module], key: object, among: str) -> list[
             present = ", ".join(sorted({type(module).__name__ for module in modules.values()}))
             raise ValueError(f"{key.__name__} matches no {among}. Types present: {present}.")
         return names
+    if isinstance(key, tuple) and key:
+        by_identity = {id(module): name for name, module in reversed(list(modules.items()))}
+        known = [by_identity[id(part)] for part in key if id(part) in by_identity]
+        others = [part for part in key if id(part) not in by_identity]
+        return known + [name for part in others for name in _matches(modules, part, among)]
+    if isinstance(key, re.Pattern):
+        if names := [name for name in modules if name and key.fullmatch(name)]:
+            return names
+        found = nearest(str(key.pattern), modules)
+        raise ValueError(f"{key!r} matches no {among} in full. Nearest names: {found}.")
+    if isinstance(key, nn.Module):
+        if names := [name for name, module in modules.items() if module is key]:
+            return names
+        raise ValueError(
+            f"The key {_shown(key)} is no {among} of this model. Is it from another copy of it?"
+        )
     raise TypeError(
-        f"Expected a name, a glob or a module type as a key, found {type(key).__name__}. "
-        "model.named_modules() lists the names."
+        "Expected a name, a glob, a module type, a module, a compiled regular expression or a "
+        f"tuple of these as a key, found {describe(key)}. model.named_modules() lists the names."
     )
 
 
-def _shown(key: Key) -> str:
-    return f'"{key}"' if isinstance(key, str) else key.__name__
+def _shown(key: Any) -> str:
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_shown, key[:3]))}{', ...' * (len(key) > 3)})"
+    if isinstance(key, nn.Module):
+        return f"{type(key).__name__}(...)"
+    return f'"{key}"' if isinstance(key, str) else getattr(key, "__name__", repr(key))

@@ -69,19 +69,21 @@ class Tap:
         grad_enabled = torch.is_grad_enabled()
         hooked = grad_enabled and saving_is_hooked()
         serve: Callable[[Run], Any] = run_outside_step
-        eager = hooked
+        reasons = [_MODULE_IS_EAGER] if hooked else []
         if isinstance(step, Step) and wanted:
             if site.reach == "isolated":
                 return _isolated(step.run, Run(site, args, kwargs))
-            serve, eager = step.run, hooked or (step.injects and site.name in step.objectives)
+            serve = step.run
+            for stage in step.stages if site.name in step.objectives else ():
+                reasons += filter(None, [stage.needs_eager(site.name)])
         elif step == HEAD and site.rule is not None and grad_enabled:
             serve = _run_in_head
         elif not hooked:
             return site.forward(*args, **kwargs)
         run = Run(site, args, kwargs)
-        if not (eager or run.confines):
+        if not (reasons or run.confines):
             return serve(run)
-        refuse_fullgraph(f"{site.label}: {_MODULE_IS_EAGER}")
+        refuse_fullgraph(f"{site.label}: {reasons[0] if reasons else _MODULE_IS_EAGER}")
         return _eagerly(serve, run)
 
     @property

@@ -9,25 +9,43 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from sidegrad._step.delivery import Returned
+from sidegrad._step.step import Step
 from sidegrad._torch import trees
 from sidegrad._torch.replay import Moment
 
 
 @contextmanager
-def trial(net: nn.Module, arguments: Any) -> Iterator[Any]:
+def trial(net: nn.Module, arguments: Any, evaluating: bool = False) -> Iterator[Any]:
     """Undo what a step does to buffers and to any random state. Yields a copy of `arguments`."""
     modules = list(net.modules())
     stateful = [m for m in modules if type(m).set_extra_state is not nn.Module.set_extra_state]
     states = [copy.deepcopy(module.get_extra_state()) for module in stateful]
     fresh = [m for m in modules if any(map(is_lazy, m.buffers(recurse=False)))]
     devices = {tensor.device for tensor in (*net.parameters(), *trees.tensors(arguments))}
+    logs = [(m, name, vars(m)[name]) for m in modules if (name := getattr(type(m), "_logs", None))]
+    switched = [module for module in modules if evaluating and module.training]
     try:
+        for module in switched:
+            module.training = False
         with torch.inference_mode(False), torch.enable_grad(), Moment(net, devices).revisited():
             yield trees.map_tensors(lambda t: t.detach().clone(), arguments)
     finally:
+        for module, name, value in logs:
+            setattr(module, name, value)
+        for module in switched:
+            module.training = True
         for module, state in zip(stateful, states, strict=True):
             module.set_extra_state(state)
         for module in fresh:  # its first values were made during the trial, and then changed
             if not any(map(is_lazy, module.buffers(recurse=False))):
                 for restart in ("reset_running_stats", "_restart"):
                     getattr(module, restart, lambda: None)()
+
+
+class Sizing(Returned):
+    """Evaluates only the terms whose checks have left a head unsized."""
+
+    def finish(self, step: Step, output: Any) -> Any:
+        step.terms = [term for term in step.terms if any(map(is_lazy, term.tensors))]
+        return super().finish(step, output)

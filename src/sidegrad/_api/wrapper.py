@@ -8,19 +8,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from sidegrad._api.forwarding import Forwarding, yielding
 from sidegrad._api.loading import STATE_FORMAT, refuse_misfits, undone_on_error
-from sidegrad._api.mappings import ByLayer, Weights
+from sidegrad._api.mappings import ByLayer, Weight, Weights
+from sidegrad._api.selection import select
 from sidegrad._api.sequentials import LooseRuns, is_plain_sequential
 from sidegrad._api.tap import HEAD, Current, Serving, Tap
-from sidegrad._api.trial import trial
+from sidegrad._api.trainers import warn_of_accumulation
+from sidegrad._api.trial import Sizing, trial
 from sidegrad._isolation.stage import ISOLATION_IS_EAGER, Isolation
 from sidegrad._protocol import Objective, state_of
 from sidegrad._routes.site import Site
+from sidegrad._step.balance import Balance, Share, Shares
 from sidegrad._step.delivery import Injected, InjectedInOneGraph, Returned
 from sidegrad._step.idle import Idle
 from sidegrad._step.log import Latest, Log
-from sidegrad._step.scale import Scale, checked_scale
+from sidegrad._step.predictions import Predictions
+from sidegrad._step.scale import Portioned, Scale, checked_scale
 from sidegrad._step.step import Attendance, Stage, Step
+from sidegrad._step.supply import Call, Sourcing, Supply
 from sidegrad._step.term import Scope
 from sidegrad._step.turns import Turns
 from sidegrad._text import label, table
@@ -28,11 +34,12 @@ from sidegrad._torch import private
 from sidegrad._torch.sizing import INITIALIZE
 
 
-class Attached(private.NoDataParallel, private.ChecksDistribution):
+class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, private.Converts):
     """A model together with its local objectives. Build it with `sidegrad.attach`.
 
     `model` is the model itself, which stays ordinary when called directly. `objectives`,
     `weights` and `feedback` are mappings by layer name. The repr is a table of what is where.
+    Other public attributes, such as `config` or `generate`, are read from the model.
     """
 
     def __init__(
@@ -41,6 +48,7 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
         sites: list[Site],
         objectives: Mapping[str, Objective],
         weights: Weights,
+        sourcing: Sourcing,
     ) -> None:
         super().__init__()
         self.training = model.training
@@ -50,9 +58,9 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
         self.feedback = ByLayer("feedback rule", rules)
         self._isolated = [site for site in sites if site.reach == "isolated"]
         self._blocks: dict[str, list[nn.Parameter]] = {}
-        self._weights = weights
+        self._weights, self._sourcing = weights, sourcing
         self._sites = sites
-        self._removed = False
+        self._removed, self._may_skip = False, any(site.may_skip for site in sites)
         # In eval mode these run one fused kernel, and call no child unless a hook is registered.
         selected = {site.module for site in sites}
         self._fusing = [
@@ -97,6 +105,9 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
                 "local_scale applies to injection only, found it with return_local_loss=True. "
                 "Leave it out, and scale the returned loss together with yours."
             )
+        call = self._call(args, kwargs, local_target)
+        if isinstance(local_scale, Portioned):
+            call, local_scale = call._replace(portions=local_scale.portions), local_scale.scale
         scale = checked_scale(local_scale)
         delivery: Stage = Returned()
         if not return_local_loss and not torch.is_grad_enabled():
@@ -105,39 +116,54 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
         if not return_local_loss:
             whole = private.compiling_whole()
             delivery = InjectedInOneGraph(scale) if whole else Injected(scale, bool(self._isolated))
-        weights = {name: weight for name, weight in self._weights.items() if weight != 0}
         stages: list[Stage] = [delivery]
-        ddp = private.running_ddp() if len(weights) < len(self._weights) else None
-        if ddp is not None and torch.is_grad_enabled() and not ddp.find_unused_parameters:
+        ddp = private.running_ddp() if torch.is_grad_enabled() and self._may_idle() else None
+        if ddp is not None and not ddp.find_unused_parameters:
             stages.append(Idle(self._idle_parameters))
-        return self._step(args, kwargs, local_target, weights, stages, self._latest)
+        weights = self._weights._active()
+        if weights and scale is None and not return_local_loss and private.compiler_is_off():
+            warn_of_accumulation()
+        return self._train(call, weights, stages, self._latest)
 
-    def _step(
+    def _may_idle(self) -> bool:
+        return self._may_skip or len(self._weights._active()) < len(self._weights)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> Call:
+        return Call(args, kwargs, target, self._turns.lock)
+
+    def _train(
         self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        target: Any,
-        weights: Mapping[str, float],
-        first: Sequence[Stage],
+        call: Call,
+        weights: Mapping[str, Weight],
+        given: Sequence[Stage],
         latest: Latest,
         rules: bool = True,
     ) -> Any:
-        """Run the model with the objectives in `weights`. The stages `first` precede our own."""
-        stages = [first[0], Attendance(), *first[1:]]
+        """A step with the objectives in `weights`. The first of the `given` stages delivers."""
+        stages: list[Stage] = [Supply(self._sourcing, call, list(weights))]
+        if shares := {name: w for name, w in weights.items() if isinstance(w, Share)}:
+            stages.append(Shares(shares))
+        stages += [given[0], Attendance(), *given[1:]]
         if torch.is_grad_enabled() and self._isolated:
-            layer = self._isolated[0].label
+            layer, arguments = self._isolated[0].label, (call.args, call.kwargs)
             private.refuse_fullgraph(f"{layer}: {ISOLATION_IS_EAGER}")
-            stages.append(Isolation(self, layer, (args, kwargs), target, self._blocks))
+            stages.append(Isolation(self, layer, arguments, call.local_target, self._blocks))
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
+        numbers = {name: 1.0 if isinstance(w, Share) else w for name, w in weights.items()}
+        return self._step(call, numbers, stages, latest)
+
+    def _step(
+        self, call: Call, weights: Mapping[str, float], stages: Sequence[Stage], latest: Latest
+    ) -> Any:
         turns = self._turns if latest is self._latest else Turns()  # a trial waits for nobody
         scope = Scope(Log(latest), turns, self.model, self._rules, Serving(self._current, HEAD))
         held = self.objectives
         objectives = {name: (held[name], weight) for name, weight in weights.items()}
-        step = Step(self._sites, objectives, target, scope, stages)
+        step = Step(self._sites, objectives, scope, stages)
         try:
             with self._hooked(step), Serving(self._current, step):
-                output = self.model(*args, **kwargs)
+                output = self.model(*call.args, **call.kwargs)
             return step.finish(output)
         except BaseException:
             step.abandon()
@@ -157,16 +183,33 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
         return undo
 
     def _idle_parameters(self, step: Step) -> list[Tensor]:
-        """What the objectives of weight zero would train."""
+        """What the objectives of weight zero, and the layers that did not run, would train."""
         found: list[Tensor] = []
         for site in self._sites:
-            if site.reach is not None and site.name not in step.objectives:
+            skipped = site.may_skip and site.name not in step.begun
+            if skipped or (site.reach is not None and site.name not in step.objectives):
                 dense = [m for m in site.module.modules() if getattr(m, "sparse", None) is not True]
                 found += [p for module in dense for p in module.parameters(recurse=False)]
-                found += [*self._blocks.get(site.name, ()), *state_of(self.objectives[site.name])]
+                found += [
+                    *self._blocks.get(site.name, ()),
+                    *state_of(self.objectives.get(site.name)),
+                ]
                 found += [p for rule in site.inner_rules for p in rule.parameters()]
         return found
 
+    @yielding
+    def predict(self, *args: Any, local_target: Any = None, **kwargs: Any) -> dict[str | None, Any]:
+        """One forward, without grad. Maps None to the model's output, and layers to their heads'.
+
+        A layer appears if its objective has a method `predict(output)`, whatever its weight.
+        """
+        self._check_attached()
+        names = {name: 1.0 for name, each in self.objectives.items() if hasattr(each, "predict")}
+        call = self._call(args, kwargs, local_target)
+        with torch.no_grad():
+            return self._step(call, names, [Predictions(self._sourcing, call)], Latest())  # type: ignore[no-any-return]
+
+    @yielding
     def initialize(self, *args: Any, local_target: Any = None, **kwargs: Any) -> None:
         """Size every head and feedback matrix by one trial call, whatever the weights.
 
@@ -175,9 +218,14 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
         self._check_attached()
         for option in ("local_scale", "return_local_loss"):
             kwargs.pop(option, None)
-        unsized = {n: 1.0 for n, o in self.objectives.items() if any(map(is_lazy, state_of(o)))}
-        with trial(self, (args, kwargs)) as (args, kwargs):
-            self._step(args, kwargs, local_target, unsized, [Returned()], Latest())
+        self._initialize(self._call(args, kwargs, local_target))
+
+    def _initialize(self, call: Call, checking_all: bool = False) -> None:
+        for evaluating in (False, True) if self._may_skip else (False,):  # eval drops no layer
+            unsized = [n for n, o in self.objectives.items() if any(map(is_lazy, state_of(o)))]
+            weights = dict.fromkeys(self.objectives if checking_all else unsized, 1.0)
+            with trial(self, (call.args, call.kwargs), evaluating) as (args, kwargs):
+                self._train(call._replace(args=args, kwargs=kwargs), weights, [Sizing()], Latest())
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -188,8 +236,25 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
 
     @property
     def weights(self) -> Weights:
-        """Each objective's weight. Assign to an entry for a schedule; zero skips the objective."""
+        """Each objective's weight. Assign to an entry for a schedule; zero skips the objective.
+
+        Assigning to `weights` itself sets all of them to one value, or those of a mapping's keys.
+        """
         return self._weights
+
+    @weights.setter
+    def weights(self, weight: Weight | Mapping[Any, Weight]) -> None:
+        layers = {site.name: site.module for site in self._sites if site.reach is not None}
+        if isinstance(weight, Mapping):
+            self._weights.update(select(layers, weight, "layer with an objective"))
+        else:
+            self._weights.update(dict.fromkeys(layers, weight))
+
+    @yielding  # type: ignore[prop-decorator]
+    @property
+    def balance(self) -> dict[str, Balance]:
+        """How `g` and the local gradient compared, in the last run of each layer with a `Share`."""
+        return self._latest.balances()
 
     @property
     def losses(self) -> dict[str, Tensor]:
@@ -224,6 +289,9 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
         self._taps.clear()
         self._removed = True
         return self.model
+
+    def _followers(self) -> list[nn.Module]:
+        return list({s._model: None for s in self._sourcing.sources if s._model is not None})
 
     def _before_ddp(self) -> None:
         for kind, parts in (("head", self.objectives), ("feedback matrix", self.feedback)):
@@ -265,10 +333,11 @@ class Attached(private.NoDataParallel, private.ChecksDistribution):
 
     def __repr__(self) -> str:
         rows = [("layer", "objective", "weight", "reach", "feedback")]
-        for site in self._sites:
+        for site in (site for site in self._sites if site.reach or site.rule is not None):
             local = ("-", "-", "-")
             if site.reach is not None:
-                weight = f"{self._weights[site.name]:g}"
+                w = self._weights[site.name]
+                weight = f"share {w.fraction:g}" if isinstance(w, Share) else f"{w:g}"
                 local = (_title(self.objectives[site.name]), weight, site.reach)
             rule = "-" if site.rule is None else _title(site.rule)
             rows.append((site.name or "(model)", *local, rule))

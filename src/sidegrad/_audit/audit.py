@@ -13,6 +13,7 @@ from sidegrad._api.wrapper import Attached
 from sidegrad._audit.report import Audit, LossReport, Problem, RuleReport
 from sidegrad._audit.watch import Watch, cosine, norm
 from sidegrad._protocol import state_of
+from sidegrad._step.balance import Share
 from sidegrad._step.delivery import Returned
 from sidegrad._text import describe, label
 from sidegrad._torch import graph
@@ -40,6 +41,7 @@ def audit(
     forward and a backward. Gradients, buffers and random state stay as they were.
 
     >>> import sidegrad as sg
+    >>> from torch import nn
     >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     >>> net = sg.attach(model, {"1": lambda y, _: y.sum()})
     >>> report = audit(net, torch.eye(2), task_loss=lambda y: -y.sum())
@@ -74,7 +76,7 @@ class _Auditor:
         for option in ("local_scale", "return_local_loss"):  # both ways give the same gradients
             kwargs.pop(option, None)
         self.net, self.arguments, self.task = net, (args, kwargs), task
-        self.weights = {name: weight for name, weight in net.weights.items() if weight != 0}
+        self.weights = net.weights._active()
         self.problems: list[Problem] = []
 
     def report(self) -> Audit:
@@ -92,6 +94,11 @@ class _Auditor:
         losses, each = watch.latest.by_layer(), self._each_objective(watch.within_reach())
         for name in self.net.objectives:
             grads = each.get(name, {})
+            if grads and self.task is not None and isinstance(self.weights[name], Share):
+                both = self._step([name], task=True)[2]
+                grads = {
+                    key: both.get(key, 0 * g) - task_grads.get(key, 0) for key, g in grads.items()
+                }
             own = _of_model(grads)
             # The task does not reach an isolated block, so compare with what backprop would send.
             against = task_grads if own.keys() & task_grads.keys() else plain
@@ -127,13 +134,14 @@ class _Auditor:
     ) -> tuple[Watch, float, Grads]:
         """One step with the objectives `names`. With None, the bare model takes it."""
         watch, weights = Watch(rules=rules), {name: self.weights[name] for name in names or []}
+        if not task:  # a share of nothing would hide where the objective reaches
+            weights = {name: 1.0 if isinstance(w, Share) else w for name, w in weights.items()}
         with trial(self.net, self.arguments) as (args, kwargs):
             if names is None:
                 output, loss = self.net.model(*args, **kwargs), torch.zeros(())
             else:
-                output, loss = self.net._step(
-                    args, kwargs, self.target, weights, [Returned(), watch], watch.latest, rules
-                )
+                call, stages = self.net._call(args, kwargs, self.target), [Returned(), watch]
+                output, loss = self.net._train(call, weights, stages, watch.latest, rules)
             if task and self.task is not None:
                 loss = loss + _scalar(self.task(output))
             named = {n: p for n, p in self.net.named_parameters() if not is_lazy(p)}

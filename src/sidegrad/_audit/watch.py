@@ -31,8 +31,7 @@ class Watch(Stage):
     def before(self, step: Step, run: Run) -> None:
         name, rule = run.site.name, run.site.rule
         if rule is not None and run.stock is not None:
-            listen = partial(self._listen, name)
-            run.args, run.kwargs = trees.map_tensors(listen, (run.args, run.kwargs))
+            run.map_arguments(partial(self._listen, name))
         if rule is not None and run.backward_weight is not None:
             run.backward_weight = partial(self._compare, name, rule._for_run(sends_back=True))
 
@@ -44,7 +43,15 @@ class Watch(Stage):
         if term is None or run.local is None:
             return
         own = [p for part in (site.module, *site.inner_rules) for p in part.parameters()]
-        self.terms.append((term, run.local.grad_fn if site.reach == "layer" else None, own))
+        self.terms.append(
+            (
+                term,
+                (term.local if term.local is not None else run.local).grad_fn
+                if site.reach == "layer"
+                else None,
+                own,
+            )
+        )
         values = run.local.detach()
         if not values.isfinite().all():
             self.non_finite.add(site.name)
@@ -52,8 +59,8 @@ class Watch(Stage):
             units = unit_rows(at_least_float32(values).flatten(1).real)
             spread = float(units.var(0).sum().sqrt())
             self.spreads[site.name] = min(spread, self.spreads.get(site.name, spread))
-        count = getattr(term.objective, "_lonely_anchors", lambda *_: None)(values, term.target)
-        if count is not None:
+        ask = getattr(term.objective, "_lonely_anchors", None) if term.waits_for is None else None
+        if ask is not None and (count := ask(values, term.target)) is not None:
             self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 
     def finish(self, step: Step, output: Any) -> Any:

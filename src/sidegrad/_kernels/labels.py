@@ -15,7 +15,7 @@ def checked_labels(labels: Any, rows: int) -> Tensor:
         raise ValueError(_wrong(rows, "None. Pass them as in net(x, local_target=labels)."))
     if not isinstance(labels, Tensor):
         try:
-            labels = _as_tensor(labels)
+            labels = as_tensor(labels)
         except (TypeError, ValueError, RuntimeError) as error:
             found = f"a {type(labels).__name__} that does not convert ({error})"
             raise TypeError(
@@ -58,7 +58,9 @@ def _wrong(rows: int, found: str) -> str:
     return f"Expected {rows} integer labels, one per row, found {found}"
 
 
-def _as_tensor(labels: Any) -> Tensor:
+def as_tensor(labels: Any) -> Tensor:
+    if isinstance(labels, Tensor):
+        return labels
     if isinstance(labels, (list, tuple)) and labels and isinstance(labels[0], Tensor):
         return torch.stack(list(labels))
     array = np.asarray(labels)

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sidegrad._protocol import Pick, part_of
 from sidegrad._routes import any_module
 from sidegrad._routes.conv_linear import BackwardWeight, Wiring
 from sidegrad._routes.intercepting import intercepting
+from sidegrad._routes.packing import packed
 from sidegrad._routes.rule import Rule
 from sidegrad._routes.torch_layers import stock_route
 from sidegrad._text import describe, label
@@ -29,11 +31,13 @@ class Site:
     name: str
     module: nn.Module
     model: nn.Module
-    reach: str | None  # None if it has no objective
-    pick: Pick | None
-    wants_input: bool
     own_forward: Callable[..., Any] | None  # set on the instance by someone else
-    rule: Rule | None
+    reach: str | None = None  # None if it has no objective
+    pick: Pick | None = None
+    wants_input: bool = False
+    may_skip: bool = False
+    check_axes: Callable[[Tensor], None] | None = None
+    rule: Rule | None = None
     inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
 
     def __post_init__(self) -> None:
@@ -75,8 +79,8 @@ class Site:
                     "and then attach."
                 )
 
-    def picked(self, output: Any) -> Tensor:
-        """The tensor in `output` that the objective or the rule is about."""
+    def picked(self, output: Any, several: bool = False) -> Any:
+        """The tensor in `output` that the objective or the rule is about, or `several`."""
         try:
             picked = part_of(output, self.pick)
         except (LookupError, TypeError, AttributeError) as error:
@@ -84,18 +88,22 @@ class Site:
                 f"{self.label} returned {describe(output)}, on which pick={self.pick!r} failed "
                 f"({error}). Give this layer a pick that fits, or none."
             ) from error
-        if not isinstance(picked, Tensor):
+        found = [picked]
+        if several and self.pick is not None and not isinstance(picked, Tensor):
+            found = [t for t in trees.tensors(picked) if can_have_gradient(t)] or found
+        if not isinstance(found[0], Tensor):
             raise TypeError(
                 f"{self.label}: expected a tensor for its objective, found {describe(picked)}. "
                 f"Choose one with an index, a key or a function: attach(..., "
-                f'pick={{"{self.name}": 0}}).'
+                f'pick={{"{self.name}": 0}}). A tuple of those chooses several.'
             )
-        if picked.is_nested or not can_have_gradient(picked):
-            raise TypeError(
-                f"{self.label}: expected a dense floating-point tensor for its objective, found "
-                f"{describe(picked)}. Select another module or output; in a TransformerEncoder, "
-                "pass enable_nested_tensor=False."
-            )
+        for tensor in found:
+            if tensor.is_nested or not can_have_gradient(tensor):
+                raise TypeError(
+                    f"{self.label}: expected a dense floating-point tensor for its objective, "
+                    f"found {describe(tensor)}. Select another module or output; in a "
+                    "TransformerEncoder, pass enable_nested_tensor=False."
+                )
         return picked
 
 
@@ -104,6 +112,8 @@ class Run:
 
     output: Any = None  # what the model goes on with
     picked: Tensor  # the tensor in `output` that the objective is about
+    sources: list[Tensor]  # that one, or the several that it is packed from
+    unpack: Callable[[Tensor], Any] | None = None
     local: Tensor | None = None  # its copy on the route
     layer_input: Tensor | None = None
     backward_weight: BackwardWeight | None = None
@@ -120,6 +130,10 @@ class Run:
                     "feedback rule needs torch's own forward. Call net.remove(), and attach again."
                 )
             self.backward_weight = _the_weight  # a recomputation must take the same route
+
+    def map_arguments(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.args = tuple([change(v) if isinstance(v, Tensor) else v for v in self.args])
+        self.kwargs = {k: change(v) if isinstance(v, Tensor) else v for k, v in self.kwargs.items()}
 
     def use_rule(self) -> None:
         if self.site.rule is not None and self.backward_weight is not None:
@@ -157,7 +171,13 @@ class Run:
         site = self.site
         if site.reach is None:
             return
-        self.picked = self.output if self.local is not None else site.picked(self.output)
+        picked = self.output if self.local is not None else site.picked(self.output, several=True)
+        if isinstance(picked, Tensor):
+            self.picked, self.sources = picked, [picked]
+            if site.check_axes is not None and not torch.compiler.is_compiling():
+                site.check_axes(picked)
+        else:
+            self.picked, self.sources, self.unpack = packed(picked)
         if self._entry is not None:
             parts = [site.module, *site.inner_rules]
             self.local = any_module.leave(site.label, parts, site.model, self._entry, self.picked)

@@ -1,4 +1,4 @@
-"""The two ways to train, each as the first stage of a step.
+"""The two ways to train, each as a stage of a step.
 
 What does not wait for backward is evaluated after the model's forward, outside any checkpoint in
 it. An objective thus never disturbs a recomputation or the model's random numbers.
@@ -41,13 +41,14 @@ class Injected(Stage):
     With `holds`, terms keep their tensors until the end, since another stage may claim them.
     """
 
-    injects = True
-
     def __init__(self, scale: Scale | None, holds: bool) -> None:
         self.scale, self.holds = scale, holds
         self.factor: float | Tensor = 1.0
         self.circumstances, self.gate = Circumstances(), Gate()
         self.tokens: dict[Term, Tensor] = {}
+
+    def needs_eager(self, name: str) -> str | None:
+        return OTHER_WAY
 
     def after(self, step: Step, run: Run, term: Term | None) -> None:
         if term is not None:
@@ -55,7 +56,8 @@ class Injected(Stage):
         if term is None or run.site.reach == "isolated":
             injection.save_as_token(run.local, run.layer_input)
             return
-        self.gate.watch(run.picked, term.label)
+        for tensor in run.sources:
+            self.gate.watch(tensor, term.label)
         if not injection.can_wait(term):
             injection.save_as_token(run.local, run.layer_input)
             return
@@ -67,8 +69,12 @@ class Injected(Stage):
     def finish(self, step: Step, output: Any) -> Any:
         tokens = []
         for term in step.terms:
+            if term.joint is not None:
+                term.joint.factor = self.factor
             if term in self.tokens and term.value is None:
                 tokens.append(self.tokens[term])
+                if term.sources:  # one may have run since
+                    injection.note_inputs(tokens[-1])
                 term.local = term.layer_input = None
             else:
                 tokens.append(injection.token_in_forward(term, self.factor))

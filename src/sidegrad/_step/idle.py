@@ -1,4 +1,4 @@
-"""Under DDP, give a gradient of zero to what an objective of weight zero would train."""
+"""Under DDP, give a gradient of zero to what an objective would train, had it run."""
 
 from collections.abc import Callable
 from typing import Any

@@ -50,6 +50,11 @@ def token_of(term: Term, factor: float | Tensor, circumstances: Circumstances) -
     return token
 
 
+def note_inputs(token: Any) -> None:
+    """Take a waiting term's target, as it is now, for the one that must not change."""
+    token.grad_fn.job.fingerprint = token.grad_fn.job.read_inputs()
+
+
 def token_in_forward(term: Term, factor: float | Tensor) -> Tensor:
     """The token of a term that is evaluated now. Only its gradient waits for backward."""
     with unhooked():  # a checkpoint's recomputation may take the other path
@@ -78,9 +83,11 @@ class _Job:
 
     def read_inputs(self) -> list[Any]:
         """Something that changes when the objective's other inputs do."""
-        if self.term.target is None and not self.heads:
+        term = self.term
+        if term.target is None and not self.heads and not term.keywords:
             return []
-        return [_stamp(leaf) for leaf in (*trees.leaves(self.term.target), *self.heads)]
+        inputs = (*trees.leaves(term.target), *term.keywords.values(), *self.heads)
+        return [_stamp(leaf) for leaf in inputs]
 
     def grads(self, node: Any) -> Grads:
         term = self.term

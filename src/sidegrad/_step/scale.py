@@ -1,5 +1,8 @@
 """`local_scale`: the factor on the task's loss, which injection cannot see."""
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,13 @@ from sidegrad._torch.precision import autocast_dtype
 from sidegrad._torch.private import refuse_fullgraph, transforms_active
 
 Scale = float | Tensor | torch.amp.GradScaler
+
+
+class Portioned(NamedTuple):
+    """A scale, and for each objective this batch's portion of an accumulated step."""
+
+    scale: Scale
+    portions: Mapping[str, Any]
 
 
 def checked_scale(scale: Scale | None) -> Scale | None:

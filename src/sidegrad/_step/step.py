@@ -16,7 +16,13 @@ from sidegrad._torch.private import backward_id
 class Stage:
     """One concern of a step. `before` and `after` go through the stages in order, `finish` back."""
 
-    injects = False  # whether it leaves terms to run in backward, which no compiled graph can
+    def observes(self) -> Sequence[str]:
+        """Layers whose runs it needs to see, though they may have no objective or rule."""
+        return ()
+
+    def needs_eager(self, name: str) -> str | None:
+        """Why no compiled graph can hold a run of this layer with its objective, if so."""
+        return None
 
     def before(self, step: "Step", run: Run) -> None:
         """A selected module is about to run. A stage may replace its arguments."""
@@ -32,26 +38,25 @@ class Stage:
 class Step:
     """Runs the selected modules while the model's forward lasts.
 
-    Its first stage delivers the gradients. A stage that evaluates a term itself takes it out of
-    `terms`, and puts its weighted loss in `losses`.
+    A stage that evaluates a term itself takes it out of `terms`, and puts its weighted loss in
+    `losses`. What is left at the end is for the stage that delivers the gradients.
     """
 
     def __init__(
         self,
         sites: Sequence[Site],
         objectives: Mapping[str, tuple[Objective, float]],  # with their weights; none is zero
-        target: Any,
         scope: Scope,
         stages: Sequence[Stage],
     ) -> None:
-        self.objectives, self.target, self.scope, self.stages = objectives, target, scope, stages
+        self.objectives, self.scope, self.stages = objectives, scope, stages
         self.grad_enabled, self.backward_id = torch.is_grad_enabled(), backward_id()
         self.sites = {
             site.name: site
             for site in sites
             if site.name in objectives or (self.grad_enabled and site.changes_task_gradient)
         }
-        self.injects = stages[0].injects
+        self.observed = {name for stage in stages for name in stage.observes()}
         self.begun: set[str] = set()
         self.running: set[str] = set()
         self.terms: list[Term] = []
@@ -59,7 +64,8 @@ class Step:
 
     def wants(self, site: Site) -> bool:
         # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
-        return site.name in self.sites and backward_id() in (None, self.backward_id)
+        selected = site.name in self.sites or site.name in self.observed
+        return selected and backward_id() in (None, self.backward_id)
 
     def run(self, run: Run) -> Any:
         """Run a selected module, and return what the model goes on with."""
@@ -77,7 +83,7 @@ class Step:
 
     def leave(self, run: Run) -> Any:
         site, term = run.site, None
-        if self.grad_enabled and not torch.is_grad_enabled():
+        if self.grad_enabled and not torch.is_grad_enabled() and site.name in self.sites:
             raise RuntimeError(
                 f"{site.label} ran without grad, so its {site.purpose} would be lost. If it is "
                 "inside a checkpoint, pass use_reentrant=False. If it is under no_grad(), "
@@ -88,7 +94,7 @@ class Step:
         if site.name in self.objectives:
             objective, weight = self.objectives[site.name]
             term = Term(site.name, site.label, objective, weight, self.scope)
-            term.take(run.local, run.layer_input, self.target)
+            term.take(run.local, run.layer_input, run.unpack)
             self.terms.append(term)
         for stage in self.stages:
             stage.after(self, run, term)
@@ -112,12 +118,20 @@ class Attendance(Stage):
     def finish(self, step: Step, output: Any) -> Any:
         for name, site in step.sites.items():
             site.refuse_adapters()
-            if name not in step.begun and (name in step.objectives or site.rule is not None):
+            needed = name in step.objectives or site.rule is not None
+            if needed and name not in step.begun and not site.may_skip:
                 raise RuntimeError(
                     f"{site.label} has {site.attachment} but never ran in this call. If its parent "
                     "uses its weights directly, as MultiheadAttention does with out_proj, select "
                     "the parent. If the model was compiled, or the module replaced, do that in "
-                    f"this order: edit, attach, compile. To skip it, {site.how_to_skip}."
+                    f"this order: edit, attach, compile. To skip it, {site.how_to_skip}; if "
+                    "the model drops it at random, pass may_skip=True."
+                )
+        for term in step.terms:
+            if term.waits_for is not None:
+                raise RuntimeError(
+                    f"{term.label} takes its target from {term.waits_for}, which never ran in "
+                    "this call. Name a module that the model calls."
                 )
         return output
 

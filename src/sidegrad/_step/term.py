@@ -1,13 +1,13 @@
 """One objective on one run of its layer. Nothing else evaluates an objective."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sidegrad._protocol import Objective, has_state
+from sidegrad._protocol import Objective, has_state, keywords_of, with_portion
 from sidegrad._step.log import Log
 from sidegrad._step.turns import Turns
 from sidegrad._text import add_context, describe
@@ -32,7 +32,14 @@ class Scope(NamedTuple):
 class Term:
     local: Tensor | None = None  # until it is evaluated, or a token has saved it
     layer_input: Tensor | None = None
+    unpack: Callable[[Tensor], Any] | None = None  # if `local` holds several tensors
     target: Any = None
+    keywords: Mapping[str, Any] = {}  # the mask, if it has one
+    sources: Sequence[object] = ()  # of those two, for errors
+    waits_for: object = None  # a source that has not run yet
+    portion: Any = None  # of an accumulated step; a list has one for each term of a sum
+    sends_nothing = False  # as a probe
+    joint: Any = None  # where its gradient is set to a share
     value: Tensor | None = None  # the loss with its graph, if it was evaluated in forward
     hurry: Callable[[], None] | None = None  # evaluates it now, though it waits for backward
 
@@ -58,19 +65,32 @@ class Term:
                 buffers + rule[2],
             )
         self.tensors = parameters + buffers
+        self.sends_nothing = hasattr(type(objective), "_sends_nothing")
         held = [t.dtype for t in self.tensors if t.is_floating_point()]
         self.half = held[0] if held and held[0] in (torch.float16, torch.bfloat16) else None
         if not torch.compiler.is_compiling():  # a compiled step evaluates in order anyway
             self.stateful = [part for part in self.parts if has_state(part)]
 
-    def take(self, local: Tensor | None, layer_input: Tensor | None, target: Any) -> None:
-        """Let an objective that can do so check its inputs now, in forward."""
-        self.local, self.layer_input, self.target = local, layer_input, target
-        prepare = getattr(self.objective, "prepare_local", None)
-        if prepare is not None:
-            self._explained(prepare, local)
+    def take(self, local: Tensor | None, layer_input: Tensor | None, unpack: Any = None) -> None:
+        self.local, self.layer_input, self.unpack = local, layer_input, unpack
+        if self.sends_nothing and local is not None:
+            self.local = local.detach()
         if self.stateful:
             self.scope.turns.join(self)
+
+    def aim(self, target: Any, like: Tensor) -> None:
+        """Set the target, and let an objective that can do so check its inputs now, in forward."""
+        self.target = target
+        prepare = getattr(self.objective, "prepare_local", None)
+        if prepare is not None:
+            self._explained(prepare, like, target)
+
+    def predict(self, mask: Any) -> Any:
+        assert self.local is not None
+        predict = self.objective.predict  # type: ignore[attr-defined]
+        extra = {"mask": mask} if mask is not None and "mask" in keywords_of(predict) else {}
+        with autocast_off(self.local), self.scope.as_head:
+            return self._explained(predict, self._cast(self.local), **extra)
 
     def log(self, loss: Tensor) -> None:
         self.scope.log.write(self.slot, loss.detach())
@@ -103,12 +123,23 @@ class Term:
 
     def evaluate(self, local: Tensor, layer_input: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         """The loss, computed outside autocast and in at least float32, and its other leaves."""
+        if self.waits_for is not None:
+            raise RuntimeError(
+                f"{self.label} takes its target from {self.waits_for}, which runs later, but an "
+                "isolated block is differentiated at its cut. Take the target from an earlier "
+                "layer or a teacher, or use no cut there."
+            )
         output = local if local.dtype is torch.float32 and self.half is None else self._cast(local)
-        extra = {} if layer_input is None else {"layer_input": self._cast(layer_input)}
+        extra: dict[str, Any] = (
+            {} if layer_input is None else {"layer_input": self._cast(layer_input)}
+        )
+        portion = self.portion
+        if isinstance(portion, list):
+            extra["_portions"], portion = portion, None
         # The base, because an in-place op on a view goes around the view's node.
         origin = None if torch.compiler.is_compiling() else base(output).grad_fn
         with autocast_off(output), self.scope.as_head:
-            loss = self._explained(self.objective, output, **extra)
+            loss = self._explained(self.objective, output, self.target, **extra, **self.keywords)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             raise TypeError(
                 f"{self.label}: expected the objective to return a scalar floating-point tensor, "
@@ -118,27 +149,33 @@ class Term:
         leaves: list[Tensor] = []
         if origin is not None and not transforms_active():  # else the graph is not open to reading
             depends, leaves = _read_graph(loss, origin)
-        if not depends and output.requires_grad and torch.is_grad_enabled():
+        if not (depends or self.sends_nothing) and output.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 f"{self.label}: expected the objective's value to depend on the layer's output, "
                 "found no gradient path to it. Remove any detach(), item() or no_grad() on the "
                 "way; to skip a batch, return 0 * output.sum()."
             )
-        return at_least_float32(loss.reshape(()) if loss.ndim else loss), leaves
+        loss = at_least_float32(loss.reshape(()) if loss.ndim else loss)
+        return loss if portion is None else with_portion(loss, portion), leaves
 
     def _cast(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
         return at_least_float32(tensor) if self.half is None else tensor.to(self.half)
 
-    def _explained(self, function: Callable[..., Any], output: Any, **extra: Tensor) -> Any:
+    def _explained(
+        self, function: Callable[..., Any], output: Tensor, *args: Any, **extra: Any
+    ) -> Any:
+        given = output if self.unpack is None else self.unpack(output)
         try:
-            return function(output, self.target, **extra)
+            return function(given, *args, **extra)
         except Exception as error:
             context = (
-                f"Raised by the objective of {self.label}, with output {describe(output)} and "
+                f"Raised by the objective of {self.label}, with output {describe(given)} and "
                 f"target {describe(self.target)}."
             )
+            if self.sources:
+                context += f" It reads {' and '.join(map(str, self.sources))}."
             if others := {str(t.device) for t in self.tensors} - {str(output.device)}:
                 context += (
                     f" The layer is on {output.device}, and its head on {' and '.join(others)}. "

@@ -140,7 +140,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
     A storage that cannot be resized is foreign, or has been handed to numpy.
     """
-    if is_compiling() or tensor.numel() < _SMALL or transforms_active():
+    if is_compiling() or tensor.is_nested or tensor.numel() < _SMALL or transforms_active():
         return tensor.clone()
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor.clone()
@@ -212,6 +212,11 @@ def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Ten
     parameters = {id(t): t for m in modules for t in m._parameters.values() if t is not None}
     buffers = {id(t): t for m in modules for t in m._buffers.values() if t is not None}
     return modules, list(parameters.values()), list(buffers.values())
+
+
+def registries(module: nn.Module) -> list[dict[str, Any]]:
+    """The live dicts of a module's own parameters, buffers and children."""
+    return [vars(module).get(kind, {}) for kind in ("_parameters", "_buffers", "_modules")]
 
 
 def has_buffers(module: nn.Module) -> bool:
@@ -296,7 +301,13 @@ class Converts(nn.Module):
     def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
         return convert(tensor)
 
+    def _followers(self) -> list[nn.Module]:
+        """Modules that are converted with this one, though they are no children of it."""
+        return []
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for follower in self._followers() if recurse else ():
+            follower._apply(fn)
         return super()._apply(lambda tensor: self._converted(tensor, fn), recurse)
 
 

@@ -30,8 +30,7 @@ class _Projection(Stage):
 
     def before(self, step: Step, run: Run) -> None:
         if run.stock is not None and isinstance(rule := run.site.rule, Direct):
-            divert = partial(self._divert, run.site, rule)
-            run.args, run.kwargs = trees.map_tensors(divert, (run.args, run.kwargs))
+            run.map_arguments(partial(self._divert, run.site, rule))
 
     def after(self, step: Step, run: Run, term: Term | None) -> None:
         site = run.site

@@ -1,25 +1,34 @@
 """Built-in objectives. Any callable `(output, target) -> scalar` serves as well."""
 
 from sidegrad.objectives._activity import Decorrelation, ForwardForward
-from sidegrad.objectives._classifying import DRTP, ChannelCompetition, CrossEntropy
+from sidegrad.objectives._classifying import DRTP, ChannelCompetition, CrossEntropy, Probe
 from sidegrad.objectives._contrastive import FeatureMapContrast, NTXent, SupCon
+from sidegrad.objectives._dense import DenseCrossEntropy
+from sidegrad.objectives._distilling import AttentionTransfer, Hint, SoftTargets
 from sidegrad.objectives._patches import PatchInfoNCE
 from sidegrad.objectives._predsim import PredSim
 from sidegrad.objectives._reconstruction import InfoPro, Reconstruction
+from sidegrad.objectives._relational import Relational
 from sidegrad.objectives._sum import WeightedSum
 
 __all__ = [
     "DRTP",
+    "AttentionTransfer",
     "ChannelCompetition",
     "CrossEntropy",
     "Decorrelation",
+    "DenseCrossEntropy",
     "FeatureMapContrast",
     "ForwardForward",
+    "Hint",
     "InfoPro",
     "NTXent",
     "PatchInfoNCE",
     "PredSim",
+    "Probe",
     "Reconstruction",
+    "Relational",
+    "SoftTargets",
     "SupCon",
     "WeightedSum",
 ]

@@ -8,12 +8,15 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels, labels_beside
+from sidegrad._axes import FollowsAxes
+from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._kernels.rows import unit_rows
-from sidegrad.objectives._layout import channels_first, samples_of
+from sidegrad.objectives._classes import MeanOverSamples
+from sidegrad.objectives._layout import channels_first, samples_of, valid_beside
+from sidegrad.objectives._masks import valid_in, valid_mean, zeroed
 
 
-class ForwardForward(nn.Module):
+class ForwardForward(MeanOverSamples, FollowsAxes):
     """Raise the goodness of positive samples, and lower that of negative ones (Hinton 2022).
 
         logit = sum(output^2) - threshold
@@ -29,20 +32,34 @@ class ForwardForward(nn.Module):
 
     _settings = ("threshold",)
 
-    def __init__(self, threshold: float | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        threshold: float | None = None,
+        *,
+        channel_dim: int | None = None,
+        ignore_index: int = IGNORED_LABEL,
+    ) -> None:
+        super().__init__(ignore_index)
+        self.channel_dim = channel_dim
         self.threshold = None if threshold is None else _checks.finite(threshold, "threshold")
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         checked_labels(target, samples_of(output))
 
-    def forward(self, output: Tensor, target: Any) -> Tensor:
+    def predict(self, output: Tensor, mask: Any = None) -> Tensor:
+        """Each sample's logit of being positive."""
+        valid = valid_beside(output, mask, self._channel_dim(output))
+        size = (
+            output.shape[1:].numel() if valid is None else valid.expand_as(output).flatten(1).sum(1)
+        )
+        threshold = size if self.threshold is None else self.threshold
+        return zeroed(output, valid).flatten(1).square().sum(1) - threshold
+
+    def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        flags = labels_beside(target, output)
+        flags = self._kept(target, output, valid_beside(output, mask, self._channel_dim(output)))
         kept = flags != IGNORED_LABEL
-        rows = output.flatten(1).where(kept[:, None], 0)
-        threshold = rows.shape[1] if self.threshold is None else self.threshold
-        logits = rows.square().sum(1) - threshold
+        logits = self.predict(zeroed(output, kept.view(-1, *[1] * (output.ndim - 1))), mask)
         losses = -F.logsigmoid(logits.where(flags > 0, -logits))
         return losses.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
@@ -66,20 +83,27 @@ class Decorrelation(nn.Module):
     def prepare_local(self, output: Tensor, target: Any) -> None:
         channels_first(output, self.channel_dim)
 
-    def forward(self, output: Tensor, target: Any = None) -> Tensor:
+    def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
         maps = channels_first(output, self.channel_dim)
         if not maps.numel():
             return maps.sum()
         rows = rearrange(maps, "sample channel ... -> channel (sample ...)")
-        rows = rows - rows[:, :1].detach()  # makes a constant channel exactly zero
-        rows = rows - rows.mean(1, keepdim=True)
+        valid = None if (valid := valid_in(maps, mask)) is None else valid.reshape(1, -1)
+        first = rows[:, :1] if valid is None else rows.index_select(1, valid.int().argmax(1))
+        rows = zeroed(rows, valid) - first.detach()  # makes a constant channel exactly zero
+        rows = zeroed(rows - valid_mean(rows, valid, 1), valid)
         units, channels = unit_rows(rows), len(rows)
         same = torch.eye(channels, dtype=torch.bool, device=rows.device)
         squares = (units @ units.T).square().masked_fill(same, 0)
         loss = squares.sum() / max(channels * (channels - 1), 1)
         if self.variance:
-            deviations = (rows * units).sum(1) / max(rows.shape[1] - 1, 1) ** 0.5
-            loss = loss + self.variance * (1 - deviations).relu().mean()
+            free = (
+                max(rows.shape[1] - 1, 1)
+                if valid is None
+                else (valid.sum() - 1).clamp(min=1).to(rows)
+            )
+            short = (1 - (rows * units).sum(1) / free**0.5).relu().mean()
+            loss = loss + self.variance * (short if valid is None else short * valid.any())
         return loss
 
     def extra_repr(self) -> str:

@@ -1,24 +1,57 @@
-"""Class labels, for the objectives that know how many classes there are."""
+"""Class labels, and what the objectives that take them share."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidegrad._kernels.labels import IGNORED_LABEL, labels_beside
+from sidegrad.objectives._masks import any_valid
 
 
-def one_hot(target: Any, classes: int, like: Tensor) -> Tensor:
-    """One row per sample of `like`; the row of an ignored sample is zero."""
-    labels = labels_beside(target, like)[:, None]
-    kept = labels != IGNORED_LABEL
+class Labelled(nn.Module):
+    """An objective that takes one label per sample, and leaves out those of `ignore_index`."""
+
+    def __init__(self, ignore_index: int) -> None:
+        super().__init__()
+        if isinstance(ignore_index, bool) or not isinstance(ignore_index, int):
+            raise TypeError(f"ignore_index must be an integer, found {ignore_index!r}.")
+        self.ignore_index = ignore_index
+
+    def _kept(self, target: Any, like: Tensor, valid: Tensor | None = None) -> Tensor:
+        """The labels beside `like`, with -100 for each sample that is ignored or all padding."""
+        labels = labels_beside(target, like)
+        if self.ignore_index != IGNORED_LABEL:
+            labels = labels.where(labels != self.ignore_index, IGNORED_LABEL)
+        return (
+            labels
+            if (present := any_valid(valid)) is None
+            else labels.where(present, IGNORED_LABEL)
+        )
+
+
+class MeanOverSamples(Labelled):
+    def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
+        """How many samples the loss is a mean over."""
+        if target is None:
+            return None
+        labels = torch.as_tensor(target)
+        kept = (labels != self.ignore_index) & (labels != IGNORED_LABEL)
+        kept = kept.reshape(len(kept), -1).any(1)
+        if mask is not None:
+            kept = kept & (torch.as_tensor(mask).to(kept.device) != 0).reshape(len(kept), -1).any(1)
+        return kept.sum()
+
+
+def one_hot(labels: Tensor, classes: int, like: Tensor) -> Tensor:
+    """One row per label, in the type of `like`; the row of an ignored sample is zero."""
+    kept = labels[:, None] != IGNORED_LABEL
     zeros = torch.zeros(len(labels), classes, dtype=like.dtype, device=like.device)
-    return zeros.scatter(1, labels.where(kept, 0), kept.to(like.dtype))  # checks the range
+    return zeros.scatter(1, labels[:, None].where(kept, 0), kept.to(like.dtype))  # checks the range
 
 
-def cross_entropy(logits: Tensor, target: Any, label_smoothing: float = 0.0) -> Tensor:
-    """`F.cross_entropy`, but zero where every sample is ignored."""
-    labels = labels_beside(target, logits)
+def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """`F.cross_entropy`, but zero where every label is ignored."""
     total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=label_smoothing)
     return total / (labels != IGNORED_LABEL).sum().clamp(min=1)

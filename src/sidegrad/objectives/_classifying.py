@@ -2,27 +2,40 @@
 
 from typing import Any
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from einops import reduce
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._kernels.labels import checked_labels
+from sidegrad._axes import FollowsAxes
+from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.randomness import private_generator, xavier_uniform
 from sidegrad._torch.sizing import SIZE_FIRST, Late, fill, has_no_size, unsized_buffer
-from sidegrad.objectives._classes import cross_entropy, one_hot
-from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head
-from sidegrad.objectives._layout import channels_first, samples_of
+from sidegrad.objectives._classes import MeanOverSamples, cross_entropy, one_hot
+from sidegrad.objectives._heads import (
+    Head,
+    Pointwise,
+    PooledProjection,
+    check_head,
+    size_head,
+    through_head,
+)
+from sidegrad.objectives._layout import channels_first, samples_of, valid_beside
+from sidegrad.objectives._masks import any_valid, over_positions, valid_in, valid_mean, zeroed
 
 
-class CrossEntropy(nn.Module):
+class CrossEntropy(MeanOverSamples):
     """A local classifier: `cross_entropy(head(output), target)`.
 
     Give `classes` for the default head, which pools each position axis to 3 cells and is linear.
-    Or give a `head` of your own that returns (samples, classes).
+    Or give a `head` of your own that returns (samples, classes). The target holds a class for each
+    sample, or (samples, classes) probabilities. With `multilabel` it is multi-hot, and the loss is
+    the binary cross-entropy.
 
-    >>> import torch
-    >>> CrossEntropy(head=nn.Flatten())(torch.zeros(3, 2), [0, 1, 1])  # log 2
+    >>> CrossEntropy(head=torch.nn.Flatten())(torch.zeros(3, 2), [0, 1, 1])  # log 2
     tensor(0.6931)
     """
 
@@ -35,44 +48,140 @@ class CrossEntropy(nn.Module):
         *,
         label_smoothing: float = 0.0,
         channel_dim: int | None = None,
+        ignore_index: int = IGNORED_LABEL,
+        multilabel: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(ignore_index)
         check_head(head, channel_dim)
         if (classes is None) == (head is None):
             raise ValueError("Pass either classes, for the default head, or a head of your own.")
         self.label_smoothing = _checks.fraction(label_smoothing, "label_smoothing")
+        self.multilabel = multilabel
         if head is None:
             head = PooledProjection(channel_dim, _checks.count(classes, "classes"))
         self.head = head
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        checked_labels(target, samples_of(output))
+        table = self._table(target, samples_of(output))
         size_head(self.head, output)
+        if table is not None and isinstance(self.head, PooledProjection):
+            _check_table(table, (len(output), self.head.width))
 
-    def forward(self, output: Tensor, target: Any) -> Tensor:
+    def predict(self, output: Tensor, mask: Any = None) -> Tensor:
+        """The logits, as (samples, classes)."""
+        return self._logits(output, mask)[0]
+
+    def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        logits = self.head(output)
+        (logits, valid), table = self._logits(output, mask), self._table(target, len(output))
+        if table is None:
+            return cross_entropy(logits, self._kept(target, logits, valid), self.label_smoothing)
+        _check_table(table, tuple(logits.shape))
+        table, present = table.to(logits.device, non_blocking=table.is_cpu), any_valid(valid)
+        if not self.multilabel:
+            options: Any = {"reduction": "none", "label_smoothing": self.label_smoothing}
+            return valid_mean(F.cross_entropy(logits, table.to(logits.dtype), **options), present)
+        kept = table.to(logits.dtype) != self.ignore_index
+        kept = kept if present is None else kept & present[:, None]
+        goal = zeroed(table.to(logits.dtype), kept)
+        goal = goal + self.label_smoothing * (0.5 - goal)
+        return valid_mean(F.binary_cross_entropy_with_logits(logits, goal, reduction="none"), kept)
+
+    def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
+        if not self.multilabel or target is None:
+            return super().count_local(target, mask)
+        kept = torch.as_tensor(target).float() != self.ignore_index
+        if mask is not None:
+            present = torch.as_tensor(mask).to(kept.device).reshape(len(kept), -1) != 0
+            kept = kept & present.any(1, keepdim=True)
+        return kept.sum()
+
+    def _logits(self, output: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
+        logits, valid = through_head(self.head, output, mask)
         if logits.ndim != 2:
             raise ValueError(
                 f"Expected the head to return (samples, classes), found {tuple(logits.shape)}. "
-                "Pool or flatten in the head."
+                "Pool or flatten in the head; for a label per position, use DenseCrossEntropy."
             )
-        return cross_entropy(logits, target, self.label_smoothing)
+        return logits, valid
+
+    def _table(self, target: Any, samples: int) -> Tensor | None:
+        """The target, if it has a value for each class. Otherwise it is checked as labels."""
+        nested = (
+            isinstance(target, (list, tuple)) and target and isinstance(target[0], list | tuple)
+        )
+        if nested or (isinstance(target, np.ndarray) and target.dtype.kind in "biuf"):
+            target = torch.from_numpy(np.array(target, dtype=np.asarray(target).dtype.name))
+        is_table = isinstance(target, Tensor) and target.ndim == 2
+        if is_table and (self.multilabel or (target.is_floating_point() and target.shape[1] > 1)):
+            return target  # type: ignore[no-any-return]
+        if self.multilabel:
+            raise ValueError(f"With multilabel=True, expected a target of ({samples}, classes).")
+        if isinstance(target, Tensor) and target.shape[1:].numel() > 1:
+            raise ValueError(
+                f"Expected {samples} integer labels, one per row, found shape "
+                f"{tuple(target.shape)}. For probabilities pass floats, for multi-hot labels "
+                "multilabel=True, and for a label per pixel or token use DenseCrossEntropy."
+            )
+        checked_labels(target, samples)
+        return None
 
 
-class ChannelCompetition(nn.Module):
+def _check_table(table: Tensor, shape: tuple[int, ...]) -> None:
+    if table.shape != shape:
+        raise ValueError(
+            f"Expected a target of {shape}, one value per class, found {tuple(table.shape)}."
+        )
+
+
+class Probe(MeanOverSamples, FollowsAxes):
+    """A linear classifier that learns from the layer, and sends it nothing.
+
+    It reads each channel's mean over positions. `net.predict` gives its logits.
+    """
+
+    _sends_nothing = True
+
+    def __init__(
+        self, classes: int, *, channel_dim: int | None = None, ignore_index: int = IGNORED_LABEL
+    ) -> None:
+        super().__init__(ignore_index)
+        self.classes, self.channel_dim = _checks.count(classes, "classes"), channel_dim
+        self.head = Pointwise(self.classes)
+
+    def prepare_local(self, output: Tensor, target: Any) -> None:
+        maps = channels_first(output, self._channel_dim(output))
+        checked_labels(target, len(maps))
+        self.head.size((self.classes, maps.shape[1]), maps)
+
+    def predict(self, output: Tensor, mask: Any = None) -> Tensor:
+        maps = channels_first(output.detach(), self._channel_dim(output))
+        self.head.size((self.classes, maps.shape[1]), maps)
+        return self.head.transform(over_positions(maps, valid_in(maps, mask)))
+
+    def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
+        self.prepare_local(output, target)
+        valid = valid_in(channels_first(output, self._channel_dim(output)), mask)
+        return cross_entropy(self.predict(output, mask), self._kept(target, output, valid))
+
+    def extra_repr(self) -> str:
+        return f"classes={self.classes}"
+
+
+class ChannelCompetition(MeanOverSamples):
     """Channel-wise competition (Papachristodoulou et al. 2024). It has no head.
 
     The channels form `classes` equal groups, in order. A group's mean squared activation is the
     logit of its class, and the loss is their cross-entropy.
 
-    >>> import torch
     >>> ChannelCompetition(2)(torch.ones(3, 4, 5, 5), [0, 1, 1])  # log 2
     tensor(0.6931)
     """
 
-    def __init__(self, classes: int, *, channel_dim: int | None = None) -> None:
-        super().__init__()
+    def __init__(
+        self, classes: int, *, channel_dim: int | None = None, ignore_index: int = IGNORED_LABEL
+    ) -> None:
+        super().__init__(ignore_index)
         self.classes, self.channel_dim = _checks.count(classes, "classes"), channel_dim
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
@@ -84,17 +193,22 @@ class ChannelCompetition(nn.Module):
                 f"Give the layer a multiple of {self.classes} channels."
             )
 
-    def forward(self, output: Tensor, target: Any) -> Tensor:
+    def predict(self, output: Tensor, mask: Any = None) -> Tensor:
+        maps = channels_first(output, self.channel_dim)
+        valid = valid_in(maps, mask)
+        squares = over_positions(zeroed(maps, valid).square(), valid)
+        return reduce(squares, "sample (k channel) -> sample k", "mean", k=self.classes)
+
+    def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        squares = channels_first(output, self.channel_dim).square()
-        logits = reduce(squares, "sample (k channel) ... -> sample k", "mean", k=self.classes)
-        return cross_entropy(logits, target)
+        valid = valid_in(channels_first(output, self.channel_dim), mask)
+        return cross_entropy(self.predict(output, mask), self._kept(target, output, valid))
 
     def extra_repr(self) -> str:
         return f"classes={self.classes}"
 
 
-class DRTP(Late):
+class DRTP(MeanOverSamples, Late, FollowsAxes):
     """Direct random target projection (Frenkel et al. 2021), for an isolated block.
 
         loss = mean_i <output_i, Y_i B>
@@ -105,13 +219,31 @@ class DRTP(Late):
 
     projection: Tensor
 
-    def __init__(self, classes: int) -> None:
-        super().__init__()
+    def __init__(
+        self, classes: int, *, channel_dim: int | None = None, ignore_index: int = IGNORED_LABEL
+    ) -> None:
+        super().__init__(ignore_index)
         self.register_buffer("projection", unsized_buffer())
-        self.classes = _checks.count(classes, "classes")
+        self.classes, self.channel_dim = _checks.count(classes, "classes"), channel_dim
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         checked_labels(target, samples_of(output))
+        self._size(output)
+
+    def predict(self, output: Tensor, mask: Any = None) -> Tensor:
+        """For each class, minus the loss that it would have."""
+        self._size(output)
+        rows = zeroed(output, valid_beside(output, mask, self._channel_dim(output))).flatten(1)
+        return -rows @ self.projection.to(output.dtype).T
+
+    def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
+        self.prepare_local(output, target)
+        valid = valid_beside(output, mask, self._channel_dim(output))
+        labels = one_hot(self._kept(target, output, valid), self.classes, output)
+        products = zeroed(output, valid).flatten(1) * (labels @ self.projection.to(output.dtype))
+        return products.sum() / labels.sum().clamp(min=1)
+
+    def _size(self, output: Tensor) -> None:
         shape = (self.classes, output.shape[1:].numel())
         if has_no_size(self.projection):
             self._draw(shape, output)
@@ -120,12 +252,6 @@ class DRTP(Late):
                 f"DRTP was sized for {self.projection.shape[1]} features, found {shape[1]} in an "
                 f"output of shape {tuple(output.shape)}. Use one objective for each shape."
             )
-
-    def forward(self, output: Tensor, target: Any) -> Tensor:
-        self.prepare_local(output, target)
-        labels = one_hot(target, self.classes, output)
-        products = output.flatten(1) * (labels @ self.projection.to(output.dtype))
-        return products.sum() / labels.sum().clamp(min=1)
 
     @uncompiled(SIZE_FIRST)
     def _draw(self, shape: tuple[int, int], like: Tensor) -> None:

@@ -4,19 +4,21 @@ import warnings
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels.contrast import MAX_ANCHORS, Contrast
-from sidegrad._kernels.labels import checked_labels, labels_beside, lonely_rows
+from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels, lonely_rows
 from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
 from sidegrad._torch.randomness import Draws
+from sidegrad.objectives._classes import Labelled
 from sidegrad.objectives._gathering import checked_gather, gathered
-from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head
+from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head, through_head
 from sidegrad.objectives._layout import channels_first, samples_of
+from sidegrad.objectives._masks import any_valid, valid_in, zeroed
 
 
-class _Contrastive(nn.Module):
+class _Contrastive(Labelled):
     """The options that the contrastive objectives share."""
 
     _settings = ("temperature",)
@@ -28,8 +30,9 @@ class _Contrastive(nn.Module):
         max_anchors: int,
         gather: bool | int,
         kernel: str | None,
+        ignore_index: int,
     ) -> None:
-        super().__init__()
+        super().__init__(ignore_index)
         self.temperature = temperature
         self.sampled_anchors = sampled_anchors
         self.max_anchors = max_anchors
@@ -84,8 +87,9 @@ class SupCon(_Contrastive):
         max_anchors: int = MAX_ANCHORS,
         gather: bool | int = False,
         kernel: str | None = None,
+        ignore_index: int = IGNORED_LABEL,
     ) -> None:
-        super().__init__(temperature, sampled_anchors, max_anchors, gather, kernel)
+        super().__init__(temperature, sampled_anchors, max_anchors, gather, kernel, ignore_index)
         check_head(head, channel_dim)
         self.head = PooledProjection(channel_dim) if head is None else head
 
@@ -95,11 +99,11 @@ class SupCon(_Contrastive):
         self._contrast().anchors(len(output))
         size_head(self.head, output)
 
-    def forward(self, output: Tensor, target: Any = None) -> Tensor:
+    def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        rows = self.head(output)
+        rows, valid = through_head(self.head, output, mask)
         check_embeddings(rows)
-        labels = labels_beside(self._labels(output, target), rows)
+        labels = self._kept(self._labels(output, target), rows, valid)
         if self.gather:
             rows, labels = gathered(rows, labels, self.gather, private_labels=self._private_labels)
         return self._loss(self._contrast(), rows, labels)
@@ -108,7 +112,7 @@ class SupCon(_Contrastive):
         return checked_labels(target, samples_of(output))
 
     def _lonely_anchors(self, output: Tensor, target: Any) -> int:
-        return lonely_rows(self._labels(output, target))
+        return lonely_rows(self._kept(self._labels(output, target), output))
 
 
 class NTXent(SupCon):
@@ -181,8 +185,9 @@ class FeatureMapContrast(_Contrastive):
         max_anchors: int = MAX_ANCHORS,
         gather: bool | int = False,
         kernel: str | None = None,
+        ignore_index: int = IGNORED_LABEL,
     ) -> None:
-        super().__init__(temperature, sampled_anchors, max_anchors, gather, kernel)
+        super().__init__(temperature, sampled_anchors, max_anchors, gather, kernel, ignore_index)
         _checks.one_of(positives, ("sample", "class"), "positives")
         _checks.one_of(reduction, ("mean", "sum"), "reduction")
         self.positives = positives
@@ -205,20 +210,23 @@ class FeatureMapContrast(_Contrastive):
                 stacklevel=2,
             )
 
-    def forward(self, output: Tensor, target: Any = None) -> Tensor:
+    def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        maps = channels_first(output, self.channel_dim).unsqueeze(-1)  # a vector has one position
-        labels, by_class = self._labels(maps, target), self.positives == "class"
+        maps = channels_first(output, self.channel_dim)
+        valid, by_class = valid_in(maps, mask), self.positives == "class"
+        labels = self._labels(maps, target, valid)
+        maps = zeroed(maps, valid).unsqueeze(-1)  # a vector has one position
         if self.gather:
             maps, labels = gathered(maps, labels, self.gather, private_labels=not by_class)
         form = (self.reduction, self.positives_inside_log, self.positives_in_denominator)
         labels = map_labels(labels, maps.shape[1], by_class)
         return self._loss(self._contrast(*form), map_rows(maps), labels)
 
-    def _labels(self, maps: Tensor, target: Any) -> Tensor:
+    def _labels(self, maps: Tensor, target: Any, valid: Tensor | None = None) -> Tensor:
         if self.positives == "class":
-            return labels_beside(target, maps)
-        return torch.arange(len(maps), device=maps.device)
+            return self._kept(target, maps, valid)
+        labels, present = torch.arange(len(maps), device=maps.device), any_valid(valid)
+        return labels if present is None else labels.where(present, IGNORED_LABEL)
 
     def _lonely_anchors(self, output: Tensor, target: Any) -> int:
         maps = channels_first(output, self.channel_dim)

@@ -33,7 +33,7 @@ def gathered(
             "largest batch, or pass gather=True."
         )
     if private_labels:  # equal labels on different ranks are different samples
-        labels = labels * ranks + rank
+        labels = (labels * ranks + rank).where(labels != IGNORED_LABEL, IGNORED_LABEL)
     labels = F.pad(labels, (0, most - len(data)), value=IGNORED_LABEL)
     data = torch.cat([data, data.new_zeros(most - len(data), *data.shape[1:])])
     parts = _from_all(data.detach())

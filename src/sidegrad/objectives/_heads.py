@@ -1,15 +1,19 @@
 """Heads that size themselves on the first output they see."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sidegrad._kernels.labels import as_tensor
+from sidegrad._protocol import keywords_of
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.randomness import private_generator, uniform
 from sidegrad._torch.sizing import SIZE_FIRST, Late, UnsizedParameter, fill, has_no_size
 from sidegrad.objectives._layout import channels_first
+from sidegrad.objectives._masks import over_positions, valid_in, valid_mean, zeroed
 from sidegrad.objectives._resizing import MOST_AXES, pooled
 
 Head = Callable[[Tensor], Tensor]
@@ -82,9 +86,15 @@ class Layer(Late):
         layer: Callable[..., Tensor] = _LAYERS[self.weight.ndim - 2]
         return layer(input.to(self.weight.dtype), self.weight, self.bias, **options)
 
-    def normalise(self, input: Tensor) -> Tensor:
+    def normalise(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
         """BatchNorm on the batch's own statistics. A head serves training, and needs no others."""
-        return F.batch_norm(input, None, None, self.weight, self.bias, training=True)
+        if valid is None:
+            return F.batch_norm(input, None, None, self.weight, self.bias, training=True)
+        axes, shape = [0, *range(2, input.ndim)], (-1, *[1] * (input.ndim - 2))
+        centred = input - valid_mean(input, valid, axes)
+        normal = centred * (valid_mean(centred.square(), valid, axes) + 1e-5).rsqrt()
+        assert self.bias is not None
+        return zeroed(normal * self.weight.view(shape) + self.bias.view(shape), valid)
 
     @uncompiled(SIZE_FIRST)
     def _draw(self, shape: tuple[int, ...], like: Tensor) -> None:
@@ -100,6 +110,22 @@ class Layer(Late):
                 fill(parameter, torch.full(size, constant or 0, device="cpu"), like)
 
 
+class Pointwise(Layer):
+    """A linear map of the channels at each position."""
+
+    def __init__(self, rows: int | None = None) -> None:
+        super().__init__(stream=11, rows=rows)
+
+    def transform(self, input: Tensor) -> Tensor:
+        input = input.to(self.weight.dtype)
+        if input.ndim == 2 or input.stride(1) == 1:  # the channels lie last in memory
+            return F.linear(input.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
+        assert self.bias is not None
+        weights = self.weight.expand(len(input), -1, -1)
+        found = torch.baddbmm(self.bias[:, None], weights, input.flatten(2))
+        return found.view(*found.shape[:2], *input.shape[2:])
+
+
 class PooledProjection(Layer):
     """Average each position axis down to 3 cells, then project linearly to `width` features."""
 
@@ -107,10 +133,13 @@ class PooledProjection(Layer):
         super().__init__(stream=2, rows=width)
         self.channel_dim, self.width = channel_dim, width
 
+    def features(self, output: Tensor) -> int:
+        maps = head_maps(output, self.channel_dim)
+        return int(maps.shape[1] * _GRID ** (maps.ndim - 2))
+
     def initialize_parameters(self, output: Tensor) -> None:
         """Size the projection for `output`, or check that its size fits."""
-        maps = head_maps(output, self.channel_dim)
-        features = maps.shape[1] * _GRID ** (maps.ndim - 2)
+        features = self.features(output)
         if not has_no_size(self.weight) and self.weight.shape[1] != features:
             raise ValueError(
                 f"The head was sized for {self.weight.shape[1]} pooled features, found {features} "
@@ -118,11 +147,11 @@ class PooledProjection(Layer):
             )
         self.size((self.width, features), output)
 
-    def forward(self, output: Tensor) -> Tensor:
+    def forward(self, output: Tensor, mask: Any = None) -> Tensor:
         if has_no_size(self.weight):
             self.initialize_parameters(output)
         maps = channels_first(output, self.channel_dim)
-        return self.transform(pooled(maps, [_GRID] * (maps.ndim - 2)))
+        return self.transform(pooled(maps, [_GRID] * (maps.ndim - 2), valid_in(maps, mask)))
 
     def extra_repr(self) -> str:
         return f"grid={_GRID}, out_features={self.width}"
@@ -144,9 +173,11 @@ class ConvProjection(nn.Module):
         self.hidden.size((WIDTH, maps.shape[1]), maps)
         self.last.size((WIDTH, WIDTH), maps)
 
-    def forward(self, output: Tensor) -> Tensor:
-        maps = self.norm.normalise(self.conv.transform(channels_first(output, self.channel_dim)))
-        features = pooled(maps.relu(), [1] * (maps.ndim - 2))
+    def forward(self, output: Tensor, mask: Any = None) -> Tensor:
+        maps = channels_first(output, self.channel_dim)
+        valid = valid_in(maps, mask)
+        maps = self.norm.normalise(self.conv.transform(zeroed(maps, valid)), valid)
+        features = over_positions(maps.relu(), valid)
         return self.last.transform(self.hidden.transform(features).relu())
 
 
@@ -154,3 +185,19 @@ def size_head(head: Head, output: Tensor) -> None:
     """Size `head` for `output`, if it is one of ours."""
     if isinstance(head, (PooledProjection, ConvProjection)):
         head.initialize_parameters(output)
+
+
+def through_head(head: Head, output: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
+    """Run a head that gives one row for each sample. Also returns what is valid, by sample."""
+    if mask is None:
+        return head(output), None
+    flags = (as_tensor(mask) != 0).to(output.device)
+    valid = flags.reshape(len(flags), 1, flags.shape[1:].numel())
+    if "mask" in keywords_of(head):
+        return head(output, mask=flags), valid  # type: ignore[call-arg]
+    if flags.shape != output.shape[:1]:
+        raise TypeError(
+            f"There is a mask of shape {tuple(flags.shape)}, but the head takes none, and would "
+            "read the padding. Give the head's forward a keyword `mask`, or use the default head."
+        )
+    return head(zeroed(output, flags.view(-1, *[1] * (output.ndim - 1)))), valid

@@ -11,6 +11,7 @@ from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.randomness import Draws, generator_on
 from sidegrad.objectives._heads import Layer
 from sidegrad.objectives._layout import channels_first
+from sidegrad.objectives._masks import valid_in, valid_mean, zeroed
 
 
 class PatchInfoNCE(nn.Module):
@@ -50,12 +51,13 @@ class PatchInfoNCE(nn.Module):
             )
         self.predictors.size((self.steps * maps.shape[1], maps.shape[1]), maps)
 
-    def forward(self, output: Tensor, target: Any = None) -> Tensor:
+    def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
         z = channels_first(output, self.channel_dim).to(self.predictors.weight.dtype)
         if not len(z):
             return z.sum() + self.predictors.weight[:0].sum()
-        losses = []
+        losses, valid = [], valid_in(z, mask)
+        z = zeroed(z, valid)
         for k, weight in enumerate(self.predictors.weight.chunk(self.steps), start=1):
             distance = k + self.skip
             context, later = (
@@ -64,19 +66,29 @@ class PatchInfoNCE(nn.Module):
             )
             predicted = later @ weight.T
             positive = (context * predicted).sum(1, keepdim=True)
-            drawn = predicted.index_select(0, self._draw(len(later), z).flatten())
+            chosen, paired = self._draw(len(later), z, valid is not None).flatten(), None
+            if valid is not None:  # the draws are spread over the valid rows alone
+                usable = valid[:, :, distance:].flatten()
+                paired = usable & valid[:, :, :-distance].flatten()
+                spread = chosen % usable.sum().clamp(min=1)
+                chosen = usable.int().argsort(descending=True, stable=True)[spread]
+            drawn = predicted.index_select(0, chosen)
             drawn = drawn.view(len(later), self.negatives, -1)
             negative = torch.einsum("rc,rnc->rn", context, drawn)
             if self.hinge:
-                losses.append((1 - positive).relu().mean() + (1 + negative).relu().mean())
+                each = (1 - positive[:, 0]).relu() + (1 + negative).relu().mean(1)
             else:
-                losses.append(-torch.cat([positive, negative], 1).log_softmax(1)[:, 0].mean())
+                each = -torch.cat([positive, negative], 1).log_softmax(1)[:, 0]
+            losses.append(valid_mean(each, paired))
         return torch.stack(losses).mean()
 
     @uncompiled("PatchInfoNCE draws outside compiled graphs. Use fullgraph=False.")
-    def _draw(self, rows: int, like: Tensor) -> Tensor:
+    def _draw(self, rows: int, like: Tensor, wide: bool) -> Tensor:
         generator = generator_on(like.device, self.draws.generator)
-        return torch.randint(rows, (rows, self.negatives), generator=generator, device=like.device)
+        shape = (rows, self.negatives)
+        return torch.randint(
+            2**62 if wide else rows, shape, generator=generator, device=like.device
+        )
 
     def extra_repr(self) -> str:
         return f"steps={self.steps}, hinge={self.hinge}"

@@ -1,23 +1,25 @@
 """predsim: match the similarities between samples, and predict their classes."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._kernels.labels import checked_labels
+from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._kernels.rows import unit_rows
-from sidegrad.objectives._classes import cross_entropy, one_hot
+from sidegrad.objectives._classes import Labelled, cross_entropy, one_hot
 from sidegrad.objectives._heads import Layer, head_maps
 from sidegrad.objectives._layout import channels_first
+from sidegrad.objectives._masks import any_valid, valid_in, valid_mean, zeroed
 from sidegrad.objectives._resizing import pooled
 
 _MOST_POOLED_FEATURES = 4096
 _MOST_PAIRED = 256
 
 
-class PredSim(nn.Module):
+class PredSim(Labelled):
     """The local losses of Nøkland and Eidnes (2019).
 
         sim  = mean((S(g(output)) - S(Y))^2)
@@ -38,8 +40,9 @@ class PredSim(nn.Module):
         *,
         beta: float = 0.99,
         channel_dim: int | None = None,
+        ignore_index: int = IGNORED_LABEL,
     ) -> None:
-        super().__init__()
+        super().__init__(ignore_index)
         self.mode = _checks.one_of(mode, ("predsim", "sim", "pred", "unsupervised"), "mode")
         self.classes = 0 if mode == "unsupervised" else _checks.count(classes, "classes")
         self.beta, self.channel_dim = _checks.fraction(beta, "beta"), channel_dim
@@ -48,36 +51,64 @@ class PredSim(nn.Module):
         self._waives_layer_input = mode != "unsupervised"
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        maps = head_maps(output, self.channel_dim)
         if self.classes:
-            checked_labels(target, len(maps))
+            checked_labels(target, len(head_maps(output, self.channel_dim)))
+        self._sized(output)
+
+    @property
+    def predict(self) -> Callable[..., Tensor]:
+        """Maps an output to the logits. Only the modes with a classifier have this."""
+        if self.classifier is None:
+            raise AttributeError("predict")
+        return self._predict
+
+    def forward(
+        self,
+        output: Tensor,
+        target: Any = None,
+        *,
+        layer_input: Tensor | None = None,
+        mask: Any = None,
+    ) -> Tensor:
+        self.prepare_local(output, target)
+        maps = channels_first(output, self.channel_dim)
+        valid, losses = valid_in(maps, mask), []
+        labels = self._kept(target, maps, valid) if self.classes else None
+        if self.transform is not None:
+            found = _standardised(self.transform.transform(zeroed(maps, valid)), valid)
+            losses.append(self._sim(found, labels, layer_input, mask, any_valid(valid)))
+        if self.classifier is not None and labels is not None:
+            losses.append(cross_entropy(self._predict(output, mask), labels))
+        if len(losses) == 1:
+            return losses[0]
+        return self.beta * losses[0] + (1 - self.beta) * losses[1]
+
+    def _sized(self, output: Tensor) -> Tensor:
+        maps = head_maps(output, self.channel_dim)
         if self.transform is not None:
             self.transform.size_for(maps, maps.shape[1])
         if self.classifier is not None:
             features = maps.shape[1] * torch.Size(_grid(maps)).numel()
             self.classifier.size((self.classes, features), maps)
+        return maps
 
-    def forward(
-        self, output: Tensor, target: Any = None, *, layer_input: Tensor | None = None
+    def _predict(self, output: Tensor, mask: Any = None) -> Tensor:
+        maps = self._sized(output)
+        assert self.classifier is not None
+        return self.classifier.transform(pooled(maps, _grid(maps), valid_in(maps, mask)))
+
+    def _sim(
+        self,
+        found: Tensor,
+        labels: Tensor | None,
+        layer_input: Tensor | None,
+        mask: Any,
+        present: Tensor | None,
     ) -> Tensor:
-        self.prepare_local(output, target)
-        maps = channels_first(output, self.channel_dim)
-        losses = []
-        if self.transform is not None:
-            losses.append(self._sim(self.transform.transform(maps), target, layer_input))
-        if self.classifier is not None:
-            logits = self.classifier.transform(pooled(maps, _grid(maps)))
-            losses.append(cross_entropy(logits, target))
-        if len(losses) == 1:
-            return losses[0]
-        return self.beta * losses[0] + (1 - self.beta) * losses[1]
-
-    def _sim(self, features: Tensor, target: Any, layer_input: Tensor | None) -> Tensor:
-        found = _standardised(features)
-        if self.classes:
-            labels = one_hot(target, self.classes, found)
-            kept = labels.sum(1)
-            errors = _gram_distance(found * kept[:, None], _standardised(labels))
+        if labels is not None:
+            table = one_hot(labels, self.classes, found)
+            kept = table.sum(1)
+            errors = _gram_distance(found * kept[:, None], _standardised(table))
             return errors / kept.sum().square().clamp(min=1)
         if layer_input is None or len(layer_input) != len(found):
             raise ValueError(
@@ -85,9 +116,10 @@ class PredSim(nn.Module):
                 "first axis, as layer_input. Attach it to a module that takes the batch first."
             )
         before = channels_first(layer_input, self.channel_dim if layer_input.ndim > 2 else None)
-        return (
-            _gram_distance(found, _standardised(before.to(found.dtype))) / max(len(found), 1) ** 2
+        errors = _gram_distance(
+            found, _standardised(before.to(found.dtype), valid_in(before, mask))
         )
+        return errors / (max(len(found), 1) if present is None else present.sum().clamp(min=1)) ** 2
 
     def extra_repr(self) -> str:
         return repr(self.mode)
@@ -100,14 +132,19 @@ def _gram_distance(a: Tensor, b: Tensor) -> Tensor:
     return (a.T @ a).square().sum() - 2 * (a.T @ b).square().sum() + (b.T @ b).square().sum()
 
 
-def _standardised(maps: Tensor) -> Tensor:
+def _standardised(maps: Tensor, valid: Tensor | None = None) -> Tensor:
     """Rows whose products are Pearson correlations. A map gives each channel's deviation."""
     if len(maps) and maps.ndim > 2 and maps.shape[1] > 3 and maps.shape[2] > 1:
-        variances = maps.flatten(2).var(2)
+        flat = maps.flatten(2)
+        if valid is None:
+            variances = flat.var(2)
+        else:  # a factor for each sample is lost in the correlation anyway
+            valid, flat = valid.flatten(2), zeroed(maps, valid).flatten(2)
+            variances = valid_mean((flat - valid_mean(flat, valid, 2)).square(), valid, 2)[..., 0]
         varies = variances > 0  # the root has no derivative at a constant map
-        maps = variances.where(varies, 1).sqrt().where(varies, 0)
-    rows = maps.flatten(1)
-    return unit_rows(rows - rows.mean(1, keepdim=True))
+        maps, valid = variances.where(varies, 1).sqrt().where(varies, 0), None
+    rows, valid = maps.flatten(1), None if valid is None else valid.expand_as(maps).flatten(1)
+    return unit_rows(zeroed(rows - valid_mean(rows, valid, 1), valid))
 
 
 def _grid(maps: Tensor) -> list[int]:

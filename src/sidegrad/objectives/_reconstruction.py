@@ -6,11 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad import _checks
+from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._text import describe
 from sidegrad.objectives._contrastive import SupCon
 from sidegrad.objectives._heads import ConvProjection, Head, Layer, check_head, head_maps
-from sidegrad.objectives._layout import samples_of
-from sidegrad.objectives._resizing import interpolated
+from sidegrad.objectives._layout import samples_of, valid_beside
+from sidegrad.objectives._masks import valid_in, valid_mean, zeroed
+from sidegrad.objectives._resizing import interpolated, nearest
 from sidegrad.objectives._sum import WeightedSum
 
 _HIDDEN_CHANNELS = 12
@@ -48,20 +50,25 @@ class Reconstruction(nn.Module):
         if isinstance(self.decoder, _Decoder):
             self.decoder.size(output, target)
 
-    def forward(self, output: Tensor, target: Any) -> Tensor:
+    def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
         if isinstance(self.decoder, _Decoder):
-            decoded = self.decoder(output, target)
+            decoded, valid = self.decoder(output, target, mask)
             decoded = decoded.sigmoid() if self.loss == "bce" else decoded
         else:
-            decoded = self.decoder(output)
+            valid = valid_beside(output, mask, None)
+            decoded = self.decoder(zeroed(output, valid))
+            if valid is not None and valid.shape[1] == 1:  # else the channels come last
+                valid = _for_images(valid, target)
         if decoded.shape != target.shape:
             raise ValueError(
                 f"Expected the decoder to return the target's shape {tuple(target.shape)}, found "
                 f"{tuple(decoded.shape)}. Resize in the decoder."
             )
         loss = F.binary_cross_entropy if self.loss == "bce" else F.mse_loss
-        return loss(decoded, target.to(decoded), reduction="mean" if len(target) else "sum")
+        if valid is None:
+            return loss(decoded, target.to(decoded), reduction="mean" if len(target) else "sum")
+        return valid_mean(loss(decoded, zeroed(target.to(decoded), valid), reduction="none"), valid)
 
     def extra_repr(self) -> str:
         return f"loss={self.loss!r}"
@@ -85,12 +92,22 @@ class _Decoder(nn.Module):
                 unused.size((0,), maps)
                 unused.requires_grad_(False)
 
-    def forward(self, output: Tensor, images: Tensor) -> Tensor:
+    def forward(self, output: Tensor, images: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
+        """The decoded images, and which of their positions are valid."""
         maps = head_maps(output, self.channel_dim)
+        valid = valid_in(maps, mask)
+        shown = None if valid is None else _for_images(valid, images)
         if self.last.weight.ndim == 2:
-            return self.last.transform(maps.flatten(1)).view(images.shape)
-        maps = interpolated(maps, images.shape[2:])
-        return self.last.transform(self.norm.normalise(self.first.transform(maps)).relu())
+            return self.last.transform(zeroed(maps, valid).flatten(1)).view(images.shape), shown
+        maps = zeroed(interpolated(maps, images.shape[2:], valid), shown)
+        hidden = self.norm.normalise(self.first.transform(maps), shown)
+        return self.last.transform(hidden.relu()), shown
+
+
+def _for_images(valid: Tensor, images: Tensor) -> Tensor:
+    if valid.ndim == images.ndim > 2:
+        return nearest(valid, images.shape[2:])
+    return valid.flatten(1).any(1).view(-1, *[1] * (images.ndim - 1))
 
 
 class InfoPro(WeightedSum):
@@ -109,10 +126,15 @@ class InfoPro(WeightedSum):
         temperature: float = 0.07,
         *,
         channel_dim: int | None = None,
+        ignore_index: int = IGNORED_LABEL,
     ) -> None:
         super().__init__(
             (reconstruction, Reconstruction(channel_dim=channel_dim), 0),
-            (contrast, SupCon(temperature, ConvProjection(channel_dim)), 1),
+            (
+                contrast,
+                SupCon(temperature, ConvProjection(channel_dim), ignore_index=ignore_index),
+                1,
+            ),
         )
 
     def prepare_local(self, output: Tensor, target: Any) -> None:

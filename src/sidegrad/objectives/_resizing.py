@@ -11,13 +11,40 @@ MOST_AXES = 3
 Resize = Callable[[Tensor, list[int]], Tensor]
 
 
-def pooled(maps: Tensor, grid: Sequence[int]) -> Tensor:
-    """Average `maps` down to `grid`, and flatten each sample."""
-    return _resized(maps, grid, _pool).flatten(1)
+def pooled(maps: Tensor, grid: Sequence[int], valid: Tensor | None = None) -> Tensor:
+    """Average `maps` down to `grid`, and flatten each sample. Padding belongs to no cell."""
+    if valid is None:
+        return averaged(maps, grid).flatten(1)
+    maps, counts = maps.where(valid, 0), valid.to(maps.dtype)
+    for axis, cells in enumerate(grid, start=2):
+        # As adaptive pooling would divide the valid stretch of this axis, for each sample.
+        used = valid.movedim(axis, 1).flatten(2).any(2)
+        ranks, length = used.cumsum(1)[:, :, None] - 1, used.sum(1)[:, None, None]
+        cell = torch.arange(cells, device=maps.device)
+        inside = (ranks >= cell * length // cells) & (ranks * cells < (cell + 1) * length)
+        maps, counts = (
+            torch.einsum("s...p,spc->s...c", t.movedim(axis, -1), inside.to(t.dtype)).movedim(
+                -1, axis
+            )
+            for t in (maps, counts)
+        )
+    return (maps / counts.clamp(min=1)).flatten(1)
 
 
-def interpolated(maps: Tensor, size: Sequence[int]) -> Tensor:
-    return _resized(maps, size, _interpolate)
+def averaged(maps: Tensor, size: Sequence[int]) -> Tensor:
+    return _resized(maps, size, _pool)
+
+
+def interpolated(maps: Tensor, size: Sequence[int], valid: Tensor | None = None) -> Tensor:
+    if valid is None:
+        return _resized(maps, size, _interpolate)
+    shares = interpolated(valid.to(maps.dtype), size)
+    return interpolated(maps.where(valid, 0), size) / shares.where(shares > 0, 1)
+
+
+def nearest(valid: Tensor, size: Sequence[int]) -> Tensor:
+    """A mask at another size."""
+    return valid if valid.shape[2:] == tuple(size) else F.interpolate(valid.float(), list(size)) > 0
 
 
 def _pool(maps: Tensor, size: list[int]) -> Tensor:

@@ -1,6 +1,6 @@
 """Several objectives on one layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,18 +11,23 @@ from sidegrad._protocol import (
     Pick,
     check_objective,
     check_pick,
+    count_of,
     part_of,
+    takes_mask,
     wants_layer_input,
+    with_portion,
 )
 from sidegrad._text import describe
-from sidegrad._torch.private import copy_on_write
+from sidegrad._torch.private import copy_on_write, transforms_active
+from sidegrad._torch.trees import map_tensors
 
 
 class WeightedSum(nn.Module):
     """A sum of terms, each `(weight, objective)` or `(weight, objective, part)`.
 
     `part` is an index, a key or a function that chooses that objective's target from the whole.
-    `weights` is a list that a schedule may change.
+    `weights` is a list that a schedule may change, and `losses` has each term's latest value,
+    unweighted and detached.
 
     >>> import torch
     >>> total = WeightedSum((2, nn.MSELoss(), "goal"), (1, lambda output, _: output.sum()))
@@ -31,12 +36,14 @@ class WeightedSum(nn.Module):
     """
 
     _settings = ("weights",)
+    _logs = "losses"  # a trial call leaves this attribute as it was
 
     def __init__(self, *terms: tuple[float, Objective] | tuple[float, Objective, Pick]) -> None:
         super().__init__()
         if not terms:
             raise ValueError("Expected at least one term (weight, objective), found none.")
         self.weights: list[float] = []
+        self.losses: list[Tensor] = []
         self._parts: list[Pick | None] = []
         self._wanting: list[bool] = []
         for i, term in enumerate(terms):
@@ -53,26 +60,53 @@ class WeightedSum(nn.Module):
             self._parts.append(part)
             self._wanting.append(wants_layer_input(term[1]))
         self._waives_layer_input = not any(self._wanting)
+        self._honours_mask = all(takes_mask(term[1]) for term in terms)
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         for objective, part in self._terms(target):
             if hasattr(objective, "prepare_local"):
                 objective.prepare_local(output, part)
 
+    @property
+    def predict(self) -> Callable[..., Any]:
+        """That of the first term that has one."""
+        for i in range(len(self._parts)):
+            if hasattr(objective := getattr(self, str(i)), "predict"):
+                return objective.predict  # type: ignore[no-any-return]
+        raise AttributeError("predict")
+
+    def count_local(self, target: Any, mask: Any = None) -> list[Any]:
+        """The count of each term."""
+        terms = self._terms(target) if target is not None else self._terms_alone()
+        return [count_of(objective, part, mask) for objective, part in terms]
+
     def forward(
-        self, output: Tensor, target: Any = None, *, layer_input: Tensor | None = None
+        self,
+        output: Tensor,
+        target: Any = None,
+        *,
+        layer_input: Tensor | None = None,
+        mask: Any = None,
+        _portions: list[Any] | None = None,
     ) -> Tensor:
         self.prepare_local(output, target)
-        losses = []
+        losses, logged = [], []
         for i, (objective, part) in enumerate(self._terms(target)):
-            extra = {"layer_input": layer_input} if self._wanting[i] else {}
-            loss = objective(copy_on_write(output), part, **extra)  # it may work in place
+            extra: dict[str, Any] = {"layer_input": layer_input} if self._wanting[i] else {}
+            extra.update({} if mask is None else {"mask": mask})
+            portion = None if _portions is None else _portions[i]
+            if isinstance(portion, list):
+                extra["_portions"], portion = portion, None
+            loss = objective(map_tensors(copy_on_write, output), part, **extra)  # it may edit that
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise TypeError(
                     f"Expected term {i} to return a scalar tensor, found {describe(loss)}. Reduce "
                     "with .mean() or .sum(), and do not call .item()."
                 )
-            losses.append(self.weights[i] * loss.reshape(()))
+            logged.append(loss.detach().reshape(()))
+            losses.append(self.weights[i] * with_portion(loss.reshape(()), portion))
+        if not transforms_active():  # such a tensor must not leave its transform
+            self.losses = logged
         return sum(losses[1:], losses[0])
 
     def _lonely_anchors(self, output: Tensor, target: Any) -> int | None:
@@ -82,6 +116,9 @@ class WeightedSum(nn.Module):
             if hasattr(objective, "_lonely_anchors")
         ]
         return max((count for count in counts if count is not None), default=None)
+
+    def _terms_alone(self) -> list[tuple[Any, None]]:
+        return [(getattr(self, str(i)), None) for i in range(len(self._parts))]
 
     def _terms(self, target: Any) -> Iterator[tuple[Any, Any]]:
         for i, pick in enumerate(self._parts):

@@ -1,0 +1,110 @@
+"""The examples' gradients are those of forward hooks and a summed loss."""
+
+import copy
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.project import ROOT
+from tests.stacks.language import tiny_gpt2
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
+
+
+def hooked(modules):
+    seen = []
+    for module in modules:
+        module.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
+    return seen
+
+
+def assert_same_gradients(ours, theirs):
+    torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs])
+
+
+@pytest.mark.usefixtures("float64")
+def test_the_unet(load):
+    unet = load("unet")
+    plain, (x, y) = unet.UNet(), unet.shapes(2, "cpu")
+    net = unet.supervised(copy.deepcopy(plain))
+    F.cross_entropy(net(x, local_target=y), y, ignore_index=255).backward()
+
+    seen, heads = hooked([plain.down[2], plain.up[0]]), copy.deepcopy(net.objectives)
+    heads.zero_grad()
+    loss = F.cross_entropy(plain(x), y, ignore_index=255)
+    for (_, maps), head in zip(seen, (each.head for each in heads.values()), strict=True):
+        logits = F.conv2d(maps, head.weight[..., None, None], head.bias)
+        logits = F.interpolate(logits, 32, mode="bilinear")
+        loss = loss + 0.5 * F.cross_entropy(logits, y, ignore_index=255)
+    loss.backward()
+    assert_same_gradients(net.parameters(), [*plain.parameters(), *heads.parameters()])
+
+
+def test_the_early_exits(load):
+    plain, ids = tiny_gpt2().double(), torch.randint(16, (2, 7))
+    net = load("early_exits").with_exits(copy.deepcopy(plain))
+    net(ids, labels=ids, local_target=ids).loss.backward()
+
+    seen = hooked(plain.transformer.h[:-1])
+    loss = plain(ids, labels=ids).loss
+    for _, hidden in seen:
+        logits = plain.lm_head(plain.transformer.ln_f(hidden))
+        loss = loss + 0.2 * F.cross_entropy(logits[:, :-1].mT, ids[:, 1:])
+    loss.backward()
+    assert_same_gradients(net.parameters(), plain.parameters())
+
+
+def test_the_routers(load):
+    pytest.importorskip("transformers")
+    routers = load("router_balance")
+    plain, inputs = routers.build_model(), routers.batch("cpu")
+    net = routers.balanced(copy.deepcopy(plain), weight=10)
+    net(**inputs).loss.backward()
+
+    gates = [layer.mlp.gate for layer in plain.model.layers]
+    seen, valid = hooked(gates), inputs["attention_mask"].flatten() == 1
+    loss = plain(**inputs).loss
+    for gate, (hidden, (_, _, chosen)) in zip(gates, seen, strict=True):
+        chances = F.linear(hidden.detach().reshape(-1, 16)[valid], gate.weight).softmax(1).mean(0)
+        load = chosen[valid].flatten().bincount(minlength=4) / chosen[valid].numel()
+        loss = loss + 10 * 4 * load @ chances
+    loss.backward()
+    assert_same_gradients(net.parameters(), plain.parameters())
+
+
+def test_the_unet_learns(example):
+    assert float(example("unet.py", "--steps", 50).splitlines()[-1].split()[1][:-1]) > 85
+
+
+def test_the_routers_learn(example):
+    pytest.importorskip("transformers")
+    first, last = (
+        line.split() for line in example("router_balance.py", "--steps", 20).splitlines()
+    )
+    assert float(last[4][:-1]) < float(first[4][:-1])
+
+
+def test_deeper_probes_score_higher(example):
+    scores = [
+        float(line.split()[1][:-1]) for line in example("depth.py", "--epochs", 3).splitlines()
+    ]
+    assert scores[0] < scores[3]
+    assert Path("out/depth.png").is_file()
+
+
+def test_every_exit_gets_better(example):
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    words = {word: i for i, word in enumerate(["?", "the", "a", "is", "of", "to"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("start")
+    tiny_gpt2().save_pretrained("start")
+    rows = example("early_exits.py", "--model", "start").splitlines()[-3:]
+    assert all(int(row.split()[-2]) < int(row.split()[-4]) for row in rows)

@@ -13,6 +13,8 @@ NAMES = (
     "step",
     "host",
     "growth",
+    "shares",
+    "exits",
     "resnet",
     "isolated",
     "feedback",

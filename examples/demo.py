@@ -1,4 +1,4 @@
-"""Train a narrow conv net by backprop, with objectives added, and in isolated blocks."""
+"""Teach a small net from a few labels. Then compare backprop, added losses and isolated blocks."""
 
 import argparse
 import math
@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from pathlib import Path
 
+import few_labels
 import image_data
 import probing
 import torch
@@ -24,6 +25,11 @@ METHODS = {  # the objectives, and their reach
     "+ feature-map contrast": ({"conv*": sg.objectives.FeatureMapContrast()}, "layer"),
     "isolated SupCon": ({"pool*": sg.objectives.SupCon()}, "isolated"),
     CONTROL: (None, "layer"),
+}
+TEACHING = {
+    "no teacher": {},
+    "+ its logits": {"logits": 10},
+    "+ its logits and hints": {"logits": 10, "hints": sg.Share(few_labels.SHARE)},
 }
 
 
@@ -68,6 +74,22 @@ def train(method, images, labels, args):
                 mean = torch.stack([losses[layer] for losses in logged]).mean()
                 history.setdefault(layer, []).append(mean.item())
     return net.remove(), history
+
+
+def teach(train_set, test_set, args):
+    """Return lines with the accuracy from 3 labelled digits of each class, by way of teaching."""
+    shape, steps = {"strides": (1, 2, 1, 1), "side": 8}, 15 * args.epochs
+    moves = {"pixels": 1, "mirror": False}
+    torch.manual_seed(args.seed)
+    teacher = sg.attach(few_labels.conv_net(32, **shape).to(args.device))
+    teacher = few_labels.fit(teacher, train_set, steps, **moves)
+    lines = [f"\ndigits, 30 labelled images, seed {args.seed}", f"{'method':24}test accuracy"]
+    for name, weights in tqdm(TEACHING.items(), desc=f"{'teaching':22}", unit="run"):
+        torch.manual_seed(args.seed)
+        net = few_labels.taught(few_labels.conv_net(**shape).to(args.device), teacher, **weights)
+        model = few_labels.fit(net, few_labels.some_of(train_set, 3, args.seed), steps, **moves)
+        lines.append(f"{name:24}{probing.accuracy(model, *test_set):12.2f}%")
+    return lines
 
 
 def plot(histories, title, path):
@@ -117,6 +139,8 @@ def parse():
 def main():
     args, splits = parse()
     train_set, test_set = ([tensor.to(args.device) for tensor in split] for split in splits)
+    if not args.fashion_mnist:  # evidence.py does this job on those images
+        print("\n".join(teach(train_set, test_set, args)), end="\n\n", flush=True)
     rows, histories = [], {}
     for method in METHODS:
         start = time.perf_counter()
@@ -132,7 +156,7 @@ def main():
     data = "Fashion-MNIST" if args.fashion_mnist else "digits"
     title = f"{data}, {args.epochs} epochs, local weight {args.weight:g}, seed {args.seed}"
     print(
-        f"\n{title}\n{'method':24}test accuracy  seconds   local loss of each block, first -> last"
+        f"\n{title}\n{'method':24}test accuracy  seconds   local loss of each layer, first -> last"
     )
     print("\n".join(rows))
     if histories:

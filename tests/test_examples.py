@@ -30,7 +30,8 @@ def test_founding_layer(example):
 
 def test_demo_learns_and_plots(example):
     found = accuracies(example("demo.py", "--epochs", 4, "--weight", 0.01, "--seed", 1))
-    *trained, control = found
+    (alone, _, taught), (*trained, control) = found[:3], found[3:]
+    assert taught > alone
     assert len(trained) == 4
     assert min(trained) > max(85, control)
     assert Path("out/local_losses.png").read_bytes().startswith(b"\x89PNG")
@@ -62,6 +63,16 @@ def test_demo_refuses_bad_flags_before_training(example, capsys, flags):
     with pytest.raises(SystemExit):
         example("demo.py", *flags)
     assert f"error: {flags[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("job", ["distilling", "transformer", "without-teacher", "founding"])
+def test_the_evidence_runs_and_resumes(example, idx_folder, job):
+    flags = [job, "--data", idx_folder, "--steps", 4, "--seeds", 2]
+    first = example("evidence.py", *flags)
+    assert first.count(" ± ") >= 6
+    kept = {path: path.stat().st_mtime_ns for path in Path("out/evidence").glob("*/*")}
+    assert example("evidence.py", *flags) == first
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}
 
 
 RECIPES = {

@@ -90,7 +90,7 @@ def test_copies_keep_sharing_the_parts_of_the_model_that_they_hold():
         ({"layer1.conv": wavy}, {}, ValueError, r'matches no module. Nearest.*"layer1.0.conv1"'),
         ({nn.GRU: wavy}, {}, ValueError, "GRU matches no module. Types present: Conv2d"),
         ({nn.Linear: wavy, "f*": wavy}, {}, ValueError, r'Linear and "f\*" both claim layer "fc"'),
-        ({0: wavy}, {}, TypeError, "a name, a glob or a module type"),
+        ({0: wavy}, {}, TypeError, "a name, a glob, a module type"),
         ({"fc": 0.1}, {}, TypeError, 'layer "fc": expected an objective, found float'),
         ({"fc": sg.objectives.SupCon}, {}, TypeError, r"Pass SupCon\(\)"),
         ([wavy], {}, TypeError, "expected an objective, found list"),

@@ -14,6 +14,7 @@ from tests.builtins import OBJECTIVES, RULES
 from tests.steps import conv_block, loss_of, task
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("accelerator")]
+pytestmark += [pytest.mark.filterwarnings("ignore:.*seems to put the channels")]
 
 REACHES = ["layer", "upstream", "isolated"]
 SAMPLING = ["sampled", "patches"]

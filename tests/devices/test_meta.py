@@ -29,6 +29,7 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("labels", "reach"), [("beside", "layer"), ("list", "upstream"), ("beside", "isolated")]
 )
+@pytest.mark.filterwarnings("ignore:.*seems to put the channels")
 def test_a_step_on_meta_tensors(objective, labels, reach, way):
     model = nn.Sequential(conv_block(), conv_block(), nn.Linear(5, 2)).to("meta")
     net = sg.attach(model, dict.fromkeys(["0.0", "1", "2"], OBJECTIVES[objective]()), reach=reach)

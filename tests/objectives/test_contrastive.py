@@ -142,6 +142,7 @@ def test_sampling_resumes_from_a_state_or_a_copy():
         (lambda: FeatureMapContrast(max_anchors=7), (4, 2, 2, 3), None, "sampled_anchors"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*seems to put the channels")
 def test_bad_input_is_refused_in_forward(objective, shape, target, message):
     net = sg.attach(nn.Sequential(nn.Linear(3, 3)), {"0": objective()})
     with pytest.raises(ValueError, match=f'(?s){message}.*layer "0"'):

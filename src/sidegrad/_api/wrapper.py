@@ -150,16 +150,15 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
             stages.append(Isolation(self, layer, arguments, call.local_target, self._blocks))
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
-        numbers = {name: 1.0 if isinstance(w, Share) else w for name, w in weights.items()}
-        return self._step(call, numbers, stages, latest)
+        return self._step(call, weights, stages, latest)
 
     def _step(
-        self, call: Call, weights: Mapping[str, float], stages: Sequence[Stage], latest: Latest
+        self, call: Call, weights: Mapping[str, Weight], stages: Sequence[Stage], latest: Latest
     ) -> Any:
         turns = self._turns if latest is self._latest else Turns()  # a trial waits for nobody
         scope = Scope(Log(latest), turns, self.model, self._rules, Serving(self._current, HEAD))
         held = self.objectives
-        objectives = {name: (held[name], weight) for name, weight in weights.items()}
+        objectives = {n: (held[n], 1.0 if isinstance(w, Share) else w) for n, w in weights.items()}
         step = Step(self._sites, objectives, scope, stages)
         try:
             with self._hooked(step), Serving(self._current, step):

@@ -100,14 +100,8 @@ class Sourcing:
 
     def aim(self, name: str, values: Mapping[int, Any], default: Any) -> tuple[Any, dict[str, Any]]:
         """A layer's target, and its keyword `mask` if it has one. A missing value gives None."""
-
-        def filled(spec: Spec) -> Any:
-            if isinstance(spec, tuple):
-                return tuple([filled(part) for part in spec])
-            return default if spec is None else values.get(spec)
-
-        mask = {"mask": filled(self.masks[name])} if name in self.masks else {}
-        return filled(self.targets.get(name)), mask
+        mask = {"mask": _filled(self.masks[name], values, default)} if name in self.masks else {}
+        return _filled(self.targets.get(name), values, default), mask
 
     def at_hand(self, call: Call) -> dict[int, Any]:
         """The values that need no model to run, where the call has them."""
@@ -163,6 +157,12 @@ class Supply(Stage):
         if not missing:
             term.aim(target, local)
         return not missing
+
+
+def _filled(spec: Spec, values: Mapping[int, Any], default: Any) -> Any:
+    if isinstance(spec, tuple):
+        return tuple([_filled(part, values, default) for part in spec])
+    return default if spec is None else values.get(spec)
 
 
 def _private_copy(tensor: Tensor) -> Tensor:

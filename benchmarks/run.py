@@ -17,6 +17,8 @@ NAMES = (
     "exits",
     "resnet",
     "isolated",
+    "stepping",
+    "pipeline",
     "feedback",
     "reversible",
 )

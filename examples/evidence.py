@@ -4,15 +4,11 @@ Each method's option is chosen on validation images, and then tested with every 
 are kept, so the same command resumes.
 """
 
-import argparse
-import json
 import statistics
-from pathlib import Path
 
 import few_labels
-import image_data
 import probing
-import recipe
+import studies
 import torch
 from few_labels import SHARE, conv_net, taught
 from matplotlib.figure import Figure
@@ -49,16 +45,8 @@ class Transformer(nn.Module):
         return self.classifier(self.norm(tokens).mean(1))
 
 
-class Study:
-    def __init__(self, args):
-        self.args = args
-        train, test = image_data.fashion_mnist(args.data)
-        kept = len(train.labels) * 5 // 6
-        parts = [t[:kept] for t in train], [t[kept:] for t in train], test
-        self.train, self.validation, self.test = ([t.to(args.device) for t in p] for p in parts)
-        self.folder = args.out / f"{args.steps}-steps-{train.images.double().abs().sum():.0f}"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.rate = 0.004
+class Study(studies.Study):
+    rate = 0.004
 
     def teacher(self):
         """Twice as wide as the student, and trained on all training images."""
@@ -70,34 +58,25 @@ class Study:
             torch.save(model.state_dict(), path.with_suffix(".part"))
             path.with_suffix(".part").replace(path)
         model.load_state_dict(torch.load(path, self.args.device))
-        print(f"The teacher's test accuracy is {probing.accuracy(model, *self.test):.1f}%.\n")
+        print(
+            f"The teacher's test accuracy is {probing.accuracy(model, *self.held_out[1]):.1f}%.\n"
+        )
         return model
 
-    def run(self, name, build, option, seed, rate):
-        """The accuracies on the validation and the test images."""
-        key = "".join(
-            c if c.isalnum() or c == "." else "-" for c in f"{name} {option} {rate} {seed}"
-        )
-        path = self.folder / f"{key}.json"
-        if not path.is_file():
-            torch.manual_seed(seed)
-            net, data = build(option).to(self.args.device), few_labels.some_of(self.train, 50, seed)
-            model = few_labels.fit(net, data, self.args.steps, rate)
-            scores = [probing.accuracy(model, *split) for split in (self.validation, self.test)]
-            path.with_suffix(".part").write_text(json.dumps(scores))
-            path.with_suffix(".part").replace(path)
-        return json.loads(path.read_text())
-
     def report(self, name, build, options, is_rate=False):
-        """Choose an option with the first seed. Returns it, and each seed's two accuracies."""
+        """Print the best option's accuracies. Returns it, and those of each seed."""
 
-        def run(option, seed):
-            return self.run(name, build, option, seed, option if is_rate else self.rate)
+        def rate(option):
+            return option if is_rate else self.rate
 
-        best = max(options, key=lambda option: run(option, 0)[0])
-        scores = [run(best, seed) for seed in range(self.args.seeds)]
-        cells = [spread([each[split] for each in scores]) for split in (0, 1)]
-        print(f"| {name} | {best} | {cells[0]} | {cells[1]} |", flush=True)
+        def train(option, seed):
+            net, data = build(option).to(self.args.device), few_labels.some_of(self.train, 50, seed)
+            model = few_labels.fit(net, data, self.args.steps, rate(option))
+            return [probing.accuracy(model, *part) for part in self.held_out]
+
+        best, scores = self.tuned(name, train, options, lambda option: f"{option} {rate(option)}")
+        cells = " | ".join(map(studies.spread, zip(*scores, strict=True)))
+        print(f"| {name} | {best} | {cells} |", flush=True)
         return best, scores
 
     def baseline(self, name, build):
@@ -105,10 +84,6 @@ class Study:
         print("| Method | Option | Validation (%) | Test (%) |\n| --- | --- | --- | --- |")
         self.rate, scores = self.report(name, lambda _: sg.attach(build()), RATES, is_rate=True)
         return scores
-
-
-def spread(values):
-    return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
 
 
 def distilling(study):
@@ -126,7 +101,7 @@ def distilling(study):
         s: study.report("hints at share", lambda s: hinted(sg.Share(s)), [s])[1] for s in SHARES
     }
     _, lines["logits and hints"] = study.report(
-        f"logits at {weight}, and hints at share", lambda s: hinted(sg.Share(s), weight), [SHARE]
+        f"logits at {weight}, and hints at share", lambda s: hinted(sg.Share(s), weight), SHARES
     )
     plot({"fixed weight": fixed, "share of the task's gradient": shared}, lines, study.args.plot)
 
@@ -142,7 +117,6 @@ def plot(panels, lines, path):
         axes.set(xscale="log", xlabel=title)
     figure.axes[0].set_ylabel("test accuracy (%)")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
-    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100)
 
 
@@ -195,23 +169,10 @@ JOBS |= {"without-teacher": without_teacher, "founding": founding}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("job", choices=JOBS)
-    add("--data", type=Path, default=recipe.DEBIAN_FOLDER, help="default: %(default)s")
-    add("--steps", type=int, default=800, help="of each run; default: %(default)s")
-    add("--seeds", type=int, default=3, help="default: %(default)s")
-    add("--device", type=torch.device, default="cpu")
-    add("--out", type=Path, default=Path("out/evidence"), help="where finished runs are kept")
-    add("--plot", type=Path, default=Path("out/distilling.png"), help="default: %(default)s")
-    args = parser.parse_args()
-    if args.steps < 4 or args.seeds < 2:
-        parser.error("--steps must be at least 4, and --seeds at least 2.")
-    try:
-        study = Study(args)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
-    JOBS[args.job](study)
+    flags = studies.parser(__doc__, "distilling", steps=800)
+    flags.add_argument("job", choices=JOBS)
+    study = Study(flags)
+    JOBS[study.args.job](study)
 
 
 if __name__ == "__main__":

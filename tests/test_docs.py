@@ -37,7 +37,15 @@ def test_the_reference_has_every_public_name_with_its_true_signature_and_a_meani
     entries = dict(re.findall(r"^### `(sg[^`]*)`\n\n([^#\n]*)", reference, re.MULTILINE))
     public = {
         f"sg{module.__name__[8:]}.{name}": getattr(module, name)
-        for module in (sg, sg.feedback, sg.functional, sg.objectives, sg.targets)
+        for module in (
+            sg,
+            sg.feedback,
+            sg.functional,
+            sg.objectives,
+            sg.targets,
+            sg.heads,
+            sg.distributed,
+        )
         for name in module.__all__
     }
     layers = [path for path in public if re.match(r"sg\.functional\.(linear|conv)", path)]

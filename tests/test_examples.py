@@ -65,13 +65,14 @@ def test_demo_refuses_bad_flags_before_training(example, capsys, flags):
     assert f"error: {flags[0]}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("job", ["distilling", "transformer", "without-teacher", "founding"])
+@pytest.mark.parametrize("job", ["distilling", "transformer", "without-teacher", "founding", None])
 def test_the_evidence_runs_and_resumes(example, idx_folder, job):
-    flags = [job, "--data", idx_folder, "--steps", 4, "--seeds", 2]
-    first = example("evidence.py", *flags)
+    command = ["evidence.py", job] if job else ["local_learning.py"]
+    flags = ["--data", idx_folder, "--steps", 4, "--seeds", 2]
+    first = example(*command, *flags)
     assert first.count(" ± ") >= 6
     kept = {path: path.stat().st_mtime_ns for path in Path("out/evidence").glob("*/*")}
-    assert example("evidence.py", *flags) == first
+    assert example(*command, *flags) == first
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
 
 

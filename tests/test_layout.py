@@ -9,6 +9,8 @@ ROOT = Path(sidegrad.__file__).parent
 ORDER = [
     "__init__",
     "integrations",
+    "distributed",
+    "heads",
     "_audit",
     "_api",
     "functional",

@@ -66,6 +66,15 @@ def test_what_a_running_node_knows():
     assert private.function_of(y.grad_fn) is Look
 
 
+def test_nodes_are_numbered_in_order():
+    x = torch.ones((), requires_grad=True)
+    first, between, second = x.sin(), private.next_node_number(), x.cos()
+    assert private.node_number(first.grad_fn) < between <= private.node_number(second.grad_fn)
+    assert not private.is_hooked(x)
+    x.register_post_accumulate_grad_hook(lambda _: None)
+    assert private.is_hooked(x)
+
+
 def test_default_device():
     with torch.device("cpu"), torch.device("meta"):
         assert private.default_device() == torch.device("meta")

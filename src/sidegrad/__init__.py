@@ -1,9 +1,11 @@
 """Layer-local objectives for unedited PyTorch models."""
 
-from sidegrad import feedback, functional, objectives, targets
+from sidegrad import distributed, feedback, functional, heads, objectives, targets
 from sidegrad._api.attach import attach
+from sidegrad._api.splitting import split
 from sidegrad._api.wrapper import Attached
 from sidegrad._audit.audit import audit
+from sidegrad._isolation.options import Isolated
 from sidegrad._step.balance import Share
 from sidegrad._toolkit.coupling import Coupling
 from sidegrad._toolkit.growing import add_new_parameters
@@ -16,6 +18,7 @@ __all__ = [
     "Attached",
     "BackwardState",
     "Coupling",
+    "Isolated",
     "Message",
     "Reversible",
     "Share",
@@ -23,8 +26,11 @@ __all__ = [
     "add_new_parameters",
     "attach",
     "audit",
+    "distributed",
     "feedback",
     "functional",
+    "heads",
     "objectives",
+    "split",
     "targets",
 ]

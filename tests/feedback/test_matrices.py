@@ -241,6 +241,7 @@ def test_bad_arguments(make):
 
 
 def test_a_rule_on_a_layer_that_never_runs_is_an_error():
-    net = sg.attach(nn.MultiheadAttention(2, 1), feedback={nn.Linear: Random()})
-    with pytest.raises(RuntimeError, match='"out_proj" has a feedback rule but never ran'):
-        net(*[torch.ones(1, 2)] * 3)
+    model = Wired(lambda self, x: x @ self.f.weight, f=nn.Linear(2, 2))
+    net = sg.attach(model, feedback={nn.Linear: Random()})
+    with pytest.raises(RuntimeError, match='"f" has a feedback rule but never ran'):
+        net(torch.ones(1, 2))

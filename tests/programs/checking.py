@@ -15,6 +15,7 @@ import sidegrad as sg
 from tests.programs.drawing import Program
 from tests.programs.oracle import Oracle
 
+IN_PLACE = "modified by an inplace operation"
 CLOSE = {"rtol": 1e-7, "atol": 1e-9, "check_device": False}
 
 
@@ -36,12 +37,14 @@ def check(seed, devices):
     try:
         oracle.step()
     except RuntimeError as raised:
-        if "modified by an inplace operation" not in str(raised):
+        if IN_PLACE not in str(raised):
             raise
         return "invalid"  # plain autograd refuses it too
     if error is not None:
         if oracle.bypasses and "A skip connection bypasses the cut" in str(error):
             return "refused"
+        if IN_PLACE in str(error) and _is_invalid_when_bare(Program(seed, devices)):
+            return "invalid"  # the oracle's cuts hide that; one in a checkpoint keeps its graph
         raise error
 
     found = _tensors(ours, [rule.backward_weight for rule in net.feedback.values()])
@@ -51,6 +54,15 @@ def check(seed, devices):
         torch.testing.assert_close(grad, zeros + oracle.grads[twin], **CLOSE)
     torch.testing.assert_close(net.losses, oracle.losses, **CLOSE)
     return "exact"
+
+
+def _is_invalid_when_bare(program):
+    x = program.inputs[0].detach().requires_grad_()
+    try:
+        program.task(program.model(x.clone())).backward()
+    except RuntimeError as error:
+        return IN_PLACE in str(error)
+    return False
 
 
 def _train(net, program):

@@ -37,17 +37,27 @@ def by_hand(state, batches, per_step, rate):
     return own
 
 
+def on_two_ranks(command, folder):
+    """A command and an environment. The ranks meet through files, and talk over loopback."""
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+    launch += [f"--rdzv-endpoint={folder}/agents"]
+    env = os.environ | dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback())
+    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    return [*launch, *command, f"--init-method=file://{folder}/ranks"], env
+
+
+def test_the_pipeline_learns(tmp_path):
+    command, env = on_two_ranks([FOLDER / "with_pipeline.py"], tmp_path)
+    assert float(run(sys.executable, *command, env=env).split("accuracy ")[1][:4]) > 80
+
+
 @pytest.mark.parametrize("trainer", ["torchrun", "lightning", "accelerate"])
 def test_the_gradient_scale_and_the_log(trainer, tmp_path):
     command = [FOLDER / f"with_{trainer}.py", "--save", tmp_path / "state.pt"]
     ranks, env = 1, dict(os.environ)
-    if trainer == "torchrun":  # the ranks meet through files, and talk over loopback
-        launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-        launch += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
-        launch += [f"--rdzv-endpoint={tmp_path}/agents"]
-        command = [*launch, *command, f"--init-method=file://{tmp_path}/ranks"]
-        env |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback())
-        ranks, env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = 2, "1"
+    if trainer == "torchrun":
+        ranks, (command, env) = 2, on_two_ranks(command, tmp_path)
     elif find_spec(trainer) is None:
         pytest.skip(f"needs {trainer}")
     output = run(sys.executable, *command, cwd=tmp_path, env=env)

@@ -13,11 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from sidegrad import _checks
 from sidegrad._api.heads import one_per_layer, place_unsized, read_axes
 from sidegrad._api.mappings import Weight, Weights
-from sidegrad._api.rules import check_rule, fit_rule
+from sidegrad._api.rules import attention_around, check_rule, fit_rule
 from sidegrad._api.selection import select
 from sidegrad._api.sources import sourcing_of
 from sidegrad._api.tap import Tap, own_forward
 from sidegrad._api.wrapper import Attached
+from sidegrad._isolation.options import Isolated
+from sidegrad._isolation.plan import Plan
 from sidegrad._protocol import (
     Objective,
     Pick,
@@ -44,7 +46,7 @@ def attach(
     objectives: Objective | Mapping[Any, Objective] | None = None,
     *,
     weight: Weight | Mapping[Any, Weight] = 1.0,
-    reach: str | Mapping[Any, str] = "layer",
+    reach: str | Isolated | Mapping[Any, str | Isolated] = "layer",
     feedback: Rule | Mapping[Any, Rule] | None = None,
     pick: Pick | Mapping[Any, Pick] | None = None,
     target: Any = None,
@@ -58,6 +60,7 @@ def attach(
         reach="layer"      its parameters receive g + h, and its input receives g
         reach="upstream"   both receive g + h
         reach="isolated"   its output is cut from the graph; h trains all since the previous cut
+        reach=Isolated()   the same, with options
 
     Keys of `objectives` are names as in `model.named_modules()`, globs, compiled regular
     expressions, module types, modules, or tuples of these. A bare objective applies to `model`
@@ -102,6 +105,9 @@ def attach(
     targets, masks = _per_layer(trained, target, None), _per_layer(trained, mask, None)
     sourcing = sourcing_of(model, chosen, targets, masks)
     names = {id(modules[name]): name for name in (*rules, *chosen)}
+    opened = attention_around(modules, rules)
+    for name in opened:
+        names.setdefault(id(modules[name]), name)
     for i, source in enumerate(sourcing.sources):
         if source._layer is not None:
             name = names.setdefault(id(modules[source._layer]), source._layer)
@@ -113,7 +119,9 @@ def attach(
 
     reaches, picks = _per_layer(trained, reach, "layer"), _per_layer(selected, pick, None)
     skips = _per_layer(selected, may_skip, False)
-    isolated = {name for name in chosen if reaches[name] == "isolated"}
+    isolated = {name: Isolated() if r == "isolated" else r for name, r in reaches.items()}
+    isolated = {name: cut for name, cut in isolated.items() if isinstance(cut, Isolated)}
+    reaches |= dict.fromkeys(isolated, "isolated")
     weights = Weights(_per_layer(trained, weight, 1.0), isolated)
     for name, objective in chosen.items():
         _check_reach(name, modules[name], objective, reaches[name])
@@ -129,6 +137,7 @@ def attach(
             wants_input=name in chosen and wants_layer_input(chosen[name]),
             may_skip=skips[name],
             rule=rules.get(name),
+            calls_out_proj=module in opened.values(),
             inner_rules=[by_module[inner] for inner in module.modules() if inner in by_module],
         )
         sites.append(site)
@@ -138,7 +147,7 @@ def attach(
     for site in sites:
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
         read_axes(chosen.get(site.name), site)
-    return Attached(model, sites, chosen, weights, sourcing)
+    return Attached(model, sites, chosen, weights, sourcing, Plan(isolated))
 
 
 def _keyed(values: Any) -> dict[Any, Any]:

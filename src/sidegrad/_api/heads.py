@@ -59,7 +59,11 @@ def place_unsized(part: object, owner: str, site: Site, of_model: set[int]) -> N
 def read_axes(objective: object, site: Site) -> None:
     """Tell built-in objectives how their layer lays out its output, or have the site warn."""
     parts = objective.modules() if isinstance(objective, nn.Module) else ()
-    ours = [part for part in parts if type(part).__module__.startswith("sidegrad.objectives")]
+    ours = [
+        part
+        for part in parts
+        if type(part).__module__.startswith(("sidegrad.objectives", "sidegrad.heads"))
+    ]
     if not ours:
         return
     axes, stated = Axes.of(site.module), callable(site.pick)

@@ -31,6 +31,10 @@ class ByLayer(Late, Mapping[str, T]):
         value: Any = child(self, self._names[name])  # quicker than getattr
         return getattr(self, self._names[name]) if value is None else value  # type: ignore[no-any-return]
 
+    def _forget(self, name: str) -> None:
+        if name in self._names:
+            delattr(self, self._names.pop(name))
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
@@ -63,6 +67,9 @@ class Weights(Mapping[str, Weight]):
                 )
             checked[name] = weight
         self._weights.update(checked)
+
+    def _forget(self, name: str) -> None:
+        self._weights.pop(name, None)
 
     def _active(self) -> dict[str, Weight]:
         """Those that are not zero."""

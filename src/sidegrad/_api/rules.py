@@ -1,12 +1,17 @@
 """Check feedback rules, and fit them to their layers."""
 
+from collections.abc import Mapping
+from functools import partial
 from itertools import chain
 
+from torch import Tensor, nn
+
+from sidegrad._routes.projections import projection_weight
 from sidegrad._routes.rule import Rule
 from sidegrad._routes.site import Site
 from sidegrad._routes.torch_layers import weight_shape
 from sidegrad._torch.precision import can_have_gradient
-from sidegrad._torch.sizing import converted
+from sidegrad._torch.sizing import converted, has_no_size
 
 
 def check_rule(rule: object, layer: str) -> None:
@@ -24,18 +29,42 @@ def check_rule(rule: object, layer: str) -> None:
 
 def fit_rule(site: Site, rule: Rule) -> None:
     """Place `rule` beside its layer, and size it if the layer has a size."""
-    if rule._replaces_weight and site.stock_route() is None:
+    projects = site.projection_route() is not None
+    if rule._replaces_weight and site.stock_route() is None and not projects:
         raise TypeError(
             f"{site.label}: {type(rule).__name__} needs a conv or linear layer with torch's own "
             f"forward, found a {type(site.module).__name__} with another. Select those layers, as "
-            "in feedback={nn.Linear: rule}, or use Direct."
+            "in feedback={(nn.Linear, nn.MultiheadAttention): rule}, or use Direct."
         )
+    if type(rule).matrix is Rule.matrix and rule._replaces_weight:
+        raise TypeError(f"{site.label}: {type(rule).__name__} must define matrix(weight).")
     rule._layer = site.name
     parameters = chain(site.module.parameters(), site.model.parameters())
     like = next((p for p in parameters if can_have_gradient(p)), None)
     if like is None or like.is_meta:
         return
-    for name, buffer in rule.named_buffers():
-        setattr(rule, name, converted(buffer, lambda t: t.to(like.device, like.dtype)))
-    if rule._replaces_weight and (shape := weight_shape(site.module)) is not None:
-        rule._ask(rule._size, shape, like)
+    for owner in rule.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            floating = has_no_size(buffer) or can_have_gradient(buffer)
+            move = partial(Tensor.to, device=like.device, dtype=like.dtype if floating else None)
+            setattr(owner, name, converted(buffer, move))
+    if not rule._replaces_weight:
+        return
+    if projects:
+        weight = projection_weight(site.module)
+        rule._ask(rule._size, weight.shape, weight)
+    elif (shape := weight_shape(site.module)) is not None:
+        own = dict(site.module.named_parameters(recurse=False))
+        rule._ask(rule._size, shape, own.get("weight", like))
+
+
+def attention_around(
+    modules: Mapping[str, nn.Module], rules: Mapping[str, Rule]
+) -> dict[str, nn.Module]:
+    """The attention layers whose `out_proj` has a rule. They must be made to call it."""
+    parents = {name.rpartition(".")[0] for name in rules if name.rpartition(".")[2] == "out_proj"}
+    return {
+        name: modules[name]
+        for name in parents
+        if type(modules[name]).forward is nn.MultiheadAttention.forward
+    }

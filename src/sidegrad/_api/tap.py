@@ -76,7 +76,7 @@ class Tap:
             serve = step.run
             for stage in step.stages if site.name in step.objectives else ():
                 reasons += filter(None, [stage.needs_eager(site.name)])
-        elif step == HEAD and site.rule is not None and grad_enabled:
+        elif step == HEAD and (site.rule is not None or site.calls_out_proj) and grad_enabled:
             serve = _run_in_head
         elif not hooked:
             return site.forward(*args, **kwargs)
@@ -113,7 +113,7 @@ _eagerly, _isolated = uncompiled(_MODULE_IS_EAGER)(_call), uncompiled(ISOLATION_
 
 def _run_in_head(run: Run) -> Any:
     """A part of the model serves in a head. Its rule applies, and its objective does not."""
-    if run.backward_weight is None:
+    if run.backward_weight is None and run.site.rule is not None:
         raise RuntimeError(
             f"{run.site.label} takes {type(run.site.rule).__name__} feedback, which lets no "
             "gradient pass, and also serves in a head. Give the head a layer of its own, or use "

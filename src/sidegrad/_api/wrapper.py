@@ -16,7 +16,9 @@ from sidegrad._api.sequentials import LooseRuns, is_plain_sequential
 from sidegrad._api.tap import HEAD, Current, Serving, Tap
 from sidegrad._api.trainers import warn_of_accumulation
 from sidegrad._api.trial import Sizing, trial
+from sidegrad._isolation.plan import Plan
 from sidegrad._isolation.stage import ISOLATION_IS_EAGER, Isolation
+from sidegrad._isolation.stepping import ONE_OPTIMIZER
 from sidegrad._protocol import Objective, state_of
 from sidegrad._routes.site import Site
 from sidegrad._step.balance import Balance, Share, Shares
@@ -31,7 +33,8 @@ from sidegrad._step.term import Scope
 from sidegrad._step.turns import Turns
 from sidegrad._text import label, table
 from sidegrad._torch import private
-from sidegrad._torch.sizing import INITIALIZE
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.sizing import INITIALIZE, SIZE_FIRST
 
 
 class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, private.Converts):
@@ -49,6 +52,7 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
         objectives: Mapping[str, Objective],
         weights: Weights,
         sourcing: Sourcing,
+        plan: Plan,
     ) -> None:
         super().__init__()
         self.training = model.training
@@ -56,8 +60,7 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
         self.objectives = ByLayer("objective", objectives)
         rules = {site.name: site.rule for site in sites if site.rule is not None}
         self.feedback = ByLayer("feedback rule", rules)
-        self._isolated = [site for site in sites if site.reach == "isolated"]
-        self._blocks: dict[str, list[nn.Parameter]] = {}
+        self._plan, self._is_rehearsed = plan, not plan.stepping()
         self._weights, self._sourcing = weights, sourcing
         self._sites = sites
         self._removed, self._may_skip = False, any(site.may_skip for site in sites)
@@ -115,7 +118,9 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
                 return self.model(*args, **kwargs)
         if not return_local_loss:
             whole = private.compiling_whole()
-            delivery = InjectedInOneGraph(scale) if whole else Injected(scale, bool(self._isolated))
+            delivery = (
+                InjectedInOneGraph(scale) if whole else Injected(scale, bool(self._plan.cuts))
+            )
         stages: list[Stage] = [delivery]
         ddp = private.running_ddp() if torch.is_grad_enabled() and self._may_idle() else None
         if ddp is not None and not ddp.find_unused_parameters:
@@ -123,7 +128,10 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
         weights = self._weights._active()
         if weights and scale is None and not return_local_loss and private.compiler_is_off():
             warn_of_accumulation()
-        return self._train(call, weights, stages, self._latest)
+        if self._plan.cuts and self.training and torch.is_grad_enabled() and not self._is_rehearsed:
+            private.refuse_fullgraph(f"{label(next(iter(self._plan.cuts)))}: {ISOLATION_IS_EAGER}")
+            self._initialize(call._replace(scale=scale))  # any refusal then precedes all steps
+        return self._train(call._replace(scale=scale), weights, stages, self._latest)
 
     def _may_idle(self) -> bool:
         return self._may_skip or len(self._weights._active()) < len(self._weights)
@@ -144,10 +152,10 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
         if shares := {name: w for name, w in weights.items() if isinstance(w, Share)}:
             stages.append(Shares(shares))
         stages += [given[0], Attendance(), *given[1:]]
-        if torch.is_grad_enabled() and self._isolated:
-            layer, arguments = self._isolated[0].label, (call.args, call.kwargs)
-            private.refuse_fullgraph(f"{layer}: {ISOLATION_IS_EAGER}")
-            stages.append(Isolation(self, layer, arguments, call.local_target, self._blocks))
+        if torch.is_grad_enabled() and self._plan.cuts:
+            private.refuse_fullgraph(f"{label(next(iter(self._plan.cuts)))}: {ISOLATION_IS_EAGER}")
+            live = self.training if latest is self._latest else None
+            stages.append(Isolation(self, self._plan, call, live, call.scale))
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
         return self._step(call, weights, stages, latest)
@@ -172,9 +180,12 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
         """The hooks that a step needs, to see layers that the model would run in its own way."""
         fusing = [layer for layer in self._fusing if not layer.training]
         loose = [] if torch.compiler.is_compiling() else self._loose
-        if not (fusing or loose):
+        contexts = [each for each in [stage.around() for stage in step.stages] if each is not None]
+        if not (fusing or loose or contexts):
             return nullcontext()
         undo = ExitStack()
+        for context in contexts:
+            undo.enter_context(context)
         for layer in fusing:
             undo.enter_context(layer.register_forward_pre_hook(lambda *_: None))
         for site in reversed(loose):  # inner ones end first
@@ -190,7 +201,7 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
                 dense = [m for m in site.module.modules() if getattr(m, "sparse", None) is not True]
                 found += [p for module in dense for p in module.parameters(recurse=False)]
                 found += [
-                    *self._blocks.get(site.name, ()),
+                    *self._plan.parameters.get(site.name, ()),
                     *state_of(self.objectives.get(site.name)),
                 ]
                 found += [p for rule in site.inner_rules for p in rule.parameters()]
@@ -212,19 +223,25 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
     def initialize(self, *args: Any, local_target: Any = None, **kwargs: Any) -> None:
         """Size every head and feedback matrix by one trial call, whatever the weights.
 
-        Nothing else changes: not buffers, gradients, logged losses or any random state.
+        It also builds `optimizers`. Nothing else changes: not buffers, gradients, logged losses or
+        any random state.
         """
         self._check_attached()
         for option in ("local_scale", "return_local_loss"):
             kwargs.pop(option, None)
         self._initialize(self._call(args, kwargs, local_target))
 
+    @uncompiled(SIZE_FIRST)
     def _initialize(self, call: Call, checking_all: bool = False) -> None:
+        checking_all = checking_all or not self._is_rehearsed
         for evaluating in (False, True) if self._may_skip else (False,):  # eval drops no layer
             unsized = [n for n, o in self.objectives.items() if any(map(is_lazy, state_of(o)))]
             weights = dict.fromkeys(self.objectives if checking_all else unsized, 1.0)
             with trial(self, (call.args, call.kwargs), evaluating) as (args, kwargs):
                 self._train(call._replace(args=args, kwargs=kwargs), weights, [Sizing()], Latest())
+        if not self._is_rehearsed:
+            self._plan.build_optimizers(self._plan.groups(self, self.objectives))
+            self._is_rehearsed = True
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -266,20 +283,18 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
         The key None holds the rest. A shared parameter is listed once, under its first block.
         Blocks are read from the graph, so the net must have been called with grad enabled.
         """
-        for site in self._isolated:
-            if site.name not in self._blocks:
-                raise RuntimeError(
-                    f"The block that ends at {site.label} is known only from a call's graph. Call "
-                    "the net once with grad enabled; no backward is needed."
-                )
-        owners: dict[int, str] = {}
-        for name, trained in self._blocks.items():
-            for parameter in (*trained, *state_of(self.objectives[name])):
-                owners.setdefault(id(parameter), name)
-        groups: dict[str | None, list[nn.Parameter]] = {name: [] for name in (*self._blocks, None)}
-        for parameter in self.parameters():
-            groups[owners.get(id(parameter))].append(parameter)
-        return groups
+        for name in (name for name in self._plan.cuts if name not in self._plan.parameters):
+            raise RuntimeError(
+                f"The block that ends at {label(name)} is known only from a call's graph. Call "
+                "the net once with grad enabled; no backward is needed."
+            )
+        return self._plan.groups(self, self.objectives)
+
+    @yielding  # type: ignore[prop-decorator]
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """The optimizers of blocks that have their own, after `initialize` or the first step."""
+        return self._plan.optimizers
 
     def remove(self) -> nn.Module:
         """Restore the model and return it. The wrapper cannot be called afterwards."""
@@ -292,7 +307,25 @@ class Attached(Forwarding, private.NoDataParallel, private.ChecksDistribution, p
     def _followers(self) -> list[nn.Module]:
         return list({s._model: None for s in self._sourcing.sources if s._model is not None})
 
+    def _keep_only(self, modules: set[nn.Module]) -> None:
+        """Forget the layers that are not among `modules`, which the model has dropped."""
+        for site in (site for site in self._sites if site.module not in modules):
+            for each in (self.objectives, self.feedback, self._weights):
+                each._forget(site.name)
+            for known in (self._plan.cuts, self._plan.parameters, self._plan.optimizers):
+                known.pop(site.name, None)
+            self._rules.pop(site.module, None)
+        self._taps: list[Tap] = [tap for tap in self._taps if tap.site.module in modules]
+        self._sites = [site for site in self._sites if site.module in modules]
+        self._loose = [site for site in self._loose if site.module in modules]
+        self._fusing = [layer for layer in self._fusing if layer in modules]
+
     def _before_ddp(self) -> None:
+        for name in self._plan.stepping():
+            raise RuntimeError(
+                f"{label(name)} has an optimizer that steps in forward, before "
+                f"DistributedDataParallel could average its gradients. {ONE_OPTIMIZER}"
+            )
         for kind, parts in (("head", self.objectives), ("feedback matrix", self.feedback)):
             for name, part in parts.items():
                 if any(map(is_lazy, state_of(part))):

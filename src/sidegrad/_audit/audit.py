@@ -90,7 +90,7 @@ class _Auditor:
             _, task_loss, task_grads = self._step([], task=True)
             task = self._measured(None, task_loss, task_grads)
         objectives = {}
-        plain = self._step(None, task=True)[2] if self.task and self.net._isolated else {}
+        plain = self._step(None, task=True)[2] if self.task and self.net._plan.cuts else {}
         losses, each = watch.latest.by_layer(), self._each_objective(watch.within_reach())
         for name in self.net.objectives:
             grads = each.get(name, {})
@@ -197,6 +197,8 @@ class _Auditor:
 
 def _not_optimized(net: Attached, optimizer: torch.optim.Optimizer) -> Iterator[Problem]:
     known = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    groups = net._plan.groups(net, net.objectives)
+    known |= {id(p) for name in net._plan.stepping() for p in groups.get(name, ())}
     for kind, parts in (("head", net.objectives), ("backward weight", net.feedback)):
         for name, part in parts.items():
             if any(t.requires_grad and id(t) not in known for t in state_of(part)):

@@ -30,14 +30,14 @@ class Watch(Stage):
 
     def before(self, step: Step, run: Run) -> None:
         name, rule = run.site.name, run.site.rule
-        if rule is not None and run.stock is not None:
+        if rule is not None and (run.stock is not None or run.backward_weight is not None):
             run.map_arguments(partial(self._listen, name))
         if rule is not None and run.backward_weight is not None:
             run.backward_weight = partial(self._compare, name, rule._for_run(sends_back=True))
 
     def after(self, step: Step, run: Run, term: Term | None) -> None:
         site = run.site
-        if site.rule is not None and run.stock is None:
+        if site.rule is not None and run.stock is None and run.backward_weight is None:
             picked = site.picked(run.output)
             run.output = trees.replaced(run.output, [picked], [self._listen(site.name, picked)])
         if term is None or run.local is None:
@@ -64,7 +64,9 @@ class Watch(Stage):
             self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 
     def finish(self, step: Step, output: Any) -> Any:
-        self.never_ran = [name for name in step.sites if name not in step.begun]
+        self.never_ran = [
+            name for name in step.sites if name not in step.begun and not step.sites[name].may_skip
+        ]
         step.begun.update(step.sites)  # a finding, and no error
         return output
 

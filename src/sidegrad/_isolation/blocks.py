@@ -1,7 +1,7 @@
 """Find blocks in a step's graph, and seal them. A block lies between a cut and those before it."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from sidegrad._torch.cutting import DEAD_END
 from sidegrad._torch.graph import Edge, edge_of
 from sidegrad._torch.private import base
 
+OPENING = "_OpeningBackward"  # the class name of the node that stands for a kept block
 _SPENT = "sidegrad.cut"  # in a node's metadata: the layer whose block it was
 
 
@@ -23,7 +24,7 @@ class Block:
     """The part of a graph that some tensors come from, within one call."""
 
     nodes: set[Node] = field(default_factory=set)
-    ends: dict[Edge, Tensor] = field(default_factory=dict)  # leaves, and the call's arguments
+    ends: dict[Edge, Tensor] = field(default_factory=dict)  # leaves, arguments, kept blocks
     behind: str | None = None  # a layer whose cut it goes around
 
     def refuse_bypass(self, reader: str) -> None:
@@ -39,6 +40,9 @@ class Cuts:
         self.arguments = _edges_into(arguments)
         self.borders = _edges_into(target) | self.arguments
         self.spent_arguments: dict[Edge, str] = {}
+        self.openings: dict[
+            Any, Sequence[Tensor]
+        ] = {}  # of kept blocks, with a tensor for each slot
 
     def trace(self, tensors: Iterable[Tensor], block: Block | None = None) -> Block:
         """The block behind `tensors`. If one is given, it grows."""
@@ -51,7 +55,9 @@ class Cuts:
             if edge in self.borders or kind == "AccumulateGrad":
                 block.ends[edge] = node.variable if kind == "AccumulateGrad" else self.borders[edge]
                 block.behind = block.behind or self.spent_arguments.get(edge)
-            elif kind == DEAD_END:
+            elif node in self.openings:
+                block.ends[edge] = self.openings[node][edge[1] % len(self.openings[node])]
+            elif kind in (DEAD_END, OPENING):
                 dead_ends = True
             elif node is not None and node not in block.nodes:
                 if kind != "ToCopyBackward0" or not _is_cached_cast(node):
@@ -74,15 +80,21 @@ class Cuts:
             node, _ = edge = stack.pop()
             if node in block.nodes or (edge in self.arguments and edge in block.ends):
                 return True
-            if node is not None and node not in seen and edge not in self.borders:
+            is_end = edge in self.borders or type(node).__name__ == OPENING
+            if node is not None and node not in seen and not is_end:
                 seen.add(node)
                 stack.extend(node.next_functions)
         return False
 
 
-def seal(nodes: Iterable[Node], layer: str) -> None:
-    """Make any later gradient that enters `nodes` an error."""
-    guard = partial(_refuse_gradient, layer)
+def cut_behind(node: Node) -> str | None:
+    """The layer whose sealed block has `node`, if any."""
+    return graph.notes(node).get(_SPENT)
+
+
+def seal(nodes: Iterable[Node], layer: str, window: Any) -> None:
+    """Make any later gradient that enters `nodes` an error, unless it comes through the cut."""
+    guard = partial(_refuse_gradient, layer, window)
     for node in nodes:
         graph.notes(node)[_SPENT] = layer
         node.register_prehook(guard)
@@ -121,10 +133,11 @@ def _bypass(layer: str, reader: str) -> RuntimeError:
     return RuntimeError(
         f"A skip connection bypasses the cut after {layer}: {reader} uses a tensor from before "
         "that cut, so its gradient would leak into the isolated block. Isolate the module that "
-        "contains the whole skip connection, or detach the tensor that takes it."
+        "contains the whole skip connection, or detach the tensor that takes it, as "
+        'reach=sidegrad.Isolated(skips="detach") does outside custom Functions.'
     )
 
 
-def _refuse_gradient(layer: str, grads: tuple[Tensor | None, ...]) -> None:
-    if any(grad is not None for grad in grads):
+def _refuse_gradient(layer: str, window: Any, grads: tuple[Tensor | None, ...]) -> None:
+    if not window.passes and any(grad is not None for grad in grads):
         raise _bypass(layer, "a loss")

@@ -5,7 +5,7 @@ user's backward takes them to the parameters, so that `zero_grad`, accumulation,
 nothing unusual.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -25,30 +25,50 @@ from sidegrad._torch.private import quick_apply
 Grads = Sequence[Tensor | None]
 
 
-def differentiated(
-    layer: str, block: Block, loss: Tensor, half_outputs: Sequence[GradientEdge]
-) -> Tensor:
-    """Free the graph of `block`. Returns a copy of `loss` that has the same gradients.
+def differentiate(
+    layer: str,
+    block: Block,
+    ends: Mapping[graph.Edge, Tensor],
+    loss: Tensor,
+    half_outputs: Sequence[GradientEdge],
+    keeps: bool,
+) -> tuple[Grads, Tensor | None]:
+    """The gradients of `loss` at `ends`, and any scale on them. Frees `block`, or `keeps` it.
 
     `half_outputs` are the objectives' inputs, if the block works in float16.
     """
-    if not (loss.requires_grad and block.ends):
-        return loss.detach()
-    refuse_reentrant_checkpoint(block.nodes, f"The isolated block of {layer}")
+    if keeps or loss.requires_grad:
+        refuse_reentrant_checkpoint(block.nodes, f"The isolated block of {layer}")
+    if not (loss.requires_grad and ends):
+        return [None] * len(ends), None
     mend(block.nodes)
-    edges, ends = [GradientEdge(*edge) for edge in block.ends], list(block.ends.values())
+    edges = [GradientEdge(*edge) for edge in ends]
     # The pass may run on beyond an argument, on its way to a parameter that is used there too.
-    outside = [edge for edge in block.ends if edge[0].next_functions]
-    grad = partial(nested_grad, parameters=ends, retain_graph=bool(outside))
-    with ExtraPass((), outside) if outside else nullcontext():
+    outside = [edge for edge in ends if edge[0].next_functions]
+    grad = partial(nested_grad, parameters=list(ends.values()), retain_graph=keeps or bool(outside))
+    with ExtraPass(block.nodes if keeps else (), outside) if keeps or outside else nullcontext():
         if half_outputs:
-            grads, scale = _scaled_for_float16(grad, loss, half_outputs, edges)
-        else:
-            grads, scale = grad([loss], edges, [torch.ones_like(loss)]), None
+            return _scaled_for_float16(grad, loss, half_outputs, edges)
+        return grad([loss], edges, [torch.ones_like(loss)]), None
+
+
+def carrier(
+    layer: str, loss: Tensor, ends: list[Tensor], grads: Grads, scale: Tensor | None
+) -> Tensor:
+    """A copy of `loss` whose backward hands `grads` to `ends`, times its own gradient."""
     reached = [end for end, grad in zip(ends, grads, strict=True) if grad is not None]
+    if not reached:  # the usual loop still calls backward
+        return loss.detach().requires_grad_(loss.requires_grad)
     kept = [scale, *[grad for grad in grads if grad is not None]]
-    carrier: Tensor = _deliver(layer, kept, loss.detach(), *reached)
-    return carrier
+    return _deliver(layer, kept, loss.detach(), *reached)  # type: ignore[no-any-return]
+
+
+def refuse_higher_order(layer: str) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{layer} is isolated, and its graph was freed in forward, so it cannot serve "
+            'create_graph=True. Use reach="layer" or "upstream", with return_local_loss=True.'
+        )
 
 
 def _scaled_for_float16(
@@ -91,11 +111,7 @@ class _Deliver(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor | None) -> tuple[Tensor | None, ...]:
         if factor is None:
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{ctx.layer} is isolated, and its graph was freed in forward, so it cannot serve "
-                'create_graph=True. Use reach="layer" or "upstream", with return_local_loss=True.'
-            )
+        refuse_higher_order(ctx.layer)
         scale, *grads = ctx.saved_tensors
         factor = factor if scale is None else factor / scale
         return (

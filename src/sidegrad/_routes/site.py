@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from sidegrad._routes import any_module
 from sidegrad._routes.conv_linear import BackwardWeight, Wiring
 from sidegrad._routes.intercepting import intercepting
 from sidegrad._routes.packing import packed
+from sidegrad._routes.projections import projection_route
 from sidegrad._routes.rule import Rule
 from sidegrad._routes.torch_layers import stock_route
 from sidegrad._text import describe, label
@@ -38,6 +40,7 @@ class Site:
     may_skip: bool = False
     check_axes: Callable[[Tensor], None] | None = None
     rule: Rule | None = None
+    calls_out_proj: bool = False  # an attention layer whose out_proj has a rule
     inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
 
     def __post_init__(self) -> None:
@@ -47,6 +50,7 @@ class Site:
         self._known = set(dict(self.module.named_parameters()))
         # Whether it acts even when its objective's weight is zero.
         self.changes_task_gradient = self.rule is not None or self.reach == "isolated"
+        self.changes_task_gradient |= self.calls_out_proj
         self.attachment = "an objective" if self.rule is None else "a feedback rule"
         self.purpose = "local gradient" if self.rule is None else "feedback"
         self.how_to_skip = f'set net.weights["{self.name}"] = 0 or select another module'
@@ -56,6 +60,9 @@ class Site:
     def stock_route(self) -> Callable[..., Any] | None:
         """The route of a conv or linear layer with torch's own forward, if this is one."""
         return stock_route(self.module) if self.own_forward is None else None
+
+    def projection_route(self) -> Callable[..., Any] | None:
+        return projection_route(self.module) if self.own_forward is None else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The module's ordinary forward."""
@@ -124,7 +131,7 @@ class Run:
         self.stock = site.stock_route()
         self.confines = site.reach == "layer" and (self.stock is None or site.pick is not None)
         if site.rule is not None and site.rule._replaces_weight:
-            if self.stock is None:
+            if self.stock is None and site.projection_route() is None:
                 raise TypeError(
                     f"{site.label} has become a {type(site.module).__name__} since attach, and its "
                     "feedback rule needs torch's own forward. Call net.remove(), and attach again."
@@ -161,11 +168,18 @@ class Run:
                 _SPLIT if self.backward_weight is None else Wiring(splits, self.backward_weight)
             )
             self.output, self.local = self.stock(site.module, wiring, *args, **kwargs)
-        elif self.confines:
+            return
+        forward = site.forward
+        if self.backward_weight is not None or site.calls_out_proj:
+            route = site.projection_route()
+            forward = (
+                forward if route is None else partial(route, site.module, self.backward_weight)
+            )
+        if self.confines:
             with intercepting():
-                self.output = site.forward(*args, **kwargs)
+                self.output = forward(*args, **kwargs)
         else:
-            self.output = site.forward(*args, **kwargs)
+            self.output = forward(*args, **kwargs)
 
     def leave(self) -> None:
         site = self.site

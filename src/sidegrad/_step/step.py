@@ -1,6 +1,7 @@
 """One call of the wrapper, and the interface of its stages."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ class Stage:
 
     def needs_eager(self, name: str) -> str | None:
         """Why no compiled graph can hold a run of this layer with its objective, if so."""
+        return None
+
+    def around(self) -> AbstractContextManager[Any] | None:
+        """A context for the model's forward."""
         return None
 
     def before(self, step: "Step", run: Run) -> None:

@@ -24,6 +24,7 @@ class Call(NamedTuple):
     local_target: Any
     lock: Any  # of the wrapper
     portions: Mapping[str, Any] = {}
+    scale: Any = None
 
 
 class Source:

@@ -172,6 +172,20 @@ def gradient_hooks(tensor: Tensor) -> dict[Any, Any] | None:
     return tensor._backward_hooks
 
 
+def is_hooked(tensor: Tensor) -> bool:
+    """Whether a hook waits for the gradient of the leaf `tensor`, or for its accumulation."""
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def next_node_number() -> int:
+    """Each thread numbers its autograd nodes in the order in which it makes them."""
+    return int(_autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
 def function_of(node: Any) -> type:
     """The custom Function that made `node`."""
     function: type = node._forward_cls

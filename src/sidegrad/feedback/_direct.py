@@ -89,7 +89,8 @@ class Direct(Rule):
     _stage = _Projection
 
     def __init__(self, *, batch_dims: int = 1, seed: int | None = None) -> None:
-        super().__init__(seed, backward_weight=None)
+        super().__init__(seed=seed)
+        self.register_buffer("backward_weight", unsized_buffer())
         self.batch_dims = _checks.count(batch_dims, "batch_dims")
 
     def _projection(self, output: Tensor, activation: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The rules that send the gradient back through B in place of the weight W."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from sidegrad._text import describe
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.private import transforms_active
 from sidegrad._torch.randomness import xavier_scale, xavier_uniform
-from sidegrad._torch.sizing import SIZE_FIRST, UnsizedParameter, fill, has_no_size
+from sidegrad._torch.sizing import SIZE_FIRST, UnsizedParameter, fill, has_no_size, unsized_buffer
 
 # A multiplier for 32-bit multiplicative congruential generators (L'Ecuyer 1999).
 _MULTIPLIER = 741103597
@@ -36,8 +36,7 @@ class _Stored(Rule):
     def _draw(self, shape: tuple[int, ...], like: Tensor) -> None:
         fill(self.backward_weight, xavier_uniform(shape, self._generator()), like)
 
-    def _matrix(self, weight: Tensor) -> Tensor:
-        self._size(weight.shape, weight)
+    def matrix(self, weight: Tensor) -> Tensor:
         return self.backward_weight
 
 
@@ -52,20 +51,21 @@ class Fixed(_Stored):
     """
 
     def __init__(self, backward_weight: Tensor) -> None:
-        super().__init__(seed=None, backward_weight=None)
+        super().__init__()
         if not isinstance(backward_weight, Tensor) or backward_weight.ndim < 2:
             raise TypeError(
                 "Expected backward_weight as a tensor of the layer's weight's shape, found "
                 f"{describe(backward_weight)}."
             )
-        self.backward_weight = backward_weight.detach().clone()
+        self.register_buffer("backward_weight", backward_weight.detach().clone())
 
 
 class Random(_Stored):
     """Feedback alignment (Lillicrap et al. 2016): B is fixed, and Xavier uniform."""
 
     def __init__(self, *, seed: int | None = None) -> None:
-        super().__init__(seed, backward_weight=None)
+        super().__init__(seed=seed)
+        self.register_buffer("backward_weight", unsized_buffer())
 
 
 class KolenPollack(_Stored):
@@ -76,7 +76,7 @@ class KolenPollack(_Stored):
     """
 
     def __init__(self, *, seed: int | None = None) -> None:
-        super().__init__(seed)
+        super().__init__(seed=seed)
         self.backward_weight = UnsizedParameter()
 
     def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
@@ -84,9 +84,6 @@ class KolenPollack(_Stored):
         super()._size(shape, like)
         if fresh:
             self.backward_weight.requires_grad_(like.requires_grad)
-
-    def _idle(self, weight: Tensor) -> Tensor:
-        return self._matrix(weight)  # B learns all the same
 
 
 class SignSymmetric(Rule):
@@ -104,8 +101,10 @@ class SignSymmetric(Rule):
         self, variant: Literal["uSF", "frSF", "brSF"] = "uSF", *, seed: int | None = None
     ) -> None:
         _checks.one_of(variant, ("uSF", "frSF", "brSF"), "variant")
-        buffers = {"uSF": {}, "frSF": {"magnitudes": None}, "brSF": {"streams": torch.int32}}
-        super().__init__(seed, **buffers[variant])  # type: ignore[arg-type]
+        buffers: Any = {"uSF": {}, "frSF": {"magnitudes": None}, "brSF": {"streams": torch.int32}}
+        super().__init__(seed=seed)
+        for name, dtype in buffers[variant].items():
+            self.register_buffer(name, unsized_buffer(dtype))
         self.variant = variant
 
     def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
@@ -132,9 +131,8 @@ class SignSymmetric(Rule):
         if self.variant == "brSF":
             self.streams.copy_(self._starts(self.streams.shape))
 
-    def _matrix(self, weight: Tensor) -> Tensor:
-        self._size(weight.shape, weight)
-        signs, scale = weight.detach().sgn(), xavier_scale(weight.shape)
+    def matrix(self, weight: Tensor) -> Tensor:
+        signs, scale = weight.sgn(), xavier_scale(weight.shape)
         if self.variant == "uSF":
             return signs.mul_(scale)
         if self.variant == "frSF":

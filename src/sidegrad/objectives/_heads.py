@@ -113,8 +113,8 @@ class Layer(Late):
 class Pointwise(Layer):
     """A linear map of the channels at each position."""
 
-    def __init__(self, rows: int | None = None) -> None:
-        super().__init__(stream=11, rows=rows)
+    def __init__(self, rows: int | None = None, stream: int = 11) -> None:
+        super().__init__(stream, rows)
 
     def transform(self, input: Tensor) -> Tensor:
         input = input.to(self.weight.dtype)

@@ -115,8 +115,8 @@ class InfoPro(WeightedSum):
 
         loss = reconstruction * Reconstruction() + contrast * SupCon(temperature)
 
-    The target is `(images, labels)`, with images within [0, 1]. SupCon's head is a conv, BatchNorm,
-    ReLU, a global average and an MLP of 128 and 128 units.
+    The target is `(images, labels)`, with images within [0, 1]. SupCon's default `head` is a conv,
+    BatchNorm, ReLU, a global average and an MLP of 128 and 128 units.
     """
 
     def __init__(
@@ -125,6 +125,7 @@ class InfoPro(WeightedSum):
         contrast: float = 1.0,
         temperature: float = 0.07,
         *,
+        head: Head | None = None,
         channel_dim: int | None = None,
         ignore_index: int = IGNORED_LABEL,
     ) -> None:
@@ -132,7 +133,11 @@ class InfoPro(WeightedSum):
             (reconstruction, Reconstruction(channel_dim=channel_dim), 0),
             (
                 contrast,
-                SupCon(temperature, ConvProjection(channel_dim), ignore_index=ignore_index),
+                SupCon(
+                    temperature,
+                    ConvProjection(channel_dim) if head is None else head,
+                    ignore_index=ignore_index,
+                ),
                 1,
             ),
         )

@@ -1,0 +1,129 @@
+"""`split`: find where a model can be cut, and choose cuts that share its memory evenly."""
+
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sidegrad import _checks
+from sidegrad._api.trial import trial
+from sidegrad._text import describe
+from sidegrad._torch import graph, private, trees
+
+
+class _Place(NamedTuple):
+    """The moment after a module has run."""
+
+    name: str
+    time: int  # the number of the next autograd node
+    edges: set[graph.Edge]  # of its outputs
+    memory: int  # the bytes saved for backward so far
+
+
+def split(model: nn.Module, blocks: int, *args: Any, **kwargs: Any) -> list[str]:
+    """The names of `blocks - 1` modules to cut after, from a trial of `model(*args, **kwargs)`.
+
+    No skip connection crosses them, each block has parameters to train, and the memory that the
+    blocks keep for backward is as even as it can be. The last block is left to the task's loss.
+
+    >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(5)))
+    >>> split(model, 3, torch.ones(2, 4))
+    ['0', '2']
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an nn.Module as the model, found {describe(model)}.")
+    _checks.count(blocks, "blocks")
+    places, output, total = _traced(model, args, kwargs)
+    nodes = graph.walk([tensor.grad_fn for tensor in trees.tensors(output)[:1]])
+    places, trained = _uncrossed(places, nodes), _first_uses(nodes)
+    # How many parameters have served by each place; a block needs a new one.
+    counts = [0, *np.searchsorted(trained, [place.time for place in places]), len(trained)]
+    possible = {c: p.name for c, p in zip(counts[1:], places, strict=False) if 0 < c < len(trained)}
+    if blocks > len(possible) + 1:
+        listed = ", ".join(f'"{name}"' for name in possible.values())
+        where = f"It can be cut after {listed}." if possible else "It has no place for a cut."
+        raise ValueError(
+            f"The model makes at most {len(possible) + 1} blocks that have parameters and that no "
+            f"skip connection leaves, found blocks={blocks}. {where} To cut elsewhere, name the "
+            'modules yourself, with reach=sidegrad.Isolated(skips="detach").'
+        )
+    memory = np.array([0, *(place.memory for place in places), total], dtype=float)
+    depths = np.array([0, *(place.name.count(".") for place in places), 0])
+    return [places[i - 1].name for i in _evenly(memory, np.array(counts), depths, blocks)]
+
+
+def _traced(model: nn.Module, args: Any, kwargs: Any) -> tuple[list[_Place], Any, int]:
+    places: list[_Place] = []
+    own = {p.untyped_storage() for p in model.parameters() if not nn.parameter.is_lazy(p)}
+    saved: dict[Any, None] = {}
+    total = 0
+
+    def count(tensor: Tensor) -> None:
+        nonlocal total
+        storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
+        if storage is not None and storage not in own and storage not in saved:
+            saved[storage], total = None, total + storage.nbytes()
+
+    def note(name: str, module: nn.Module, _: Any, output: Any) -> None:
+        edges = {graph.edge_of(t) for t in trees.tensors(output) if t.grad_fn is not None}
+        places.append(_Place(name, private.next_node_number(), edges, total))
+
+    with ExitStack() as undo:
+        args, kwargs = undo.enter_context(trial(model, (args, kwargs)))
+        for name, module in list(model.named_modules())[1:]:
+            undo.enter_context(module.register_forward_hook(partial(note, name)))
+        undo.enter_context(
+            torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0))
+        )
+        output = model(*args, **kwargs)
+    runs = Counter(place.name for place in places)
+    return [place for place in places if runs[place.name] == 1], output, total
+
+
+def _uncrossed(places: list[_Place], nodes: list[Any]) -> list[_Place]:
+    """The places where all that later nodes read is the module's output. Outer modules win ties."""
+    last_reads: dict[Any, int] = {}
+    for node in nodes:
+        for edge in node.next_functions:
+            if edge[0] is not None and edge[0].next_functions:
+                last_reads[edge] = max(last_reads.get(edge, 0), private.node_number(node))
+    made = np.sort([private.node_number(node) for node, _ in last_reads])
+    read = np.sort(list(last_reads.values()))
+    found = {}
+    for place in places:
+        crossing = np.searchsorted(made, place.time) - np.searchsorted(read, place.time)
+        if 0 < crossing == sum(last_reads.get(edge, -1) >= place.time for edge in place.edges):
+            found[place.time] = place
+    return list(found.values())
+
+
+def _first_uses(nodes: list[Any]) -> list[int]:
+    """When each parameter first served, in order."""
+    first: dict[Any, int] = {}
+    for node in nodes:
+        for to, _ in node.next_functions:
+            if to is not None and graph.leaf_of(to) is not None:
+                first[to] = min(first.get(to, 2**63), private.node_number(node))
+    return sorted(first.values())
+
+
+def _evenly(memory: Any, counts: Any, depths: Any, blocks: int) -> list[int]:
+    """The places that make the largest block smallest, and then the sum of squares."""
+    sizes = np.where(counts[None] > counts[:, None], memory[None] - memory[:, None], np.inf)
+    largest = sizes[0]
+    for _ in range(blocks - 1):
+        largest = np.maximum(largest[:, None], sizes).min(0)
+    costs = np.where(sizes <= largest[-1], sizes**2, np.inf)
+    best, choices = costs[0], []
+    for _ in range(blocks - 1):
+        sums = best[:, None] + costs
+        best = sums.min(0)
+        choices.append(np.where(sums == best, depths[:, None], np.inf).argmin(0))  # the outermost
+    chosen = [len(memory) - 1]
+    for choice in choices[::-1]:
+        chosen.append(int(choice[chosen[-1]]))
+    return chosen[:0:-1]

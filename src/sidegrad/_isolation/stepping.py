@@ -1,0 +1,101 @@
+"""Let each block's own optimizer step as soon as the block's gradient is complete."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sidegrad._isolation.plan import Plan
+from sidegrad._routes.merging import sum_of
+from sidegrad._text import label
+from sidegrad._toolkit.growing import add_new_parameters
+from sidegrad._torch import private
+from sidegrad._torch.precision import autocast_dtype
+
+ONE_OPTIMIZER = "Leave out Isolated's optimizer, and use one optimizer after backward."
+
+
+class Stepping:
+    """One step's gradients on their way to the optimizers. In a trial, `live` is None."""
+
+    def __init__(self, plan: Plan, live: bool | None, scale: Any) -> None:
+        self.plan, self.live, self.names = plan, live, set(plan.stepping())
+        self.owners: dict[int, tuple[str, int]] = {}  # each parameter's layer, and the cut's number
+        self.pending: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
+        if isinstance(scale, torch.amp.GradScaler) and not scale.is_enabled():
+            scale = None
+        self.factor = 1.0 if scale is None else scale
+        if live is not False and not isinstance(self.factor, float):
+            raise self._refusal(plan.stepping()[0], "a GradScaler, or a tensor as local_scale,")
+
+    def claim(self, name: str | None, number: int, parameters: Iterable[Tensor]) -> None:
+        """Note what a block trains. With None, it is what follows the last cut."""
+        for parameter in parameters:
+            first = self.owners.setdefault(id(parameter), (name or "", number))
+            if first[1] != number and (stepping := self.names & {first[0], name}):
+                other = "what follows the last cut" if name is None else f"that of {label(name)}"
+                raise RuntimeError(
+                    f"The block of {label(first[0])} shares a parameter of shape "
+                    f"{tuple(parameter.shape)} with {other}, so the optimizer of "
+                    f"{label(min(stepping))} would step it too early, or twice. {ONE_OPTIMIZER}"
+                )
+
+    def check(self, name: str, output: Tensor) -> None:
+        """Refuse what would make the step at this cut wrong."""
+        if self.live is not False and name in self.names:
+            if private.saving_is_hooked():
+                raise self._refusal(name, "a checkpoint around it, which would recompute later,")
+            if torch.float16 in (output.dtype, autocast_dtype(output)):
+                raise self._refusal(name, "float16, which needs a GradScaler,")
+
+    def absorb(
+        self, ends: Sequence[Tensor], grads: Sequence[Tensor | None], *, scaled: bool
+    ) -> list[Tensor | None]:
+        """Keep the gradients that belong to a block's own optimizer. Returns the others."""
+        left = list(grads)
+        for i, (end, grad) in enumerate(zip(ends, grads, strict=True)):
+            name = self.owners.get(id(end), (None,))[0]
+            if self.live and grad is not None and name in self.names:
+                grad = grad if scaled or self.factor == 1 else grad * self.factor
+                kept = self.pending.setdefault(name, {})
+                kept[id(end)] = end, sum_of(kept.get(id(end), (None, None))[1], grad)  # type: ignore[assignment]
+                left[i] = None
+        return left
+
+    def step(self, name: str) -> None:
+        if not (kept := self.pending.pop(name, None)):
+            return
+        parameters = [parameter for parameter, _ in kept.values()]
+        if name not in self.plan.optimizers:  # the block was frozen or skipped until now
+            self.plan.build_optimizers({name: parameters})  # type: ignore[dict-item]
+        optimizer = self.plan.optimizers[name]
+        if not {id(p) for group in optimizer.param_groups for p in group["params"]} >= kept.keys():
+            add_new_parameters(optimizer, nn.ParameterList(parameters))
+        optimizer.zero_grad()
+        while kept:
+            parameter, grad = kept.popitem()[1]
+            if (
+                private.is_hooked(parameter)
+                or grad.is_sparse
+                or grad.stride() != parameter.stride()
+            ):
+                parameter.backward(grad)  # runs its hooks, and gives it the parameter's layout
+            else:  # an optimizer may write to it, and one tensor may be the gradient of two
+                shared = any(private.base(grad) is private.base(g) for _, g in kept.values())
+                parameter.grad = grad.clone() if shared else grad
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.clear_autocast_cache()
+
+    def sink(self, name: str, ends: list[Tensor], grads: list[Any], of_task: bool) -> None:
+        """Take what a window brings to a block. The task's gradients come last, and are scaled."""
+        self.absorb(ends, grads, scaled=of_task)
+        if of_task:
+            self.step(name)
+
+    def _refusal(self, name: str, what: str) -> RuntimeError:
+        return RuntimeError(
+            f"{label(name)} has an optimizer that steps in forward, which {what} cannot serve. "
+            f"{ONE_OPTIMIZER}"
+        )

@@ -31,10 +31,11 @@ def parts(device, small):
     ]
 
 
-def run(command, limit, write):
+def run(command, limit, write, device):
     """Pass on the command's output line by line. Returns how it ended."""
     paths = [ROOT / "src", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    env |= {"TRITON_INTERPRET": "1"} if device == "cpu" else {}  # before torch imports triton
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     start = time.monotonic()
     with subprocess.Popen(command, cwd=ROOT, env=env, **output) as process:
@@ -74,7 +75,7 @@ def main():
         for number, (title, limit, command) in enumerate(parts(args.device, args.small), start=1):
             if number in args.parts:
                 write(f"\n## {title}\n\n")
-                verdicts.append(f"{title}: {run(command, limit, write)}.\n")
+                verdicts.append(f"{title}: {run(command, limit, write, args.device)}.\n")
                 write(f"\n{verdicts[-1]}")
         write(f"\n## Summary\n\n{''.join(verdicts)}")
     raise SystemExit(not all(": passed" in verdict for verdict in verdicts))

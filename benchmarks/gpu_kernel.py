@@ -1,6 +1,5 @@
-"""The Triton kernel against "tiled" in float64. With no GPU, Triton's interpreter runs it."""
+"""The Triton kernel against "tiled" in float64. On the CPU, set TRITON_INTERPRET=1."""
 
-import os
 import warnings
 from importlib.util import find_spec
 
@@ -24,7 +23,6 @@ def main():
         return
     sizes, dtypes = SIZES, [torch.float32, torch.float16, torch.bfloat16]
     if args.device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
         sizes, dtypes = [(150, 16), (70, 200)], dtypes[:2]  # it is slow, and lacks bfloat16
     warnings.filterwarnings("error", "sidegrad's Triton kernel")  # no falling back to "tiled"
     measuring.print_head(["Rows", "Features", "Type", "Loss error", "Gradient error"])

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from sidegrad import feedback, objectives
+from sidegrad import feedback, heads, objectives
 from sidegrad.objectives import FeatureMapContrast, SupCon
 
 
@@ -12,6 +12,25 @@ def with_images(labels):
     return torch.full(
         (len(labels), 3, 7, 7), 0.25, device=getattr(labels, "device", "meta")
     ), labels
+
+
+def as_features(labels):
+    """Maps that differ from sample to sample."""
+    steps = torch.arange(len(labels) * 50, device=getattr(labels, "device", "meta"))
+    return (steps.view(-1, 2, 5, 5) ** 2 % 7).float()
+
+
+def distilling():
+    kinds = objectives.Hint, objectives.AttentionTransfer, objectives.Relational
+    terms = [(1, kind(channel_dim=1), as_features) for kind in (*kinds, objectives.SoftTargets)]
+    return objectives.WeightedSum(*terms)
+
+
+def dense():
+    pixels = objectives.DenseCrossEntropy(7, channel_dim=1)
+    head = objectives.CrossEntropy(head=heads.Conv(2, 4, channel_dim=1))
+    terms = (1, objectives.Probe(2, channel_dim=1)), (1, head)
+    return objectives.WeightedSum((1, pixels, lambda y: as_features(y)[:, 0].long()), *terms)
 
 
 OBJECTIVES = {
@@ -29,6 +48,8 @@ OBJECTIVES = {
     "competition": lambda: objectives.ChannelCompetition(3),
     "decorrelation": lambda: objectives.Decorrelation(1.0),
     "drtp": lambda: objectives.DRTP(2),
+    "distilling": distilling,
+    "dense": dense,
     "infopro": lambda: objectives.WeightedSum((1, objectives.InfoPro(), with_images)),
 }
 RULES = {

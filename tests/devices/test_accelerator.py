@@ -117,6 +117,27 @@ def test_a_step_never_stalls(case, reach, way, device):
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+@pytest.mark.parametrize("case", ["share", "teacher", "mask", "window", "optimizer"])
+def test_no_option_stalls(case, way, device):
+    model = nn.Sequential(conv_block()[:3], conv_block()[:3], nn.Linear(5, 2))
+    x, labels, objective = torch.randn(4, 3, 5, 5), torch.arange(4) % 2, sg.objectives.SupCon()
+    options = {
+        "share": {"weight": sg.Share(0.3, conflict="project")},
+        "teacher": {"target": sg.targets.Teacher(copy.deepcopy(model))},
+        "mask": {"mask": lambda labels: labels[:, None, None].expand(4, 5, 5)},
+        "window": {"reach": sg.Isolated(2, "detach")},
+        "optimizer": {"reach": sg.Isolated(optimizer=torch.optim.SGD)},
+    }[case]
+    net = sg.attach(
+        model, {"[01]": sg.objectives.Hint() if case == "teacher" else objective}, **options
+    )
+    loss_of(net, way, x, local_target=labels).backward()
+    with no_stalls(device):
+        loss_of(net, way, x, local_target=labels).backward()
+    assert len(net.losses) == 2
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.parametrize(
     "stall",
     [

@@ -30,8 +30,8 @@ def check(seed, devices):
     error = None
     try:
         _train(net, ours)
-    except RuntimeError as raised:
-        error = raised
+    except RuntimeError:  # in torch 2.11, a traceback would keep a checkpoint's hooks in place
+        error = RuntimeError(traceback.format_exc())
     matrices = {name: _twin(rule.backward_weight) for name, rule in net.feedback.items()}
     oracle = Oracle(plain, matrices)
     try:
@@ -41,10 +41,10 @@ def check(seed, devices):
             raise
         return "invalid"  # plain autograd refuses it too
     if error is not None:
-        if oracle.bypasses and "A skip connection bypasses the cut" in str(error):
+        if oracle.bypasses and "Error: A skip connection bypasses the cut" in str(error):
             return "refused"
         if IN_PLACE in str(error) and _is_invalid_when_bare(Program(seed, devices)):
-            return "invalid"  # the oracle's cuts hide that; one in a checkpoint keeps its graph
+            return "invalid"  # our backward visits that part, though it sends no gradient there
         raise error
 
     found = _tensors(ours, [rule.backward_weight for rule in net.feedback.values()])
@@ -57,6 +57,9 @@ def check(seed, devices):
 
 
 def _is_invalid_when_bare(program):
+    """Whether plain autograd refuses the model itself, with nothing detached."""
+    for module in program.modules.values():
+        module.steps = [s for s in getattr(module, "steps", ()) if s != ("edit", "detach")]
     x = program.inputs[0].detach().requires_grad_()
     try:
         program.task(program.model(x.clone())).backward()
@@ -100,7 +103,7 @@ def main():
             outcomes[check(seed, args.devices)] += 1
         except Exception as error:
             outcomes["failed"] += 1
-            print(f"Seed {seed}: {traceback.format_exception_only(error)[0][:200]!r}", flush=True)
+            print(f"Seed {seed}: {str(error).splitlines()[-1][:200]}", flush=True)
     print(dict(outcomes))
     raise SystemExit(outcomes["failed"] > 0)
 

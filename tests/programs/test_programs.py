@@ -23,6 +23,12 @@ def test_random_programs(first, device):
     assert outcomes["exact"] >= 70
 
 
+@pytest.mark.parametrize("seed", [739, 2249, 2279, 2961, 5283, 84081])
+def test_programs_with_rare_turns(seed):
+    """Shared state around cuts, and terms on a branch that leaves their block."""
+    assert check(seed, ["cpu"]) == ("refused" if seed == 84081 else "exact")
+
+
 def test_a_wrong_reach_is_caught(monkeypatch):
     """Of the two builds of each program, the oracle's gets other reaches."""
     built, draw = [], Program.__init__

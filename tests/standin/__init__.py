@@ -13,7 +13,7 @@ import hashlib
 import os
 import subprocess
 import types
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -29,6 +29,8 @@ def load():
     torch._register_device_module(NAME, _device_module())
     operators = torch.library.Library("aten", "IMPL")
     operators.impl("native_batch_norm", _batch_norm, "PrivateUse1")
+    for name in ("mse_loss", "smooth_l1_loss"):
+        operators.impl(name, partial(_reduced, getattr(torch.ops.aten, name).out), "PrivateUse1")
     return operators  # they are registered for as long as the cache holds this
 
 
@@ -80,3 +82,10 @@ def _batch_norm(x, weight, bias, mean, var, *rest):
     if mean is None:
         return legit.no_stats(x, weight, bias, *rest)
     return legit.default(x, weight, bias, mean, var, *rest)
+
+
+def _reduced(loss, input, target, reduction=1, beta=1.0):
+    """Their own wrappers resize the result on the way, of which the fallback would warn."""
+    options = (0,) if loss is torch.ops.aten.mse_loss.out else (0, beta)
+    each = loss(input, target, *options, out=torch.empty_like(input + target))
+    return (each, each.mean(), each.sum())[reduction]

@@ -126,7 +126,7 @@ def test_inside_an_isolated_block_it_is_a_share_of_that_blocks_gradient(way):
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("pick", [lambda y: y[0].transpose(0, 1), lambda y: y[0][1:, 0]])
 def test_a_pick_that_is_a_view(pick, way):
-    layer, x = nn.GRU(2, 3), torch.randn(4, 5, 2)
+    layer, x = nn.RNN(2, 3), torch.randn(4, 5, 2)
     net = sg.attach(layer, wavy, pick=pick, weight=sg.Share(0.4))
     loss = loss_of(net, way, x, task=lambda y: task(y[0]))
     output = layer(x)

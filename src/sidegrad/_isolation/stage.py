@@ -102,14 +102,15 @@ class Isolation(Stage):
         block.refuse_bypass(site.label)
         self.cuts.claim(block, site.label)
         inside = {t: None for t in step.terms if t is term or self.cuts.meets(t.local, block)}
-        nodes = list(block.nodes)  # the objectives add theirs, which nothing else can reach
         # In a checkpoint, each pass makes the model recompute once more than it otherwise would.
         recomputable = site.model if private.in_foreign_checkpoint() else None
         kept = None
         if self.widest > 1 and block.ends:
-            mend(nodes)
+            mend(block.nodes)
             held = recomputable or site.model
             kept = KeptBlock(number, site.label, self.window, block, outputs, held)
+        self.cuts.trace([t.local for t in inside if t is not term and t.local is not None], block)
+        nodes = list(block.nodes)  # the objectives add theirs, which nothing else can reach
         self.closed, self.last_window = number + 1, self.plan.cuts[site.name].window
         self.window.first = self.closed - self.last_window
         if self.stepping is not None:

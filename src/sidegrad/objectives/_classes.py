@@ -53,5 +53,7 @@ def one_hot(labels: Tensor, classes: int, like: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """`F.cross_entropy`, but zero where every label is ignored."""
+    if logits.ndim > 2:  # CUDA has no deterministic form for maps
+        logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
     total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=label_smoothing)
     return total / (labels != IGNORED_LABEL).sum().clamp(min=1)

@@ -209,7 +209,7 @@ def _layer(
     factor = factor_of(scale, layer, output)
     term = Term(name, layer, objective, weight, Scope(Log(Latest()), Turns()))
     if term.stateful:  # with no wrapper, the objective keeps its own order
-        term.scope = term.scope._replace(turns=vars(objective).setdefault("_turns", Turns()))
+        term.scope.turns = vars(objective).setdefault("_turns", Turns())
     term.take(local, layer_input)
     term.aim(target, output)
     if not injection.can_wait(term):

@@ -139,6 +139,14 @@ def test_sequence_first_is_warned_of_until_it_is_stated():
     torch.testing.assert_close(loss, net.objectives[""](layer(x).transpose(0, 1)))
 
 
+def test_a_stage_of_swin_is_warned_of():
+    timm = pytest.importorskip("timm")
+    sizes = {"img_size": 16, "window_size": 2, "embed_dim": 6, "depths": (1,), "num_heads": (1,)}
+    net = sg.attach(timm.models.SwinTransformer(**sizes), {"layers.0": o.SupCon()})
+    with pytest.warns(UserWarning, match=r'layer "layers.0" seems.*channel_dim=-1'):
+        net(torch.randn(2, 3, 16, 16), local_target=[0, 0])
+
+
 def test_views_on_their_own_axis_are_mentioned():
     with pytest.raises(ValueError, match=r"\(batch, views, features\).*flatten\(0, 1\)"):
         o.SupCon()(torch.ones(4, 2, 8), [0, 1, 0, 1])

@@ -42,6 +42,7 @@ CASES = {name: (make, labels) for name, make in WITH_LABELS.items()} | {
     "Reconstruction": (o.Reconstruction, images),
     "InfoPro": (o.InfoPro, lambda positions: (images(positions), labels(positions))),
     "dense": (partial(o.DenseCrossEntropy, 3), lambda p: torch.randint(3, (4, *p))),
+    "larger labels": (partial(o.DenseCrossEntropy, 3), lambda p: (3 * images(p)[:, 0]).long()),
     "Hint": (o.Hint, features),
     "cosine": (partial(o.Hint, "cosine"), features),
     "Hint to a vector": (o.Hint, lambda _: torch.randn(4, 5)),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -75,8 +76,8 @@ class Runner(nn.Module):
 
     def _forward(self, call: Call, scale: Scale | Portioned | None, returning: bool) -> Any:
         if isinstance(scale, Portioned):
-            call, scale = call._replace(portions=scale.portions), scale.scale
-        call = call._replace(scale=(scale := checked_scale(scale)))
+            call.portions, scale = scale.portions, scale.scale
+        scale = call.scale = checked_scale(scale)
         delivery: Stage = Returned()
         if not returning and not torch.is_grad_enabled():
             with Serving(self._current, None):
@@ -120,7 +121,8 @@ class Runner(nn.Module):
         if torch.is_grad_enabled() and self._plan.cuts:
             private.refuse_fullgraph(f"{label(next(iter(self._plan.cuts)))}: {ISOLATION_IS_EAGER}")
             live = self.training if latest is self._latest else None
-            stages.append(Isolation(self, self._plan, call, live, call.scale))
+            isolation = Isolation(self, self._plan, call, live, call.scale)
+            stages += [isolation]
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
         return self._step(call, weights, stages, latest)
@@ -179,7 +181,7 @@ class Runner(nn.Module):
             unsized = [n for n, o in self.objectives.items() if any(map(is_lazy, state_of(o)))]
             weights = dict.fromkeys(self.objectives if checking_all else unsized, 1.0)
             with trial(self, (call.args, call.kwargs), evaluating) as (args, kwargs):
-                self._train(call._replace(args=args, kwargs=kwargs), weights, [Sizing()], Latest())
+                self._train(replace(call, args=args, kwargs=kwargs), weights, [Sizing()], Latest())
         if not self._is_rehearsed:
             self._plan.build_optimizers(self._plan.groups(self, self.objectives))
             self._is_rehearsed = True

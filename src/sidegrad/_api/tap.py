@@ -74,8 +74,8 @@ class Tap:
             if site.reach == "isolated":
                 return _isolated(step.run, Run(site, args, kwargs))
             serve = step.run
-            for stage in step.stages if site.name in step.objectives else ():
-                reasons += filter(None, [stage.needs_eager(site.name)])
+            asked = step.stages if site.name in step.objectives else ()
+            reasons += [why for why in [stage.needs_eager(site.name) for stage in asked] if why]
         elif step == HEAD and (site.rule is not None or site.calls_out_proj) and grad_enabled:
             serve = _run_in_head
         elif not hooked:

@@ -5,7 +5,8 @@ another matrix than the weight.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,8 @@ Routed = tuple[Tensor, Tensor | None]
 _LINEAR = Linear()
 
 
-class Wiring(NamedTuple):
+@dataclass
+class Wiring:
     """What a layer does besides its ordinary work."""
 
     local: bool = True  # whether it returns a copy of its output for an objective

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,12 +18,13 @@ from sidegrad._torch.private import copy_on_write
 Spec = int | tuple[Any, ...] | None  # the number of a source, or a tuple of specs
 
 
-class Call(NamedTuple):
+@dataclass
+class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     local_target: Any
     lock: Any  # of the wrapper
-    portions: Mapping[str, Any] = {}
+    portions: Mapping[str, Any] | None = None
     scale: Any = None
 
 
@@ -118,7 +119,11 @@ class Supply(Stage):
     """A term whose source runs later in the step waits for it."""
 
     def __init__(self, sourcing: Sourcing, call: Call, names: Sequence[str]) -> None:
-        self.sourcing, self.default, self.portions = sourcing, call.local_target, call.portions
+        self.sourcing, self.default, self.portions = (
+            sourcing,
+            call.local_target,
+            call.portions or {},
+        )
         self.users = {n: label(name) for name in names[::-1] for n in sourcing.needs.get(name, ())}
         self.values = sourcing.fetch(call, self.users)
         self.layers: dict[str, list[int]] = {}

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +20,15 @@ from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import base, contents, transforms_active
 
 
-class Scope(NamedTuple):
+@dataclass
+class Scope:
     """What the terms of one step share. It lives in the graph, so it holds no activation."""
 
     log: Log
     turns: Turns
     model: nn.Module | None = None
-    rules: Mapping[nn.Module, nn.Module] = {}  # by the model's layers
-    as_head: AbstractContextManager[Any] = nullcontext()  # around the objective
+    rules: Mapping[nn.Module, nn.Module] = field(default_factory=dict)  # by the model's layers
+    as_head: AbstractContextManager[Any] = field(default_factory=nullcontext)
 
 
 class Term:

@@ -39,7 +39,7 @@ def compiler_is_off() -> bool:
 
 def saving_is_hooked() -> bool:
     """Whether hooks take the tensors saved for backward, as they do inside a checkpoint."""
-    return _hooked_while_tracing() if is_compiling() else _is_hooked()
+    return _is_hooked() if compiler_is_off() else _hooked_while_tracing()
 
 
 @torch.compiler.assume_constant_result

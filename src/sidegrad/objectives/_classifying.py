@@ -80,7 +80,8 @@ class CrossEntropy(MeanOverSamples):
         table, present = table.to(logits.device, non_blocking=table.is_cpu), any_valid(valid)
         if not self.multilabel:
             options: Any = {"reduction": "none", "label_smoothing": self.label_smoothing}
-            return valid_mean(F.cross_entropy(logits, table.to(logits.dtype), **options), present)
+            goal = zeroed(table.to(logits.dtype), None if present is None else present[:, None])
+            return valid_mean(F.cross_entropy(logits, goal, **options), present)
         kept = table.to(logits.dtype) != self.ignore_index
         kept = kept if present is None else kept & present[:, None]
         goal = zeroed(table.to(logits.dtype), kept)

@@ -70,14 +70,14 @@ class DenseCrossEntropy(Labelled, FollowsAxes):
         labels = labels.movedim(axis, 1) if soft else labels.long()[:, None]
         kept = None if soft else (labels != self.ignore_index) & (labels != IGNORED_LABEL)
         if valid is not None:
-            valid = nearest(valid, labels.shape[2:])
-            kept = valid if kept is None else kept & valid
+            shown = nearest(valid, labels.shape[2:])
+            kept = shown if kept is None else kept & shown
         if self.shift:  # the label moves to the position that predicts it
             kept = torch.ones_like(labels[:, :1], dtype=torch.bool) if kept is None else kept
             labels, kept = labels.roll(-self.shift, 2), _advanced(kept, self.shift)
             kept = kept if valid is None else kept & valid
         if soft:
-            logits = self._logits(output, labels)
+            logits = self._logits(output, labels, valid)
             goal = zeroed(labels, kept).to(logits.dtype)
             return valid_mean(F.cross_entropy(logits, goal, reduction="none")[:, None], kept)
         assert kept is not None
@@ -85,12 +85,12 @@ class DenseCrossEntropy(Labelled, FollowsAxes):
         *trunk, last = self.head if _is_plain(self.head, nn.Sequential) else [self.head]  # type: ignore[misc]
         linear: Any = last if _is_plain(last, nn.Linear) or isinstance(last, Pointwise) else None
         if linear is None or axis % output.ndim != output.ndim - 1:
-            return cross_entropy(self._logits(output, labels), labels[:, 0])
+            return cross_entropy(self._logits(output, labels, valid), labels[:, 0])
         for layer in trunk:
             output = layer(output)
         if output.shape[1:-1] != labels.shape[2:]:
             logits = F.linear(output, linear.weight, linear.bias).movedim(-1, 1)
-            return cross_entropy(interpolated(logits, labels.shape[2:]), labels[:, 0])
+            return cross_entropy(_at_size(logits, labels, valid), labels[:, 0])
         rows = output.flatten(0, -2).to(linear.weight.dtype)
         return linear_cross_entropy(rows, linear.weight, linear.bias, labels.flatten())
 
@@ -119,9 +119,9 @@ class DenseCrossEntropy(Labelled, FollowsAxes):
             self.head.size((self.head.rows or 0, maps.shape[1]), maps)
         return maps
 
-    def _logits(self, output: Tensor, labels: Tensor) -> Tensor:
+    def _logits(self, output: Tensor, labels: Tensor, valid: Tensor | None) -> Tensor:
         logits = self.predict(output).movedim(self._axis(output), 1)
-        return interpolated(logits, labels.shape[2:])
+        return _at_size(logits, labels, valid)
 
     def _labels(self, maps: Tensor, target: Any) -> Tensor:
         labels = None if target is None else as_tensor(target)
@@ -147,6 +147,13 @@ class DenseCrossEntropy(Labelled, FollowsAxes):
 
     def extra_repr(self) -> str:
         return f"shift={self.shift}" if self.shift else ""
+
+
+def _at_size(logits: Tensor, labels: Tensor, valid: Tensor | None) -> Tensor:
+    if logits.shape[2:] == labels.shape[2:]:
+        return logits
+    valid = None if valid is None else nearest(valid, logits.shape[2:])
+    return interpolated(logits, labels.shape[2:], valid)
 
 
 def _advanced(flags: Tensor, shift: int) -> Tensor:

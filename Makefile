@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-BUILD := pyproject.toml setup.py Makefile src/sidegrad/_kernels/native.cpp
+BUILD := pyproject.toml setup.py Makefile $(wildcard src/sidegrad/_kernels/*.cpp src/sidegrad/_kernels/*.h)
 
 .PHONY: demo test lint bench cuda
 

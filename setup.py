@@ -24,6 +24,7 @@ class BuildKernel(build_ext):
 kernel = Extension(
     "sidegrad._kernels._native",
     ["src/sidegrad/_kernels/native.cpp"],
+    depends=["src/sidegrad/_kernels/tiles.h", "src/sidegrad/_kernels/work.h"],
     extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-Wno-psabi"],
     optional=True,
     py_limited_api=True,

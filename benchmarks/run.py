@@ -1,6 +1,7 @@
 """Run benchmarks, each in its own process, and write their tables and plots into the docs."""
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,10 @@ HERE = Path(__file__).resolve().parent
 NAMES = (
     "contrastive",
     "sizes",
+    "forms",
+    "ranks",
+    "launches",
+    "spills",
     "step",
     "host",
     "growth",
@@ -45,7 +50,11 @@ def main():
     for name in args.names or NAMES:
         print(f"Running {name}", flush=True)
         flags = ["--device", args.device, "--plots", folder / "plots"]
-        results = subprocess.check_output([sys.executable, HERE / f"{name}.py", *flags], text=True)
+        command, env = [HERE / f"{name}.py", *flags], os.environ
+        if name == "launches":
+            command = ["-m", "tests.standin", command[0], "--device", "gpu"]
+            env = env | {"TRITON_INTERPRET": "1"}
+        results = subprocess.check_output([sys.executable, *command], cwd=HERE.parent, env=env, text=True)
         print(results)
         before = page.read_text("utf-8") if page.exists() else f"# Benchmarks on {args.device}\n"
         page.write_text(with_results(before, name, results), "utf-8")

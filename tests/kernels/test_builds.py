@@ -36,11 +36,11 @@ def test_the_native_kernel_links_to_neither_torch_nor_python():
 
 
 @pytest.mark.skipif(not gpu.INSTALLED, reason="needs triton")
-@pytest.mark.parametrize("arch", ["80", "90"])
-def test_the_triton_kernel_compiles_and_fits_shared_memory(arch, tmp_path):
+def test_the_triton_kernels_compile_and_do_not_spill(tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    lines = run(sys.executable, HERE / "compile_triton.py", arch, env=env).splitlines()
-    assert len(lines) == 6
-    for code, shared in (map(int, line.split()) for line in lines):
-        assert code > 0
-        assert shared <= 99 * 1024  # the least that a GPU since sm_80 allows a block
+    table = run(sys.executable, HERE.parents[1] / "benchmarks/spills.py", "--small", env=env)
+    rows = [line.split("|")[2:-1] for line in table.splitlines() if "sm_" in line]
+    assert len(rows) == 2
+    for builds, _, spilled, shared in (map(int, row) for row in rows):
+        assert (builds, spilled) == (11, 0)
+        assert shared <= 99  # the least that a GPU since sm_80 allows a block

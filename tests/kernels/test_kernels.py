@@ -2,6 +2,8 @@
 
 import math
 import os
+from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import sidegrad as sg
 from sidegrad._kernels import choice, gpu, native
+from sidegrad._kernels.contrast import Contrast
 from sidegrad.functional import contrast_kernel, feature_map_contrast_loss, supcon_loss
 from tests.steps import loss_of, with_gradient
 
@@ -24,28 +27,42 @@ def kernel(request, device):
     return name
 
 
-def dense(rows, labels, t):
+def dense(rows, labels, t, inside_log=False, in_denominator=True, anchors=None):
     """The formula on the whole matrix, in float64."""
     labels = torch.as_tensor(labels)
-    rows, labels = rows.double()[labels != -100], labels[labels != -100]
+    kept, chosen = labels != -100, torch.zeros(len(labels), dtype=torch.bool)
+    chosen[slice(None) if anchors is None else anchors] = True
+    rows, labels, chosen = rows.double()[kept], labels[kept], chosen[kept]
     lengths = rows.norm(dim=1, keepdim=True)
     z = (rows / lengths.where(lengths > 0, 1)).where(lengths > 0, 0)
     others = ~torch.eye(len(z), dtype=torch.bool)
     positives = others & (labels == labels[:, None])
-    counts = positives.any(1)
+    others = others if in_denominator else others & ~positives
+    counts = positives.any(1) & others.any(1) & chosen
     scores, others, positives = (z @ z.T / t)[counts], others[counts], positives[counts]
-    losses = (scores.exp() * others).sum(1).log() - (scores * positives).sum(1) / positives.sum(1)
-    return losses.sum() / counts.sum().clamp(min=1)
+    pull = (scores * positives).sum(1) / positives.sum(1)
+    if inside_log:
+        pull = (scores.exp() * positives).sum(1).log()
+    return ((scores.exp() * others).sum(1).log() - pull).sum() / counts.sum().clamp(min=1)
 
 
-def assert_right(kernel, rows, labels, t=0.1, tolerance=1e-5):
-    loss, gradient = with_gradient(lambda z: supcon_loss(z, labels, t, kernel=kernel), rows)
-    right_loss, right = with_gradient(lambda z: dense(z, labels, t), rows.double())
+def assert_right(kernel, rows, labels, t=0.1, tolerance=1e-5, form=(False, True), sampled=None):
+    def generator():
+        return torch.Generator(rows.device).manual_seed(0)
+
+    def ours(z):
+        contrast = Contrast(t, sampled, 2**18, kernel, "mean", *form)
+        return contrast.loss(z, torch.as_tensor(labels), generator())[0]
+
+    anchors = torch.randperm(len(rows), generator=generator())[:sampled]
+    loss, gradient = with_gradient(ours, rows)
+    right_loss, right = with_gradient(lambda z: dense(z, labels, t, *form, anchors), rows.double())
     assert (loss - right_loss).abs() <= 1e-5 * right_loss.abs().clamp(min=1 / t)
-    floor = 1 / (t * len(rows) * rows.double().norm(dim=1).max())  # for sums that cancel
+    inverses = rows.double().norm(dim=1).reciprocal().nan_to_num(posinf=0)
+    floor = inverses.square().mean().sqrt() / (t * len(anchors))  # for sums that cancel
     assert (gradient - right).norm() <= tolerance * (right.norm() + floor)
     with torch.no_grad():
-        assert supcon_loss(rows, labels, t, kernel=kernel) == loss
+        assert ours(rows) == loss
 
 
 @settings(max_examples=30)
@@ -53,21 +70,57 @@ def assert_right(kernel, rows, labels, t=0.1, tolerance=1e-5):
     count=st.sampled_from([1, 2, 3, 7, 63, 64, 65, 130, 201]),
     features=st.sampled_from([1, 2, 3, 15, 16, 17, 33, 64, 65, 131]),
     classes=st.sampled_from([1, 3, 100]),
-    t=st.sampled_from([0.02, 0.1, 5]),
+    t=st.sampled_from([0.01, 0.02, 0.1, 5]),
+    form=st.tuples(st.booleans(), st.booleans()),
+    sampled=st.sampled_from([None, None, 1, 40, 70]),
     seed=st.integers(0, 9),
 )
-def test_any_size_with_ignored_and_zero_rows(kernel, count, features, classes, t, seed):
+def test_any_form_and_size(kernel, device, count, features, classes, t, form, sampled, seed):
+    if kernel == "triton" and device.type == "cpu":
+        count, features = min(count, 70), min(features, 70)  # the interpreter is slow
+    if kernel == "tiled":
+        t, form = max(t, 0.02), (False, True)
     torch.manual_seed(seed)
     rows, labels = torch.randn(features, count).T, torch.randint(classes, (count,))
     labels[2::5], rows[3::7] = -100, 0
-    assert_right(kernel, rows, labels, t)
+    assert_right(kernel, rows, labels, t, form=form, sampled=sampled)
 
 
+@pytest.mark.parametrize("sampled", [None, 150])
 @pytest.mark.parametrize(("count", "features"), [(4200, 4), (700, 260)])
-def test_many_tiles(kernel, count, features, device):
+def test_many_tiles(kernel, count, features, sampled, device):
     if kernel == "triton" and device.type == "cpu":
-        count = 70  # the interpreter is slow
-    assert_right(kernel, torch.randn(count, features), torch.randint(50, (count,)))
+        count, features = 160, min(features, 65)  # the interpreter is slow
+    assert_right(kernel, torch.randn(count, features), torch.randint(50, (count,)), sampled=sampled)
+
+
+@pytest.mark.parametrize("kernel", choice.KERNELS[:4], indirect=True)
+@pytest.mark.parametrize(("t", "sampled"), [(0.1, None), (0.01, 70)])
+def test_wide_rows_whose_scores_do_not_all_fit(kernel, t, sampled, monkeypatch):
+    module = "triton_launch" if kernel == "triton" else "native"
+    monkeypatch.setattr(f"sidegrad._kernels.{module}.scores_to_keep", lambda _: 5 * 64 * 64)
+    assert_right(kernel, torch.randn(200, 100), torch.randint(9, (200,)), t, sampled=sampled)
+
+
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+@pytest.mark.parametrize("best", range(3))
+def test_tuning_runs_each_block_size_and_leaves_no_trace(kernel, best, monkeypatch):
+    import triton
+
+    from sidegrad._kernels import triton_launch
+
+    tried = []
+
+    def measure(call, quantiles):
+        tried.append(call())
+        return [float((len(tried) - 1) % 3 != best)] * 3
+
+    monkeypatch.setattr(triton, "autotune", partial(triton.autotune, do_bench=measure))
+    monkeypatch.setattr(triton_launch, "_tuned", cache(triton_launch._tuned.__wrapped__))
+    monkeypatch.setattr(triton_launch, "_tunes", lambda rows: len(rows) > 100)
+    monkeypatch.setattr(triton_launch, "scores_to_keep", lambda _: 0)
+    assert_right(kernel, torch.randn(140, 70), torch.randint(9, (140,)), sampled=20)
+    assert len(tried) == 9
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
@@ -76,6 +129,8 @@ def test_extreme_lengths_and_scores(kernel, scale, sign):
     rows = torch.randn(1, 8) + 0.1 * torch.randn(4, 8)
     rows = torch.cat([rows[:1], sign * rows[1:]])
     assert_right(kernel, rows * scale, [0, 0, 1, 1], 0.02)
+    for form in [] if kernel == "tiled" else product([False, True], repeat=2):
+        assert_right(kernel, rows * scale, [0, 0, 1, 1], 0.01, 2e-5, form)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -133,14 +188,19 @@ def test_an_objective_says_which_kernel_ran(kernel, way):
 
 
 @pytest.mark.parametrize("name", native.SUPPORTED)
-def test_native_results_repeat_exactly_with_any_number_of_threads(name):
+@pytest.mark.parametrize(
+    ("shape", "sampled"), [((4500, 7), None), ((4500, 7), 900), ((600, 300), None)]
+)
+def test_native_results_repeat_exactly_with_any_number_of_threads(name, shape, sampled):
     with torch.device("cpu"):
-        rows, labels = torch.randn(4500, 7), torch.randint(9, (4500,))
+        rows, labels = torch.randn(shape), torch.randint(9, shape[:1])
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 2, 5):
             torch.set_num_threads(threads)
-            results.append(with_gradient(lambda z: supcon_loss(z, labels, kernel=name), rows))
+            options = {"sampled_anchors": sampled, "generator": torch.Generator().manual_seed(0)}
+            loss = partial(supcon_loss, labels=labels, kernel=name, **options)
+            results.append(with_gradient(loss, rows))
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
@@ -153,14 +213,14 @@ def test_the_choice(monkeypatch):
         monkeypatch.setattr(native, "SUPPORTED", supported)
         assert contrast_kernel(rows) == contrast_kernel(rows.half()) == (*supported, "tiled")[0]
         assert contrast_kernel(rows.double()) == contrast_kernel(rows.to("meta")) == "tiled"
-        assert contrast_kernel(rows, 0.01) == "strips"
+        assert contrast_kernel(rows, 0.01) == (*supported, "strips")[0]
+        assert contrast_kernel(rows, 0.009) == "strips"
 
 
 def test_a_gpu_gets_triton(device):
     if device.type != "cuda" or not gpu.INSTALLED:
         pytest.skip("needs CUDA and triton")
-    assert contrast_kernel(torch.ones(4, 16)) == "triton"
-    assert contrast_kernel(torch.ones(4, 1024)) == "tiled"
+    assert contrast_kernel(torch.ones(4, 16)) == contrast_kernel(torch.ones(4, 1024)) == "triton"
 
 
 @pytest.mark.parametrize(
@@ -168,6 +228,7 @@ def test_a_gpu_gets_triton(device):
     [
         ("fast", torch.float32, 0.1, 'kernel must be "avx512" or'),
         ("tiled", torch.float32, 0.001, "temperature >= 0.02. Pass kernel=None"),
+        ("portable", torch.float32, 0.001, "needs temperature >= 0.01"),
         ("portable", torch.float64, 0.1, "the input is float64"),
     ],
 )
@@ -177,16 +238,16 @@ def test_forcing_a_kernel_that_cannot_serve(name, dtype, t, message):
 
 
 @pytest.mark.parametrize("kernel", ["triton"], indirect=True)
-@pytest.mark.parametrize("fault", [lambda *_: {}[0], lambda self, shares: 0 * self.rows])
+@pytest.mark.parametrize("fault", [lambda *_: {}[0], lambda rows, *_: (rows[0, :2], rows)])
 def test_a_triton_kernel_that_fails_its_check_warns_once_and_falls_back(kernel, fault, monkeypatch):
-    monkeypatch.setattr(gpu.TritonPasses, "push", fault)
+    monkeypatch.setattr(gpu, "contrast_triton", fault)
     gpu.proves_right.cache_clear()
     objective, rows = (
         sg.objectives.SupCon(head=torch.nn.Flatten(), kernel=kernel),
         torch.randn(4, 3),
     )
     try:
-        with pytest.warns(RuntimeWarning, match=r"failed its check.*uses the tiled kernel"):
+        with pytest.warns(RuntimeWarning, match=r"failed its check.*uses plain torch"):
             objective(rows, [0, 0, 1, 1])
         assert objective.last_kernel == "tiled"
         assert_right(kernel, rows, [0, 0, 1, 1])

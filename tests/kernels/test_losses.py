@@ -18,7 +18,8 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(choice, "_scores_at_once", lambda z: 40)
+    for kernel in ("strips", "tiled"):
+        monkeypatch.setattr(f"sidegrad._kernels.{kernel}.scores_at_once", lambda _: 40)
 
 
 def assert_same(function, oracle, data, tolerance=1e-10):

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels import choice
-from sidegrad._torch.precision import at_least_float32
+from sidegrad._kernels.form import Form
+from sidegrad._kernels.strips import contrast_in_strips
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import refuse_fullgraph, transforms_active
 from sidegrad._torch.randomness import generator_on
 
@@ -53,67 +57,109 @@ class Contrast:
         """The name of the kernel that serves `rows`."""
         if transforms_active():
             return "strips"
-        whole = self.sampled_anchors is None or self.sampled_anchors >= len(rows)
-        plain = whole and self.positives_in_denominator and not self.positives_inside_log
-        name = choice.choose(rows, self.temperature, plain, self.kernel)
-        return name if torch.compiler.is_compiling() else choice.settled(name, rows)
+        form = self._form(len(rows))
+        name = choice.choose(rows, form, self.kernel)
+        return name if torch.compiler.is_compiling() else choice.settled(name, form, rows)
 
     def loss(
-        self, rows: Tensor, labels: Tensor, generator: torch.Generator | None
+        self, rows: Tensor, labels: Tensor, generator: torch.Generator | None, shared: bool = False
     ) -> tuple[Tensor, str | None]:
-        """The loss of `rows` (n, features) with int64 `labels` beside them, and the kernel used."""
-        anchors = self.anchors(len(rows))
+        """The loss of `rows` (n, features) with int64 `labels` beside them, and the kernel used.
+
+        `shared` says that all ranks make this call with the same rows, so they can split the work.
+        """
+        form = self._form(self.anchors(len(rows)))
         if rows.numel() == 0:
             return at_least_float32(rows).sum(), None
-        sample = None if anchors == len(rows) else _sample(rows, anchors, generator)
-        options = (self.positives_inside_log, self.positives_in_denominator)
-        form = (labels, sample, float(self.temperature), self.reduction == "mean", *options)
-        name = self.kernel_for(rows)
+        if form.anchors < len(rows):
+            order = _shuffled(rows, generator)
+            rows, labels, shared = rows.index_select(0, order), labels[order], False
+        name, mean = self.kernel_for(rows), self.reduction == "mean"
         if transforms_active():
-            return choice.differentiable_loss(rows, *form), name
+            return _differentiable_loss(rows, labels, form, mean), name
         with_gradient = rows.requires_grad and torch.is_grad_enabled()
-        return _Loss.apply(rows, *form, name, with_gradient), name
+        apply = _apply_uncompiled if shared else _Loss.apply
+        return apply(rows, labels, name, with_gradient, mean, shared, *form), name
+
+    def _form(self, anchors: int) -> Form:
+        options = self.positives_inside_log, self.positives_in_denominator
+        return Form(anchors, float(self.temperature), *options)
 
 
-def _sample(rows: Tensor, anchors: int, generator: torch.Generator | None) -> Tensor:
+def _shuffled(rows: Tensor, generator: torch.Generator | None) -> Tensor:
     if generator is not None:
         refuse_fullgraph("sampled_anchors draws outside compiled graphs. Use fullgraph=False.")
         generator = generator_on(rows.device, generator)
     device = rows.device if generator is None else generator.device
-    chosen = torch.randperm(len(rows), generator=generator, device=device)[:anchors]
-    return chosen.to(rows.device)
+    return torch.randperm(len(rows), generator=generator, device=device).to(rows.device)
+
+
+def _divisor(totals: Tensor, rows: Tensor, anchors: int, mean: bool) -> Tensor:
+    """A sum over sampled anchors is scaled up to estimate the whole."""
+    return totals[1].clamp(min=1) if mean else totals.new_full((), anchors / len(rows))
+
+
+def _differentiable_loss(rows: Tensor, labels: Tensor, form: Form, mean: bool) -> Tensor:
+    """The loss in plain torch operations, for transforms and higher derivatives."""
+    with autocast_off(rows):
+        totals, _ = contrast_in_strips(rows, labels, form, False)
+    loss = totals[0] / _divisor(totals, rows, form.anchors, mean)
+    return loss.to(torch.promote_types(rows.dtype, torch.float32))
+
+
+def _run_on_all_ranks(
+    name: str, with_gradient: bool, rows: Tensor, labels: Tensor, anchors: int, *options: Any
+) -> tuple[Tensor, Tensor]:
+    """Each rank takes its own equal part of the rows as anchors, and the results are added up."""
+    own = anchors // dist.get_world_size()
+    start = own * dist.get_rank()
+    rolled = rows.roll(-start, 0), labels.roll(-start)
+    totals, gradient = choice.run(name, with_gradient, *rolled, own, *options)
+    both = torch.cat([totals, gradient.roll(start, 0).flatten()]) if with_gradient else totals
+    dist.all_reduce(both)
+    return both[:2], both[2:].view(rows.shape) if with_gradient else gradient
 
 
 # torch.compile would unroll the loops over tiles, so it sees the kernel as one operator.
-_kernel_op = torch.library.custom_op(
-    "sidegrad::contrast", choice.loss_and_gradient, mutates_args=()
-)
+_kernel_op = torch.library.custom_op("sidegrad::contrast", choice.run, mutates_args=())
 
 
 @_kernel_op.register_fake
-def _(rows: Tensor, *form: Any) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(rows.dtype, torch.float32)
-    return rows.new_empty((), dtype=dtype), rows.new_empty(rows.shape, dtype=dtype)
+def _(
+    name: str, with_gradient: bool, rows: Tensor, labels: Tensor, *form: Any
+) -> tuple[Tensor, Tensor]:
+    dtype = Form(*form).working_type(rows)
+    return rows.new_empty(2, dtype=dtype), rows.new_empty(rows.shape, dtype=dtype)
 
 
 class _Loss(torch.autograd.Function):
     """The kernels produce the gradient along with the loss, so no tile outlives the forward."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, labels: Tensor, sample: Tensor | None, *form: Any
-    ) -> Tensor:
-        kernel = _kernel_op if torch.compiler.is_compiling() else choice.loss_and_gradient
-        loss: Tensor
-        loss, gradient = kernel(rows, labels, sample, *form)
-        ctx.save_for_backward(gradient, rows, labels, sample)
-        ctx.form = form
-        return loss
+    def forward(ctx: Any, rows: Tensor, labels: Tensor, *options: Any) -> Tensor:
+        name, with_gradient, mean, shared, *form = options
+        run = _kernel_op if torch.compiler.is_compiling() else choice.run
+        totals, gradient = (_run_on_all_ranks if shared else run)(
+            name, with_gradient, rows, labels, *form
+        )
+        divisor = _divisor(totals, rows, form[0], mean)
+        ctx.save_for_backward(gradient, divisor, rows, labels)
+        ctx.options = options
+        loss: Tensor = totals[0] / divisor
+        return loss.to(torch.promote_types(rows.dtype, torch.float32))
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, rows, labels, sample = ctx.saved_tensors
+        gradient, divisor, rows, labels = ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph: the gradient needs a graph of its own
-            loss = choice.differentiable_loss(rows, labels, sample, *ctx.form[:-2])
-            (gradient,) = torch.autograd.grad(loss, rows, create_graph=True)
-        return (grad_loss * gradient).to(rows.dtype), *[None] * (2 + len(ctx.form))
+            _, _, mean, _, *form = ctx.options
+            loss = _differentiable_loss(rows, labels, Form(*form), mean)
+            (gradient,) = torch.autograd.grad(loss, rows, grad_loss, create_graph=True)
+        else:
+            gradient = (grad_loss / divisor * gradient).to(rows.dtype)
+        return gradient, *[None] * (1 + len(ctx.options))
+
+
+@uncompiled("Gathering from other ranks runs outside compiled graphs. Use fullgraph=False.")
+def _apply_uncompiled(*arguments: Any) -> Any:
+    return _Loss.apply(*arguments)

@@ -85,7 +85,7 @@ def contrast_kernel(data: Tensor, temperature: float = 0.1) -> str:
     """Name the kernel that the default form of the loss takes for these embeddings or maps.
 
         "avx512", "avx2", "portable"   fused native code, on the CPU, up to float32
-        "triton"                       fused, on CUDA, up to float32 and 256 features
+        "triton"                       fused, on CUDA, up to float32
         "tiled"                        plain torch, on any device and in any type
         "strips"                       plain torch, for every form and temperature
 

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from sidegrad._kernels.form import Form, scores_to_keep
+
 INSTRUCTIONS = {"avx512": 2, "avx2": 1, "portable": 0}  # fastest first
 
 
@@ -18,7 +20,7 @@ def _load() -> ctypes.CDLL | None:
     except OSError:  # built for another machine
         return None
     if library is not None:
-        sizes, options = (c_int64, c_int64), (c_double, c_int, c_int)
+        sizes, options = [c_int64] * 3, (c_double, c_int, c_int, c_int64, c_int)
         pointers = (c_void_p, c_void_p)
         library.sidegrad_contrast.argtypes = (c_int, *pointers, *sizes, *options, *pointers)
     return library
@@ -32,23 +34,22 @@ SUPPORTED = tuple(
 
 
 def contrast_native(
-    name: str, rows: Tensor, labels: Tensor, temperature: float, mean: bool, with_gradient: bool
+    name: str, rows: Tensor, labels: Tensor, form: Form, with_gradient: bool
 ) -> tuple[Tensor, Tensor]:
-    """Return the loss of `rows` and, if asked, its gradient."""
     assert _LIBRARY is not None
     rows, labels = rows.float().resolve_neg().contiguous(), labels.contiguous()
-    loss, gradient = rows.new_empty(()), torch.empty_like(rows)
+    totals, gradient = rows.new_empty(2), torch.empty_like(rows)
     failed = _LIBRARY.sidegrad_contrast(
         INSTRUCTIONS[name],
         rows.data_ptr(),
         labels.data_ptr(),
         *rows.shape,
-        temperature,
-        mean,
+        *form,
+        scores_to_keep(rows),
         torch.get_num_threads(),
-        loss.data_ptr(),
+        totals.data_ptr(),
         gradient.data_ptr() if with_gradient else None,
     )
     if failed:
         raise MemoryError(f"The contrastive loss ran out of memory on {tuple(rows.shape)} rows.")
-    return loss, gradient
+    return totals, gradient

@@ -9,25 +9,24 @@ import math
 import torch
 from torch import Tensor
 
+from sidegrad._kernels.form import Form
+from sidegrad._kernels.labels import IGNORED_LABEL
+from sidegrad._kernels.rows import gradient_before_scaling, scores_at_once, unit_rows
+
 
 def contrast_in_strips(
-    z: Tensor,
-    groups: Tensor,
-    anchors: Tensor,
-    temperature: float,
-    inside_log: bool,
-    in_denominator: bool,
-    *,
-    scores_at_once: int,
-    with_gradient: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the summed loss of the rows `anchors`, how many of them count, and d(sum)/dz."""
-    index = torch.arange(len(z), device=z.device)
-    total, counted, gradient = z.new_zeros(()), groups.new_zeros(()), torch.zeros_like(z)
-    for rows in anchors.split(max(1, scores_at_once // len(z))):
-        own, strip = groups[rows, None], z[rows]
-        others = (groups >= 0) & (rows[:, None] != index)
-        positives = others & (own == groups)
+    rows: Tensor, labels: Tensor, form: Form, with_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    anchors, temperature, inside_log, in_denominator = form
+    present, index = labels != IGNORED_LABEL, torch.arange(len(rows), device=rows.device)
+    rows = rows.to(form.working_type(rows)).where(present[:, None], 0)
+    z, step = unit_rows(rows), max(1, scores_at_once(rows) // len(rows))
+    total, counted, gradient = z.new_zeros(()), z.new_zeros(()), torch.zeros_like(z)
+    for start in range(0, anchors, step):
+        part = slice(start, min(start + step, anchors))
+        own, strip = labels[part, None], z[part]
+        others = present & (index[part, None] != index)
+        positives = others & (own == labels)
         denominator = others if in_denominator else others ^ positives
         counts = positives.any(1, keepdim=True) & denominator.any(1, keepdim=True)
         # An anchor that does not count compares with everything, so that no softmax is empty.
@@ -44,8 +43,11 @@ def contrast_in_strips(
         counted = counted + counts.sum()
         if with_gradient:
             weights = push_weights.sub_(pull_weights).mul_(counts)
-            gradient.addmm_(weights.T, strip).index_add_(0, rows, weights @ z)
-    return total, counted, gradient / temperature
+            gradient += weights.T @ strip
+            gradient[part] += weights @ z
+    if with_gradient:
+        gradient = gradient_before_scaling(gradient / temperature, rows, z)
+    return torch.stack([total, counted]), gradient
 
 
 def _log_sum_exp(scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

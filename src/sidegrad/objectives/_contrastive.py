@@ -12,7 +12,7 @@ from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels, lonely_rows
 from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
 from sidegrad._torch.randomness import Draws
 from sidegrad.objectives._classes import Labelled
-from sidegrad.objectives._gathering import checked_gather, gathered
+from sidegrad.objectives._gathering import checked_gather, gathered, in_group
 from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head, through_head
 from sidegrad.objectives._layout import channels_first, samples_of
 from sidegrad.objectives._masks import any_valid, valid_in, zeroed
@@ -53,7 +53,7 @@ class _Contrastive(Labelled):
 
     def _loss(self, contrast: Contrast, rows: Tensor, labels: Tensor) -> Tensor:
         generator = None if self.draws is None else self.draws.generator
-        loss, kernel = contrast.loss(rows, labels, generator)
+        loss, kernel = contrast.loss(rows, labels, generator, bool(self.gather) and in_group())
         if not torch.compiler.is_compiling() and kernel != self.last_kernel:
             self.last_kernel = kernel
         return loss

@@ -14,16 +14,20 @@ def checked_gather(gather: bool | int) -> bool | int:
     return gather if isinstance(gather, bool) else _checks.count(gather, "gather")
 
 
+def in_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 @uncompiled("Gathering from other ranks runs outside compiled graphs. Use fullgraph=False.")
 def gathered(
     data: Tensor, labels: Tensor, gather: bool | int, *, private_labels: bool
 ) -> tuple[Tensor, Tensor]:
     """All ranks' samples and labels, with ignored samples as padding.
 
-    Every rank then computes the whole loss, and differentiates it for its own samples. DDP takes
-    the mean over ranks where the sum is needed, so that gradient is multiplied by their number.
+    Every rank then gets the whole loss, and its gradient for its own samples. DDP takes the
+    mean over ranks where the sum is needed, so that gradient is multiplied by their number.
     """
-    if not (dist.is_available() and dist.is_initialized()):
+    if not in_group():
         return data, labels
     ranks, rank = dist.get_world_size(), dist.get_rank()
     most = _most_samples(data) if gather is True else gather

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
 from sidegrad import _checks
 from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.randomness import Draws, generator_on
 from sidegrad.objectives._heads import Layer
 from sidegrad.objectives._layout import channels_first
@@ -56,31 +58,32 @@ class PatchInfoNCE(nn.Module):
         z = channels_first(output, self.channel_dim).to(self.predictors.weight.dtype)
         if not len(z):
             return z.sum() + self.predictors.weight[:0].sum()
-        losses, valid = [], valid_in(z, mask)
-        z = zeroed(z, valid)
+        scores, weights, valid = [], [], valid_in(z, mask)
+        z, own = zeroed(z, valid), torch.arange(z[:, 0].numel(), device=z.device)[:, None]
         for k, weight in enumerate(self.predictors.weight.chunk(self.steps), start=1):
             distance = k + self.skip
             context, later = (
                 rearrange(part, "sample channel ... -> (sample ...) channel")
                 for part in (z[:, :, :-distance], z[:, :, distance:])
             )
-            predicted = later @ weight.T
-            positive = (context * predicted).sum(1, keepdim=True)
-            chosen, paired = self._draw(len(later), z, valid is not None).flatten(), None
-            if valid is not None:  # the draws are spread over the valid rows alone
+            chosen = self._draw(len(later), z, valid is not None)
+            if valid is None:
+                weights.append(at_least_float32(z[:0]).new_full((len(later),), 1 / len(later)))
+            else:  # the draws are spread over the valid rows alone
                 usable = valid[:, :, distance:].flatten()
                 paired = usable & valid[:, :, :-distance].flatten()
+                weights.append(at_least_float32(paired.to(z.dtype)) / paired.sum().clamp(min=1))
                 spread = chosen % usable.sum().clamp(min=1)
                 chosen = usable.int().argsort(descending=True, stable=True)[spread]
-            drawn = predicted.index_select(0, chosen)
-            drawn = drawn.view(len(later), self.negatives, -1)
-            negative = torch.einsum("rc,rnc->rn", context, drawn)
-            if self.hinge:
-                each = (1 - positive[:, 0]).relu() + (1 + negative).relu().mean(1)
-            else:
-                each = -torch.cat([positive, negative], 1).log_softmax(1)[:, 0]
-            losses.append(valid_mean(each, paired))
-        return torch.stack(losses).mean()
+            chosen = torch.cat([own[: len(later)], chosen], 1)  # the true one comes first
+            drawn = (later @ weight.T).index_select(0, chosen.flatten()).view(*chosen.shape, -1)
+            scores.append((drawn @ context[:, :, None]).squeeze(2))
+        joined = torch.cat(scores)
+        if self.hinge:
+            each = (1 - joined[:, 0]).relu() + (1 + joined[:, 1:]).relu().mean(1)
+        else:
+            each = F.cross_entropy(joined, own.new_zeros(len(joined)), reduction="none")
+        return (each * torch.cat(weights)).sum() / self.steps
 
     @uncompiled("PatchInfoNCE draws outside compiled graphs. Use fullgraph=False.")
     def _draw(self, rows: int, like: Tensor, wide: bool) -> Tensor:

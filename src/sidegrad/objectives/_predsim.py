@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._kernels.rows import unit_rows
+from sidegrad._torch.precision import at_least_float32
 from sidegrad.objectives._classes import Labelled, cross_entropy, one_hot
 from sidegrad.objectives._heads import Layer, head_maps
 from sidegrad.objectives._layout import channels_first
@@ -81,7 +83,7 @@ class PredSim(Labelled):
             losses.append(cross_entropy(self._predict(output, mask), labels))
         if len(losses) == 1:
             return losses[0]
-        return self.beta * losses[0] + (1 - self.beta) * losses[1]
+        return torch.add(self.beta * losses[0], losses[1], alpha=1 - self.beta)
 
     def _sized(self, output: Tensor) -> Tensor:
         maps = head_maps(output, self.channel_dim)
@@ -107,8 +109,9 @@ class PredSim(Labelled):
     ) -> Tensor:
         if labels is not None:
             table = one_hot(labels, self.classes, found)
-            kept = table.sum(1)
-            errors = _gram_distance(found * kept[:, None], _standardised(table))
+            kept, share = table.sum(1, keepdim=True), 1 / self.classes
+            wanted = table.sub(kept, alpha=share) / ((1 - share) ** 0.5 or 1)  # standardised
+            errors = _gram_distance(found * kept, wanted)
             return errors / kept.sum().square().clamp(min=1)
         if layer_input is None or len(layer_input) != len(found):
             raise ValueError(
@@ -128,7 +131,7 @@ class PredSim(Labelled):
 def _gram_distance(a: Tensor, b: Tensor) -> Tensor:
     """sum((a a^T - b b^T)^2). A large batch takes the products over samples, which stay small."""
     if len(a) <= max(_MOST_PAIRED, a.shape[1] + b.shape[1]):
-        return (a @ a.T - b @ b.T).square().sum()
+        return F.mse_loss(a @ a.T, b @ b.T, reduction="sum")
     return (a.T @ a).square().sum() - 2 * (a.T @ b).square().sum() + (b.T @ b).square().sum()
 
 
@@ -141,10 +144,16 @@ def _standardised(maps: Tensor, valid: Tensor | None = None) -> Tensor:
         else:  # a factor for each sample is lost in the correlation anyway
             valid, flat = valid.flatten(2), zeroed(maps, valid).flatten(2)
             variances = valid_mean((flat - valid_mean(flat, valid, 2)).square(), valid, 2)[..., 0]
-        varies = variances > 0  # the root has no derivative at a constant map
-        maps, valid = variances.where(varies, 1).sqrt().where(varies, 0), None
+        constant = variances == 0  # where the root has no derivative
+        maps, valid = (variances + constant).sqrt().masked_fill(constant, 0), None
     rows, valid = maps.flatten(1), None if valid is None else valid.expand_as(maps).flatten(1)
-    return unit_rows(zeroed(rows - valid_mean(rows, valid, 1), valid))
+    rows = at_least_float32(rows)
+    if valid is not None or not len(rows):
+        return unit_rows(zeroed(rows - valid_mean(rows, valid, 1), valid))
+    # The same in a third of the operators. Rows that span [0, 1] leave eps without effect.
+    low, high = rows.detach().aminmax(dim=1, keepdim=True)
+    rows = (rows - low) / (high - low).masked_fill_(high == low, torch.inf)
+    return F.layer_norm(rows, rows.shape[1:], eps=1e-20) * rows.shape[1] ** -0.5
 
 
 def _grid(maps: Tensor) -> list[int]:

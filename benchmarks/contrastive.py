@@ -34,12 +34,16 @@ def dense(maps):
     return (scores.masked_fill(diagonal, -torch.inf).logsumexp(1) - pull).mean()
 
 
+def pull_of(z):
+    """The mean score of positives, from unit rows of shape (samples, channels, features)."""
+    return (z * (z.sum(1, keepdim=True) - z)).sum(2).mean() / ((z.shape[1] - 1) * TEMPERATURE)
+
+
 def dense_lean(maps):
     """The dense formula at its best: only the log-sum-exp is quadratic."""
     z = F.normalize(maps.flatten(2), dim=2)
-    pull = (z * (z.sum(1, keepdim=True) - z)).sum(2) / ((z.shape[1] - 1) * TEMPERATURE)
     scores, diagonal = scores_of(z.flatten(0, 1))
-    return scores.masked_fill(diagonal, -torch.inf).logsumexp(1).mean() - pull.mean()
+    return scores.masked_fill(diagonal, -torch.inf).logsumexp(1).mean() - pull_of(z)
 
 
 def metric_learning(maps):

@@ -8,7 +8,7 @@ import torch
 
 from sidegrad.functional import supcon_loss
 
-SIZES = [(12_800, 16), (1_000, 128), (777, 200)]  # rows and features
+SIZES = [(12_800, 16), (1_000, 128), (777, 200), (500, 3_136)]  # rows and features
 
 
 def loss_and_gradient(rows, labels, kernel):

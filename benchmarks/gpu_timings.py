@@ -9,20 +9,38 @@ import resnet
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
 import sidegrad as sg
 from sidegrad.functional import contrast_kernel, feature_map_contrast_loss
 
+SHAPES = (100, 128, 4, 4), (8, 128, 16, 16)
 
-def time_the_loss(args):
-    shape = (8, 16, 4, 4) if args.small else (100, 128, 4, 4)
+
+def flex(maps):
+    """The lean formula, with the log-sum-exp that FlexAttention returns beside its output."""
+
+    def without_itself(score, batch, head, row, column):
+        return score.where(row != column, -torch.inf)
+
+    z = F.normalize(maps.flatten(2), dim=2)
+    rows, scale = z.flatten(0, 1)[None, None], 1 / contrastive.TEMPERATURE
+    values = rows.new_zeros(*rows.shape[:3], 16)  # the narrowest that it takes
+    _, extra = flex_attention(
+        rows, rows, values, without_itself, scale=scale, return_aux=AuxRequest(lse=True)
+    )
+    return extra.lse.mean() - contrastive.pull_of(z)
+
+
+def time_the_loss(shape, args):
     maps = torch.randn(shape, device=args.device, requires_grad=True)
     functions = {
         f"sidegrad, {contrast_kernel(maps)}": feature_map_contrast_loss,
         "sidegrad, tiled": partial(feature_map_contrast_loss, kernel="tiled"),
         "dense, lean": contrastive.dense_lean,
         "pytorch-metric-learning": contrastive.metric_learning,
-        "dense, lean, compiled": torch.compile(contrastive.dense_lean),
+        "dense, lean, compiled": torch.compile(contrastive.dense_lean, dynamic=False),
+        "FlexAttention, compiled": torch.compile(flex, dynamic=False),
     }
     ours = partial(contrastive.loss_and_gradient, feature_map_contrast_loss, maps)
     measuring.print_head([f"Loss and gradient on {shape}", "Time (ms)", "Ratio to sidegrad"])
@@ -30,6 +48,9 @@ def time_the_loss(args):
         run = partial(contrastive.loss_and_gradient, function, maps)
         if "compiled" in name and args.device.type not in ("cpu", "cuda"):
             measuring.print_row([name, "skipped: no compiler for this device", "-"])
+            continue
+        if "Flex" in name and args.device.type != "cuda":
+            measuring.print_row([name, "skipped: it has no backward on this device", "-"])
             continue
         try:
             loss, _ = run()
@@ -79,7 +100,9 @@ def report(name, run, baseline, args):
 def main():
     args = measuring.flags(__doc__, rounds=20)
     args.rounds = 2 if args.small or args.device.type == "cpu" else args.rounds
-    for part in (time_the_loss, time_the_step):
+    shapes = [(8, 16, 4, 4)] if args.small else SHAPES
+    first, *others = (partial(time_the_loss, shape) for shape in shapes)
+    for part in (first, time_the_step, *others):
         part(args)
         print()
     print(measuring.provenance(args.device))

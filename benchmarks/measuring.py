@@ -3,13 +3,17 @@
 import argparse
 import ctypes
 import multiprocessing
+import os
 import platform
 import re
+import socket
+import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 _libc = ctypes.CDLL("libc.so.6")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -80,6 +84,22 @@ def _step_megabytes(build, device, *arguments):
     return rise, _status_bytes("VmHWM") / 1e6
 
 
+def on_ranks(function, count, args):
+    """Call `function(rank, args)` in so many processes of one thread, joined on loopback."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_on_rank, (function, count, folder, args), count)
+
+
+def _on_rank(rank, function, count, folder, args):
+    names = (name for _, name in socket.if_nameindex())
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in names if name.startswith("lo"))
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=count, rank=rank)
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    function(rank, args)
+    dist.destroy_process_group()
+
+
 def assert_same_gradients(first, second, tolerance=1e-3):
     """Check that two ways to take a step compute the same thing."""
     ours, theirs = (
@@ -142,7 +162,7 @@ def print_head(header):
 
 
 def print_row(row):
-    print("| " + " | ".join(row) + " |")
+    print("| " + " | ".join(row) + " |", flush=True)
 
 
 def _wait(device):

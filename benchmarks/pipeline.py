@@ -1,8 +1,5 @@
 """Throughput of 8 conv blocks on two ranks of one thread each, over that of one process."""
 
-import os
-import socket
-import tempfile
 from functools import partial
 
 import depth
@@ -68,12 +65,7 @@ def runs_of(rank):
     }
 
 
-def measure(rank, folder, args):
-    names = (name for _, name in socket.if_nameindex())
-    os.environ["GLOO_SOCKET_IFNAME"] = next(name for name in names if name.startswith("lo"))
-    dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
-    torch.set_num_threads(1)
-    measuring.keep_freed_memory()
+def measure(rank, args):
     runs = {name: lambda run=run: (run(), dist.barrier()) for name, run in runs_of(rank).items()}
     times = measuring.milliseconds(runs, torch.device("cpu"), args.rounds, warm_up=1)
     if rank == 0:
@@ -87,9 +79,7 @@ def measure(rank, folder, args):
         ]
         measuring.print_table(["Method", "Images per second", "Over one process"], rows)
         print(measuring.provenance(torch.device("cpu")), flush=True)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as path:
-        torch.multiprocessing.spawn(measure, (path, measuring.flags(__doc__, rounds=5)), 2)
+    measuring.on_ranks(measure, 2, measuring.flags(__doc__, rounds=5))

@@ -54,7 +54,9 @@ def main():
         if name == "launches":
             command = ["-m", "tests.standin", command[0], "--device", "gpu"]
             env = env | {"TRITON_INTERPRET": "1"}
-        results = subprocess.check_output([sys.executable, *command], cwd=HERE.parent, env=env, text=True)
+        results = subprocess.check_output(
+            [sys.executable, *command], cwd=HERE.parent, env=env, text=True
+        )
         print(results)
         before = page.read_text("utf-8") if page.exists() else f"# Benchmarks on {args.device}\n"
         page.write_text(with_results(before, name, results), "utf-8")

@@ -6,12 +6,13 @@ from functools import partial
 import measuring
 import torch
 import torch.nn.functional as F
-from contrastive import TEMPERATURE, loss_and_gradient, scores_of
+from contrastive import TEMPERATURE, loss_and_gradient, peak_gflops, scores_of
 from pytorch_metric_learning.losses import SupConLoss
 
 from sidegrad.functional import feature_map_contrast_loss, supcon_loss
 
-ANCHORS, FEATURES, CLASSES = (64, 256, 1024, 4096, 32768), (16, 128, 1024), 8
+USUAL, CLASSES = (64, 256, 1024, 4096), 8
+ANCHORS = {16: (*USUAL, 32768), 128: (*USUAL, 32768), 1024: (*USUAL, 8192), 3136: USUAL}  # by width
 
 
 def dense(rows, labels):
@@ -67,17 +68,20 @@ def main():
     args = measuring.flags(__doc__, rounds=100)
     grown, rows, lines = growth(args), [], {}
     measuring.keep_freed_memory()
-    for features in FEATURES:
-        for anchors in ANCHORS:
+    peak = peak_gflops() if args.device.type == "cpu" else None
+    for features, counts in ANCHORS.items():
+        for anchors in counts:
             times = measure(anchors, features, args)
             ours = times.pop("sidegrad")
             best = min(times, key=lambda name: times[name].median())
             ratio = ours / times[best]
             lines.setdefault(f"{features:,} features", {})[anchors] = 1 / ratio.median().item()
             cells = [measuring.spread(ours, 2), best, measuring.spread(ratio, 2)]
+            gflops = 3 * anchors**2 * features / 1e6 / ours.median()  # one product and a half
+            cells.append(f"{gflops / peak:.0%}" if peak else "-")
             rows.append([f"{features:,}", f"{anchors:,}", *cells])
     header = ["Features", "Anchors", "sidegrad (ms)", "Fastest peer", "Ratio to that peer"]
-    measuring.print_table(header, rows)
+    measuring.print_table([*header, "Share of peak"], rows)
     measuring.plot(
         lines, "anchors", "times faster than the fastest peer", args.plots / "sizes.png", log=True
     )

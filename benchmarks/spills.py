@@ -59,7 +59,9 @@ def builds(small):
 
 def main():
     args = measuring.flags(__doc__, rounds=1)
-    measuring.print_head(["GPU", "Builds", "Most registers", "Most spilled (B)", "Most shared (kB)"])
+    measuring.print_head(
+        ["GPU", "Builds", "Most registers", "Most spilled (B)", "Most shared (kB)"]
+    )
     for arch in (80, 90):
         found = [resources(*build, arch) for build in builds(args.small)]
         registers, spilled, shared = map(max, zip(*found, strict=True))

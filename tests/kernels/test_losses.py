@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sidegrad._kernels import choice
 from sidegrad.functional import feature_map_contrast_loss, supcon_loss
 from tests import oracles
 from tests.steps import with_gradient

@@ -27,7 +27,7 @@ def toy_case(way):
     assert toy_grads(net) == (4.5, 33, 45)
 
 
-def gathering(kind, sizes, gather, reach, way):
+def gathering(kind, sizes, gather, reach, way, dtype=torch.float64):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv1d(2, 3, 1), nn.Tanh(), nn.Conv1d(3, 3, 1)).double()
     twin, rank = copy.deepcopy(model), dist.get_rank()
@@ -38,9 +38,9 @@ def gathering(kind, sizes, gather, reach, way):
         "maps": FeatureMapContrast(channel_dim=1, gather=gather),
         "class maps": FeatureMapContrast(channel_dim=1, positives="class", gather=gather),
     }[kind]
-    net = sg.attach(model, {"2": objective}, reach=reach)
+    net = sg.attach(model.to(dtype), {"2": objective}, reach=reach)
     shared = DistributedDataParallel(net)
-    own = x.split(sizes)[rank], y.split(sizes)[rank]
+    own = x.to(dtype).split(sizes)[rank], y.split(sizes)[rank]
     loss_of(shared, way, own[0], task=lambda out: 0 * out.sum(), local_target=own[1]).backward()
 
     hidden = twin[:2](x)
@@ -54,8 +54,9 @@ def gathering(kind, sizes, gather, reach, way):
     }[kind]
     loss = oracles.contrast(rows, labels, 0.1)
     (loss + 0 * hidden.sum()).backward()
-    assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)))
-    assert_close(net.losses.values(), [loss.detach()])
+    tolerance = 1e-10 if dtype == torch.float64 else 1e-4
+    assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)), tolerance)
+    assert_close(net.losses.values(), [loss.detach()], tolerance)
 
 
 def an_extra_backward_on_one_rank_does_not_hang():
@@ -207,6 +208,7 @@ def jobs():
             for sizes, gather in (([4, 4], True), ([6, 2], True), ([2, 6], 7)):
                 for reach in ("layer", "upstream", "isolated"):
                     yield partial(gathering, kind, sizes, gather, reach, way)
+                yield partial(gathering, kind, sizes, gather, "layer", way, torch.float32)  # fused
         for reach in ("layer", "upstream", "isolated"):
             for option in ("gradient_as_bucket_view", "static_graph", "find_unused_parameters"):
                 yield partial(a_warm_up_at_weight_zero, reach, way, **{option: True})

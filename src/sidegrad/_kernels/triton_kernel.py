@@ -68,7 +68,9 @@ def keep_products(
 ):  # fmt: skip
     """For wide rows: write the products of all rows with those of the strip to `kept`."""
     row, column = tl.program_id(0) * ROWS, start + tl.program_id(1) * ROWS
-    mirrored = (start <= row) & (row < start + span)  # the strip holds this tile's transpose as well
+    mirrored = (start <= row) & (
+        row < start + span
+    )  # the strip holds this tile's transpose as well
     # The other kernels may take larger blocks, so this rounds up the anchors as they might.
     if (tl.minimum(row, column) < tl.cdiv(anchors, 128) * 128) & ~(mirrored & (column > row)):
         products = tl.zeros((ROWS, ROWS), tl.float32)

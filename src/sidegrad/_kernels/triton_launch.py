@@ -47,7 +47,11 @@ def contrast(
             given |= CONFIGS[name][0].all_kwargs()
 
         def grid(sizes: dict[str, Any]) -> tuple[int, int]:
-            across = -(-width // PADDED_ROWS) * PADDED_ROWS // sizes["ROWS"] if name == "keep_products" else width
+            across = (
+                -(-width // PADDED_ROWS) * PADDED_ROWS // sizes["ROWS"]
+                if name == "keep_products"
+                else width
+            )
             return -(-height // sizes["ROWS"]), across
 
         kernel[grid](**given, enable_fp_fusion=True)

@@ -13,7 +13,7 @@ from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.randomness import Draws, generator_on
 from sidegrad.objectives._heads import Layer
 from sidegrad.objectives._layout import channels_first
-from sidegrad.objectives._masks import valid_in, valid_mean, zeroed
+from sidegrad.objectives._masks import valid_in, zeroed
 
 
 class PatchInfoNCE(nn.Module):

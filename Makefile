@@ -5,6 +5,9 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 BUILD := pyproject.toml setup.py Makefile $(wildcard src/sidegrad/_kernels/*.cpp src/sidegrad/_kernels/*.h)
 
+# Compiling only the modules that are imported halves the time to install.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench cuda
 
 demo: $(VENV)/.demo
@@ -27,7 +30,7 @@ cuda:
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(BUILD) | $(BIN)/pip
-	$(BIN)/python -m pip install "$(TORCH)" --editable ".[$*]"
+	$(BIN)/python -m pip install --no-compile "$(TORCH)" --editable ".[$*]"
 	touch $@
 
 # These pin old versions of torch, or ask for packages that their layers do not use.

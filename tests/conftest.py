@@ -1,3 +1,4 @@
+import gc
 import os
 import runpy
 import sys
@@ -29,6 +30,14 @@ def pytest_configure(config):
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic products
     if not name.startswith("cuda"):
         os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that torch and transformers have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

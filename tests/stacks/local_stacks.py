@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -110,6 +111,7 @@ def checkpointing(where, route, way, reentrant=False):
     assert_logged(net, oracle)
 
 
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1})  # quicker to build
 def compiled(route, way, *, fullgraph):
     torch.compiler.reset()
     net, oracle = build(route)

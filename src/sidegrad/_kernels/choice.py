@@ -11,6 +11,10 @@ from sidegrad._torch.precision import autocast_off
 
 KERNELS = (*native.INSTRUCTIONS, "triton", "tiled", "strips")  # fastest first
 
+# Formatted here, since torch.compile may make these floats symbolic.
+_NOT_DEFAULT = f"serves only the default form, with temperature >= {COLD_BELOW}"
+_TOO_COLD = f"computes in float32, which needs temperature >= {FLOAT64_BELOW}"
+
 
 def choose(rows: Tensor, form: Form, forced: str | None) -> str:
     """The kernel for `rows`."""
@@ -40,12 +44,12 @@ def _obstacle(name: str, rows: Tensor, form: Form) -> str | None:
         return None
     if name == "tiled":
         if form.inside_log or not form.in_denominator or form.temperature < COLD_BELOW:
-            return f"serves only the default form, with temperature >= {COLD_BELOW}"
+            return _NOT_DEFAULT
         return None
     if rows.dtype == torch.float64:
         return "computes in float32, and the input is float64"
     if form.temperature < FLOAT64_BELOW:
-        return f"computes in float32, which needs temperature >= {FLOAT64_BELOW}"
+        return _TOO_COLD
     if name == "triton":
         return None if gpu.can_launch(rows) else "needs the triton package and a CUDA tensor"
     if not rows.is_cpu:

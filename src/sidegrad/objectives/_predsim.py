@@ -153,7 +153,7 @@ def _standardised(maps: Tensor, valid: Tensor | None = None) -> Tensor:
     # The same in a third of the operators. Rows that span [0, 1] leave eps without effect.
     low, high = rows.detach().aminmax(dim=1, keepdim=True)
     rows = (rows - low) / (high - low).masked_fill_(high == low, torch.inf)
-    return F.layer_norm(rows, rows.shape[1:], eps=1e-20) * rows.shape[1] ** -0.5
+    return F.layer_norm(rows, rows.shape[1:], eps=1e-20).mul(rows.shape[1] ** -0.5)
 
 
 def _grid(maps: Tensor) -> list[int]:

@@ -64,7 +64,7 @@ def main():
         measuring.assert_same_gradients(steps[name].model, steps[HOOKS].model)
     header = ["Method", "Time (ms)", "Ratio", "Extra memory (MB)", "Of which the exits add"]
     rows = [
-        [name, *cells, f"{memory[name]:,.0f}", f"{memory[name] - memory[BARE]:,.0f}"]
+        [name, *cells, f"{memory[name]:,.0f}", f"{memory[name] - memory[BARE]:z,.0f}"]
         for name, cells in measuring.time_columns(times, HOOKS, digits=0).items()
     ]
     measuring.print_table(header, rows)

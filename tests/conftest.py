@@ -17,6 +17,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # imports and torch.compile otherwise spend much time collecting
     if config.pluginmanager.has_plugin("hypothesispytest"):  # the device tests run without it
         from hypothesis import HealthCheck, settings
 

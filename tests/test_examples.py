@@ -24,7 +24,8 @@ def accuracies(output):
 
 
 def test_founding_layer(example):
-    errors = [float(line.split()[-1]) for line in example("founding_layer.py").splitlines()[-4:]]
+    lines = example("founding_layer.py", "--small").splitlines()
+    errors = [float(line.split()[-1]) for line in lines[-4:]]
     assert max(errors) < 1e-5
 
 

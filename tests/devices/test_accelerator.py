@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.device, pytest.mark.usefixtures("accelerator")]
 pytestmark += [pytest.mark.filterwarnings("ignore:.*seems to put the channels")]
 
 REACHES = ["layer", "upstream", "isolated"]
+ROUTES = [*((reach, "injected") for reach in REACHES), ("layer", "returned")]
 SAMPLING = ["sampled", "patches"]
 CASES = [*OBJECTIVES, *RULES]
 
@@ -51,7 +52,7 @@ def assert_near(found, expected, tolerance):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in SAMPLING])
-@pytest.mark.parametrize("reach", REACHES)
+@pytest.mark.parametrize(("reach", "way"), ROUTES)
 def test_the_device_gives_what_the_host_gives(case, reach, way, device):
     net, x, labels = build(case, reach)
     with torch.device("cpu"):
@@ -106,7 +107,7 @@ def no_stalls(device):
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("reach", REACHES)
+@pytest.mark.parametrize(("reach", "way"), ROUTES)
 def test_a_step_never_stalls(case, reach, way, device):
     net, x, labels = (part.to(device) for part in build(case, reach))
     for dtype in (None, torch.float16):

@@ -27,7 +27,12 @@ class OneDevice(TorchDispatchMode):
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize(
-    ("labels", "reach"), [("beside", "layer"), ("list", "upstream"), ("beside", "isolated")]
+    ("labels", "reach", "way"),
+    [
+        ("beside", "layer", "injected"),
+        ("list", "upstream", "returned"),
+        ("beside", "isolated", "injected"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:.*seems to put the channels")
 def test_a_step_on_meta_tensors(objective, labels, reach, way):

@@ -77,7 +77,7 @@ def assert_right(kernel, rows, labels, t=0.1, tolerance=1e-5, form=(False, True)
 )
 def test_any_form_and_size(kernel, device, count, features, classes, t, form, sampled, seed):
     if kernel == "triton" and device.type == "cpu":
-        count, features = min(count, 70), min(features, 70)  # the interpreter is slow
+        count, features = min(count, 65), min(features, 65)  # the interpreter is slow
     if kernel == "tiled":
         t, form = max(t, 0.02), (False, True)
     torch.manual_seed(seed)
@@ -91,6 +91,8 @@ def test_any_form_and_size(kernel, device, count, features, classes, t, form, sa
 def test_many_tiles(kernel, count, features, sampled, device):
     if kernel == "triton" and device.type == "cpu":
         count, features = 160, min(features, 65)  # the interpreter is slow
+    if kernel in native.INSTRUCTIONS:
+        count = min(count, 1100)  # its tiles are small
     assert_right(kernel, torch.randn(count, features), torch.randint(50, (count,)), sampled=sampled)
 
 

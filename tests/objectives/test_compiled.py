@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import sidegrad as sg
 from tests.builtins import OBJECTIVES
-from tests.steps import loss_of
+from tests.steps import loss_of, with_gradient
 
 DRAWING = ["sampled", "patches"]
 
@@ -43,5 +43,6 @@ def test_objectives_that_draw_need_a_graph_break(name):
     with pytest.raises(RuntimeError, match=r"draws outside compiled graphs\. Use fullgraph=False"):
         step(torch.compile(net, backend="eager", fullgraph=True), 4)
     torch.compiler.reset()
-    twin = copy.deepcopy(net)
-    torch.testing.assert_close(step(torch.compile(net, backend="eager"), 4), step(twin, 4))
+    objective, maps, labels = net.objectives["0"], torch.rand(4, 3, 5, 5), torch.arange(4) % 2
+    losses = torch.compile(objective, backend="eager"), copy.deepcopy(objective)
+    torch.testing.assert_close(*(with_gradient(lambda x, f=f: f(x, labels), maps) for f in losses))

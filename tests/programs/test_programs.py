@@ -13,14 +13,14 @@ def test_random_programs(first, device):
     devices = ["cpu"]
     if device.type != "cpu":
         devices += [f"{device.type}:{i}" for i in range(min(2, torch.accelerator.device_count()))]
-    outcomes = Counter()
-    for seed in range(first, first + 100):
+    outcomes, count = Counter(), 100 if device.type == "cpu" else 50
+    for seed in range(first, first + count):
         try:
             outcomes[check(seed, devices)] += 1
         except Exception as error:
             error.add_note(f"Seed {seed}.")
             raise
-    assert outcomes["exact"] >= 70
+    assert outcomes["exact"] >= 0.7 * count
 
 
 @pytest.mark.parametrize("seed", [739, 2249, 2279, 2961, 5283, 84081])

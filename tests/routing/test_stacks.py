@@ -87,6 +87,7 @@ def compiler():
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(("way", "reach"), [("injected", "layer"), ("returned", "upstream")])
 def test_compiled(compiler, way, reach):
     objectives, x = {"0": wavy, "1": Probe(27), "2": Probe(32)}, torch.randn(4, 3, 5, 5)
 
@@ -97,6 +98,7 @@ def test_compiled(compiler, way, reach):
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(("way", "reach"), [("injected", "layer"), ("returned", "upstream")])
 def test_conv_and_linear_compile_whole(compiler, way, reach):
     x, labels = torch.randn(4, 3, 5, 5), torch.tensor([0, 1, 0, 1])
     objectives = {"0": sg.objectives.SupCon(), "2": sg.objectives.FeatureMapContrast(), "3": wavy}

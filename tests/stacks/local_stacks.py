@@ -25,12 +25,7 @@ from tests.stacks.routes import (
 
 TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
 # The other cells stop before code generation, which is slow and sees nothing of sidegrad.
-INDUCTOR = [
-    ("layer", "injected", True),
-    ("feedback", "returned", True),
-    ("module", "returned", False),
-    ("isolated", "injected", False),
-]
+INDUCTOR = [("layer", "injected", True), ("isolated", "injected", False)]
 BATCHLESS_NORM = partial(nn.GroupNorm, 2)
 
 

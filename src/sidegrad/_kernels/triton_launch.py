@@ -16,7 +16,7 @@ WIDEST = 64  # features in registers. The products of wider rows are kept, a str
 TUNED_FROM = 2048  # rows; fewer are bound by launches
 
 # The first of each list serves where nothing is tuned. None spills: see benchmarks/spills.py.
-_PASSES = [(64, 32, 4), (32, 32, 4), (128, 32, 8)]  # rows, columns and warps
+_PASSES = [(64, 32, 4), (64, 16, 4), (128, 32, 8)]  # rows, columns and warps
 _PRODUCTS = [(64, 32, 4), (64, 32, 8), (128, 16, 8)]  # rows, features and warps
 CONFIGS = {
     name: [triton.Config({"ROWS": r, other: n}, num_warps=w, num_stages=2) for r, n, w in sizes]

@@ -12,7 +12,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import sidegrad as sg
 
-BATCHES, SHAPE = 40, (32, 32, 16, 16)
+BATCHES, SHAPE = 80, (32, 32, 16, 16)
 SGD = partial(torch.optim.SGD, lr=1e-3)
 ALONE, PLAIN = "isolated blocks, one process", "backprop, one process"
 
@@ -50,10 +50,12 @@ def runs_of(rank):
     def backprop(model):
         return lambda x, y: F.cross_entropy(model(x), y).backward()
 
+    def isolated(x, y):
+        backprop(partial(net, local_target=y))(x, y)
+
     return {
-        ALONE: looping(
-            net.model[8], own, lambda x, y: backprop(partial(net, local_target=y))(x, y)
-        ),
+        ALONE: looping(net.model[8], own, isolated),
+        "isolated blocks, two unconnected processes": looping(net.model[8], batches[::2], isolated),
         "isolated blocks, `Pipeline`": partial(
             sg.distributed.Pipeline(build_net(), F.cross_entropy).train, batches
         ),

@@ -90,7 +90,7 @@ def distilling(study):
     teacher = study.teacher()
     lines = {"no teacher": study.baseline("no teacher", conv_net)}
     weight, lines["logits"] = study.report(
-        "logits", lambda w: taught(conv_net(), teacher, logits=w), LOGIT_WEIGHTS
+        "logits", lambda w: taught(conv_net(), teacher, logits=w), (*LOGIT_WEIGHTS, 30, 100)
     )
 
     def hinted(hints, logits=None):

@@ -10,19 +10,21 @@ ORDER = [
     "__init__",
     "integrations",
     "distributed",
-    "heads",
     "_audit",
     "_api",
     "functional",
     "targets",
     "_isolation",
     "feedback",
-    "_step",
-    "_routes",
+    "_engine",
+    "_reach",
     "objectives",
+    "heads",
     "_kernels",
     "_toolkit",
-    "_axes",
+    "_layout",
+    "_resizing",
+    "_masks",
     "_protocol",
     "_torch",
     "_text",
@@ -44,7 +46,7 @@ def test_imports_run_one_way(part):
     names = [name.split(".") for file in files for name in imports_of(file)]
     used = {name[1] for name in names if name[0] == "sidegrad"}
     apart = (
-        {"objectives", "feedback"} if part in ("_api", "_isolation", "_step", "_routes") else set()
+        {"objectives", "feedback"} if part in ("_api", "_isolation", "_engine", "_reach") else set()
     )
     assert used <= set(ORDER[ORDER.index(part) :]) - apart
 

@@ -5,8 +5,8 @@ from sidegrad._api.attach import attach
 from sidegrad._api.splitting import split
 from sidegrad._api.wrapper import Attached
 from sidegrad._audit.audit import audit
+from sidegrad._engine.share import Share
 from sidegrad._isolation.options import Isolated
-from sidegrad._step.balance import Share
 from sidegrad._toolkit.coupling import Coupling
 from sidegrad._toolkit.growing import add_new_parameters
 from sidegrad._toolkit.messages import Message

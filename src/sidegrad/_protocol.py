@@ -1,11 +1,12 @@
 """What an objective is, and what it may ask of the code that calls it."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
+from sidegrad._torch.precision import type_for
 from sidegrad._torch.private import has_buffers
 
 Objective = Callable[..., Tensor]
@@ -55,12 +56,21 @@ def keywords_of(function: Any) -> list[str]:
 def wants_layer_input(objective: Objective) -> bool:
     """Whether `objective` declares a parameter named `layer_input`, and does not waive it."""
     declared = "layer_input" in keywords_of(objective)
-    return declared and not getattr(objective, "_waives_layer_input", False)
+    return declared and "layer_input" not in getattr(objective, "declines", ())
 
 
 def takes_mask(objective: Objective) -> bool:
     """Whether `objective` declares a parameter named `mask`, and its parts can honour it."""
-    return "mask" in keywords_of(objective) and getattr(objective, "_honours_mask", True)
+    return "mask" in keywords_of(objective) and "mask" not in getattr(objective, "declines", ())
+
+
+def follows_autocast(objective: object) -> bool:
+    return bool(getattr(objective, "follows_autocast", False))
+
+
+def in_type_of(objective: Objective, tensor: Tensor) -> Tensor:
+    """`tensor` as the objective takes it: as it is, or else in at least float32."""
+    return tensor if follows_autocast(objective) else type_for(objective, tensor)
 
 
 def count_of(objective: Objective, target: Any, mask: Any) -> Any:
@@ -74,12 +84,6 @@ def with_portion(loss: Tensor, portion: Tensor | None) -> Tensor:
     if portion is None:
         return loss
     return loss.detach() + portion.to(loss) * (loss - loss.detach())
-
-
-def needs_forward(parts: Iterable[Any]) -> bool:
-    """Whether some part of an objective must not be put off until backward."""
-    # The class is asked first, since a missing attribute is slow on a module.
-    return any(hasattr(type(part), "_needs_forward") and part._needs_forward for part in parts)
 
 
 def state_of(objective: object) -> list[Tensor]:

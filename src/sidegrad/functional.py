@@ -16,25 +16,32 @@ output. In backward it evaluates `objective(output, target)`, and adds the gradi
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidegrad import _checks
+from sidegrad._engine import injection
+from sidegrad._engine.scale import (
+    Factor,
+    Scale,
+    checked_factor,
+    checked_scale,
+    factor_of,
+    seed,
+    snapshot,
+)
+from sidegrad._engine.term import Term, evaluate, evaluate_and_check, prepare
+from sidegrad._engine.ties import tie, trigger
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
 from sidegrad._protocol import Objective, check_objective, wants_layer_input
-from sidegrad._routes import conv_linear
-from sidegrad._routes.operators import Size
-from sidegrad._step import injection
-from sidegrad._step.circumstances import Circumstances
-from sidegrad._step.log import Latest, Log
-from sidegrad._step.scale import Scale, checked_scale, factor_of
-from sidegrad._step.term import Scope, Term
-from sidegrad._step.ties import tie
-from sidegrad._step.turns import Turns
-from sidegrad._torch.compiling import uncompiled
+from sidegrad._reach import conv_linear
+from sidegrad._reach.operators import Size
+from sidegrad._torch.compiling import traced_or_eager
+from sidegrad._torch.extra_passes import unhooked
+from sidegrad._torch.precision import autocast_dtype
+from sidegrad._torch.private import contents
 
 __all__ = [
     "contrast_kernel",
@@ -57,7 +64,7 @@ def linear(
     *,
     objective: Objective,
     target: Any = None,
-    local_weight: float = 1.0,
+    local_weight: Factor = 1.0,
     local_scale: Scale | None = None,
 ) -> Tensor:
     """`F.linear`, whose weight and bias also descend `objective(output, target)`."""
@@ -76,7 +83,7 @@ def conv1d(
     *,
     objective: Objective,
     target: Any = None,
-    local_weight: float = 1.0,
+    local_weight: Factor = 1.0,
     local_scale: Scale | None = None,
 ) -> Tensor:
     """`F.conv1d`, whose weight and bias also descend `objective(output, target)`."""
@@ -96,7 +103,7 @@ def conv2d(
     *,
     objective: Objective,
     target: Any = None,
-    local_weight: float = 1.0,
+    local_weight: Factor = 1.0,
     local_scale: Scale | None = None,
 ) -> Tensor:
     """`F.conv2d`, whose weight and bias also descend `objective(output, target)`."""
@@ -116,7 +123,7 @@ def conv3d(
     *,
     objective: Objective,
     target: Any = None,
-    local_weight: float = 1.0,
+    local_weight: Factor = 1.0,
     local_scale: Scale | None = None,
 ) -> Tensor:
     """`F.conv3d`, whose weight and bias also descend `objective(output, target)`."""
@@ -137,7 +144,7 @@ def conv_transpose1d(
     *,
     objective: Objective,
     target: Any = None,
-    local_weight: float = 1.0,
+    local_weight: Factor = 1.0,
     local_scale: Scale | None = None,
 ) -> Tensor:
     """`F.conv_transpose1d`, whose weight and bias also descend `objective(output, target)`."""
@@ -158,7 +165,7 @@ def conv_transpose2d(
     *,
     objective: Objective,
     target: Any = None,
-    local_weight: float = 1.0,
+    local_weight: Factor = 1.0,
     local_scale: Scale | None = None,
 ) -> Tensor:
     """`F.conv_transpose2d`, whose weight and bias also descend `objective(output, target)`."""
@@ -179,7 +186,7 @@ def conv_transpose3d(
     *,
     objective: Objective,
     target: Any = None,
-    local_weight: float = 1.0,
+    local_weight: Factor = 1.0,
     local_scale: Scale | None = None,
 ) -> Tensor:
     """`F.conv_transpose3d`, whose weight and bias also descend `objective(output, target)`."""
@@ -188,33 +195,45 @@ def conv_transpose3d(
     return _layer("conv_transpose3d", partial(conv_linear.conv_transpose, 3), args, *local)
 
 
-@uncompiled("sidegrad injects outside compiled graphs. Use fullgraph=False.")
+@traced_or_eager
 def _layer(
     name: str,
     route: Callable[..., conv_linear.Routed],
     args: tuple[Any, ...],
     objective: Objective,
     target: Any,
-    weight: float,
+    weight: Factor,
     scale: Scale | None,
 ) -> Tensor:
     layer = f"sidegrad.functional.{name}"
     check_objective(objective, layer)
-    weight, scale = _checks.finite(weight, f"{layer}: local_weight"), checked_scale(scale)
-    if weight == 0 or not torch.is_grad_enabled():
+    weight, scale = snapshot(checked_factor(weight, f"{layer}: local_weight")), checked_scale(scale)
+    if (not isinstance(weight, Tensor) and weight == 0) or not torch.is_grad_enabled():
         plain: Tensor = getattr(F, name)(*args)
         return plain
     layer_input = args[0].detach().clone() if wants_layer_input(objective) else None
     output, local = route(conv_linear.Wiring(), *args)
-    factor = factor_of(scale, layer, output)
-    term = Term(name, layer, objective, weight, Scope(Log(Latest()), Turns()))
-    if term.stateful:  # with no wrapper, the objective keeps its own order
-        term.scope.turns = vars(objective).setdefault("_turns", Turns())
-    term.take(local, layer_input)
-    term.aim(target, output)
-    if not injection.can_wait(term):
-        injection.save_as_token(local, layer_input)
-        return tie(output, injection.token_in_forward(term, factor))
-    token = injection.token_of(term, factor, Circumstances())
-    term.local = term.layer_input = None
-    return tie(output, token)
+    assert local is not None
+    term = Term(_Origin(layer), objective, target, {}, autocast_dtype(output), None)
+    factors = weight, factor_of(scale, layer, term.autocast)
+    prepare(term, local, layer_input, None)
+    if torch.compiler.is_dynamo_compiling():
+        loss = evaluate(term, local, layer_input, None)
+        return tie(output, trigger(loss, seed(loss, *factors, layer)))
+    parts, parameters, buffers = contents(*[objective] * isinstance(objective, torch.nn.Module))  # type: ignore[list-item]
+    if injection.can_wait(term, held := (parts, parameters + buffers), local):
+        waiting = injection.Waiting(term, held, None, factors, _forget)
+        return tie(output, waiting.token(local, layer_input))
+    injection.save_as_token(local, layer_input)
+    with unhooked():  # a checkpoint's recomputation may take the other path
+        loss = evaluate_and_check(term, local, layer_input, None)[0]
+    return tie(output, injection.token_of_loss(loss, seed(loss, *factors, layer), layer, _forget))
+
+
+class _Origin(NamedTuple):
+    label: str
+    sources: tuple[()] = ()
+
+
+def _forget(loss: Tensor) -> None:
+    """These layers log nothing."""

@@ -3,25 +3,23 @@
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.optim.swa_utils import AveragedModel
 
+from sidegrad._engine.sources import Call, LocalTarget, Source
 from sidegrad._protocol import Pick, check_pick
-from sidegrad._step.supply import Call, Source
 from sidegrad._text import add_context, describe, label, nearest
 from sidegrad._torch import trees
-from sidegrad._torch.compiling import uncompiled
-from sidegrad._torch.private import copy_on_write, refuse_fullgraph
+from sidegrad._torch.private import ForwardHooks, copy_on_write
 
-__all__ = ["Argument", "Layer", "Teacher"]
-
-_TEACHER_IS_EAGER = "A teacher runs outside compiled graphs. Use fullgraph=False."
+__all__ = ["Argument", "Layer", "LocalTarget", "Source", "Teacher"]
 
 
 class Argument(Source):
@@ -37,7 +35,7 @@ class Argument(Source):
             raise TypeError(f"Expected an argument's name or its position from 0, found {name!r}.")
         self.name = name
 
-    def _bound(self, name: str, model: nn.Module) -> Source:
+    def bind(self, name: str, model: nn.Module) -> Source:
         signature = inspect.signature(model.forward)
         kinds = {p.name: p.kind for p in signature.parameters.values()}
         P = inspect.Parameter
@@ -57,16 +55,15 @@ class Argument(Source):
 class _Argument(Source):
     keyword: str | None
     position: int | None
-    _in_predict = True
 
-    def _value(self, call: Call, user: str) -> Any:
+    def value(self, call: Call) -> Any:
         if self.position is not None and self.position < len(call.args):
-            return self._captured(call.args[self.position], user)
+            return call.captured(self, call.args[self.position])
         if self.keyword is not None and self.keyword in call.kwargs:
-            return self._captured(call.kwargs[self.keyword], user)
+            return call.captured(self, call.kwargs[self.keyword])
         raise TypeError(
-            f"{user} takes {self}, which this call lacks. Pass it, or call net.model to run "
-            "without objectives."
+            f"{call.user(self)} takes {self}, which this call lacks. Pass it, or call net.model "
+            "to run without objectives."
         )
 
     def __str__(self) -> str:
@@ -89,18 +86,18 @@ class Layer(Source):
         check_pick(pick, "The pick of a Layer")
         self.name, self.pick = name, pick
 
-    def _bound(self, name: str, model: nn.Module) -> Source:
+    def bind(self, name: str, model: nn.Module) -> Source:
         _module(model, self.name, f"{label(name)} takes its target from {label(self.name)}")
         return _Layer(self.name, self.pick)
 
 
 @dataclass(frozen=True)
 class _Layer(Source):
-    _layer: str = ""
+    layer: str = ""
     pick: Pick | None = None
 
     def __str__(self) -> str:
-        return label(self._layer)
+        return label(self.layer)
 
 
 class Teacher(Source):
@@ -132,88 +129,111 @@ class Teacher(Source):
         if not (inputs is None or callable(inputs)):
             raise TypeError(f"Expected inputs as a function, found {describe(inputs)}.")
         check_pick(pick, "The pick of a Teacher")
-        self.model, self.layer, self.pick, self.inputs = model, layer, pick, inputs
+        self.model, self.layers, self.pick, self.inputs = model, layer, pick, inputs
+        self._lock = _Lock()
 
-    def _bound(self, name: str, model: nn.Module) -> Source:
-        theirs = name if self.layer is None else self.layer
+    def bind(self, name: str, model: nn.Module) -> Source:
+        theirs = name if self.layers is None else self.layers
         if isinstance(theirs, Mapping):
             for ours in theirs:
                 _module(model, ours, f"A Teacher's mapping names our {label(ours)}")
             theirs = theirs.get(name, name)
-        bound = _Taught(self.model, theirs, self.pick, self.inputs)
+        bound = _Taught(self.model, theirs, self.pick, self.inputs, self._lock)
         bound.module(label(name))
         return bound
 
 
+class _Lock:
+    """Guards a teacher's modes. Unlike a lock itself, it can be copied."""
+
+    def __init__(self) -> None:
+        self.held = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Lock, ()
+
+
 @dataclass(frozen=True)
 class _Taught(Source):
-    _model: nn.Module = None  # type: ignore[assignment]
-    theirs: str = ""
+    teacher: nn.Module
+    theirs: str
     pick: Pick | None = None
     inputs: Callable[..., Any] | None = None
+    lock: _Lock = field(default_factory=_Lock, compare=False)
+
+    @property
+    def models(self) -> Sequence[nn.Module]:  # type: ignore[override]
+        return [self.teacher]
 
     def module(self, user: str) -> nn.Module:
-        inner = self._model.module if isinstance(self._model, AveragedModel) else self._model
+        inner = self.teacher.module if isinstance(self.teacher, AveragedModel) else self.teacher
         return _module(inner, self.theirs, f"{user} takes its target from {self}")
 
-    def _fetch(self, call: Call, group: Sequence[tuple[Any, str]]) -> list[Any]:
-        refuse_fullgraph(f"{group[0][1]}: {_TEACHER_IS_EAGER}")
-        return _ask_teachers(call, group)
+    def value(self, call: Call) -> Any:
+        """One forward gives the values of all the call's sources that share it."""
+        peers = [
+            source
+            for source, _ in call.wanted.values()
+            if isinstance(source, _Taught)
+            and source.teacher is self.teacher
+            and source.inputs is self.inputs
+        ]
+        seen: list[list[Any]] = [[] for _ in peers]
+        hooks = [
+            (source.module(call.user(source)), partial(_capture, call, source, _thread(), found))
+            for source, found in zip(peers, seen, strict=True)
+        ]
+        with nullcontext() if is_dynamo_compiling() else self.lock.held, ForwardHooks(hooks):
+            self._teach(call)
+        for source, found in zip(peers, seen, strict=True):
+            if len(found) != 1:
+                raise RuntimeError(
+                    f"{call.user(source)} takes its target from {source}, which ran {len(found)} "
+                    "times in the teacher's forward. Name a module that runs once."
+                )
+            call.values[id(source)] = found[0]
+        return call.values[id(self)]
+
+    def _teach(self, call: Call) -> None:
+        modules = list(self.teacher.modules())
+        modes, cached = [module.training for module in modules], torch.is_autocast_cache_enabled()
+        args, kwargs = trees.map_tensors(copy_on_write, (call.args, call.kwargs))
+        try:
+            if any(modes):
+                self.teacher.eval()
+            # A cast that is cached without grad would cut a weight that the student shares.
+            torch.set_autocast_cache_enabled(False)
+            with torch.no_grad():
+                if self.inputs is not None:
+                    given = self.inputs(*args, **kwargs)
+                    args = given if isinstance(given, tuple) else (given,)
+                    args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (args, {})
+                self.teacher(*args, **kwargs)
+        except Exception as error:
+            add_context(error, f"Raised by the teacher of {call.user(self)}.")
+            raise
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+            for module, mode in zip(modules, modes, strict=True) if any(modes) else ():
+                module.training = mode
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Taught":
-        model = memo.get(id(self._model), self._model)  # a model may teach itself
-        return _Taught(model, self.theirs, self.pick, self.inputs)
+        teacher = memo.get(id(self.teacher), self.teacher)  # a model may teach itself
+        return _Taught(teacher, self.theirs, self.pick, self.inputs, self.lock)
 
     def __str__(self) -> str:
         return f"the teacher's {label(self.theirs) if self.theirs else 'output'}"
 
 
-@uncompiled(_TEACHER_IS_EAGER)
-def _ask_teachers(call: Call, group: Sequence[tuple[_Taught, str]]) -> list[Any]:
-    runs: dict[tuple[int, int], list[tuple[_Taught, str]]] = {}
-    for source, user in group:
-        runs.setdefault((id(source._model), id(source.inputs)), []).append((source, user))
-    seen: dict[_Taught, list[Any]] = {source: [] for source, _ in group}
-    for wanted in runs.values():
-        _run(call, wanted, seen)
-    for source, user in group:
-        if len(seen[source]) != 1:
-            raise RuntimeError(
-                f"{user} takes its target from {source}, which ran {len(seen[source])} times in "
-                "the teacher's forward. Name a module that runs once."
-            )
-    return [seen[source][0] for source, _ in group]
+def _thread() -> int | None:
+    return None if is_dynamo_compiling() else threading.get_ident()
 
 
-def _run(call: Call, wanted: list[tuple[_Taught, str]], seen: dict[_Taught, list[Any]]) -> None:
-    (first, first_user), thread = wanted[0], threading.get_ident()
-    teacher = first._model
-
-    def capture(source: _Taught, user: str, module: nn.Module, _: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
-            seen[source].append(source._captured(output, user))
-
-    with call.lock, ExitStack() as undo, torch.no_grad():  # the lock guards the modes
-        for source, user in wanted:
-            hook = partial(capture, source, user)
-            undo.enter_context(source.module(user).register_forward_hook(hook))
-        if any(module.training for module in teacher.modules()):
-            for module in teacher.modules():
-                undo.callback(setattr, module, "training", module.training)
-            teacher.eval()
-        # A cast that is cached without grad would cut a weight that the student shares.
-        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        args, kwargs = trees.map_tensors(copy_on_write, (call.args, call.kwargs))
-        try:
-            if first.inputs is not None:
-                given = first.inputs(*args, **kwargs)
-                args = given if isinstance(given, tuple) else (given,)
-                args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (args, {})
-            teacher(*args, **kwargs)
-        except Exception as error:
-            add_context(error, f"Raised by the teacher of {first_user}.")
-            raise
+def _capture(
+    call: Call, source: Source, thread: int | None, found: list[Any], *module_and_io: Any
+) -> None:
+    if is_dynamo_compiling() or thread in (None, threading.get_ident()):
+        found.append(call.captured(source, module_and_io[2]))
 
 
 def _module(model: nn.Module, name: str, need: str) -> nn.Module:

@@ -1,6 +1,7 @@
 """Train random programs with sidegrad, and compare them with the oracle.
 
 python -m tests.programs.checking 0 100000
+python -m tests.programs.checking 0 2000 --compiled
 python -m tests.standin tests/programs/checking.py 0 10000 --devices gpu:0 gpu:1 cpu
 """
 
@@ -19,9 +20,9 @@ IN_PLACE = "modified by an inplace operation"
 CLOSE = {"rtol": 1e-7, "atol": 1e-9, "check_device": False}
 
 
-def check(seed, devices):
+def check(seed, devices, compiled=False):
     """Returns "exact", "refused" or "invalid", and fails if a gradient or a refusal is wrong."""
-    ours, plain = Program(seed, devices), Program(seed, devices)
+    ours, plain = (Program(seed, devices, compiled) for _ in range(2))
     rules = {name: getattr(sg.feedback, rule)() for name, rule in ours.rules.items()}
     with warnings.catch_warnings(action="ignore"):  # of layers that have nothing to train
         net = sg.attach(
@@ -29,7 +30,7 @@ def check(seed, devices):
         )
     error = None
     try:
-        _train(net, ours)
+        _train(_compiled(net, ours) if compiled else net, ours)
     except RuntimeError:  # in torch 2.11, a traceback would keep a checkpoint's hooks in place
         error = RuntimeError(traceback.format_exc())
     matrices = {name: _twin(rule.backward_weight) for name, rule in net.feedback.items()}
@@ -43,8 +44,10 @@ def check(seed, devices):
     if error is not None:
         if oracle.bypasses and "Error: A skip connection bypasses the cut" in str(error):
             return "refused"
-        if IN_PLACE in str(error) and _is_invalid_when_bare(Program(seed, devices)):
+        if IN_PLACE in str(error) and _is_invalid_when_bare(Program(seed, devices, compiled)):
             return "invalid"  # our backward visits that part, though it sends no gradient there
+        if compiled and IN_PLACE in str(error) and "CopyBackwards" in str(error):
+            return "refused by torch"  # a graph starts with an in-place op that needs its input
         raise error
 
     found = _tensors(ours, [rule.backward_weight for rule in net.feedback.values()])
@@ -66,6 +69,16 @@ def _is_invalid_when_bare(program):
     except RuntimeError as error:
         return IN_PLACE in str(error)
     return False
+
+
+def _compiled(net, program):
+    """The whole net, or each of its parts by itself."""
+    torch.compiler.reset()
+    if program.seed % 4:
+        return torch.compile(net, backend="aot_eager")
+    for part in net.model.parts:
+        part.compile(backend="aot_eager")
+    return net
 
 
 def _train(net, program):
@@ -91,19 +104,25 @@ def _tensors(program, matrices):
     return [*program.inputs, *program.model.parameters(), *heads, *matrices]
 
 
+def _gist(error):
+    lines = str(error).splitlines() or [repr(error)]
+    return ([line for line in lines if "Error: " in line] or lines)[-1][:200]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("count", type=int)
     parser.add_argument("--devices", nargs="+", default=["cpu"])
+    parser.add_argument("--compiled", action="store_true")
     args, outcomes = parser.parse_args(), Counter()
     torch.set_num_threads(1)
     for seed in range(args.first, args.first + args.count):
         try:
-            outcomes[check(seed, args.devices)] += 1
+            outcomes[check(seed, args.devices, args.compiled)] += 1
         except Exception as error:
             outcomes["failed"] += 1
-            print(f"Seed {seed}: {str(error).splitlines()[-1][:200]}", flush=True)
+            print(f"Seed {seed}: {_gist(error)}", flush=True)
     print(dict(outcomes))
     raise SystemExit(outcomes["failed"] > 0)
 

@@ -96,7 +96,8 @@ class Composite(nn.Module):
             elif verb == "join" and skips:
                 x = x + skips.pop().to(x.device).sin()
             elif verb == "leak":  # a tensor leaves by a side door, for the task's loss
-                leaked, recomputed = x.cos(), torch._C._current_graph_task_id() >= 0
+                leaked, recomputed = x.cos(), not torch.compiler.is_dynamo_compiling()
+                recomputed = recomputed and torch._C._current_graph_task_id() >= 0
                 self.shared.leaked += [] if recomputed else [leaked]
         return x.to(self.place)
 
@@ -129,7 +130,7 @@ class Shared:
 class Program:
     """The same seed gives the same program, on new tensors."""
 
-    def __init__(self, seed, devices):
+    def __init__(self, seed, devices, compiled=False):
         r = self.random = random.Random(seed)
         self.devices, self.pool = r.sample(devices, r.randint(1, len(devices))), []
         self.seed, self.on_host = seed, devices == ["cpu"]
@@ -147,6 +148,8 @@ class Program:
         self.scale = r.choice([1.0, 0.5])
         fused = any(getattr(module, "style", "") == "fused" for module in self.pool)
         self.backwards = 1 if fused else r.choice([1, 1, 2])
+        if compiled:  # torch refuses a second backward through a graph that it has compiled for one
+            self.backwards = 1
         self._attach()
 
     def reseed(self):

@@ -112,12 +112,12 @@ def test_conv_and_linear_compile_whole(compiler, way, reach):
 
 
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
-@pytest.mark.parametrize("scale", ["number", "tensor"])
+@pytest.mark.parametrize("scale", ["number", "tensor", "scaler"])
 def test_injection_under_fullgraph_happens_once_through_any_outputs(compiler, used, scale, device):
     model = Wired(lambda self, x: [(y := self.f(x)) * 0, y * 0], f=toy())
     net = sg.attach(model, {"f.1": half_square})
     scaler = torch.amp.GradScaler(device.type, init_scale=4)
-    scale = {"number": 4, "tensor": scaler.scale(torch.ones(()))}[scale]
+    scale = {"number": 4, "tensor": torch.tensor(4.0), "scaler": scaler}[scale]
 
     def loss(x):
         outputs = net(x, local_scale=scale)
@@ -126,12 +126,6 @@ def test_injection_under_fullgraph_happens_once_through_any_outputs(compiler, us
     torch.compile(loss, fullgraph=True, **compiler)(one()).backward()
     assert toy_grads(net) == (0, 48)
     assert net.losses == {"f.1": 18}
-
-
-def test_a_scaler_under_fullgraph_names_the_fix(compiler, device):
-    net = torch.compile(sg.attach(toy(), {"1": half_square}), fullgraph=True, **compiler)
-    with pytest.raises(RuntimeError, match=r'layer "1".*local_scale=scaler\.scale'):
-        net(one(), local_scale=torch.amp.GradScaler(device.type))
 
 
 @pytest.mark.parametrize("compiled", ["inside", "outside"])

@@ -8,11 +8,10 @@ from functools import partial
 
 import pytest
 import torch
-import torch._inductor.config
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
+from tests.compiling import Counting
 from tests.stacks.routes import (
     assert_close,
     assert_logged,
@@ -25,7 +24,11 @@ from tests.stacks.routes import (
 
 TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
 # The other cells stop before code generation, which is slow and sees nothing of sidegrad.
-INDUCTOR = [("layer", "injected", True), ("isolated", "injected", False)]
+INDUCTOR = [
+    ("module", "injected", False),
+    ("share", "injected", True),
+    ("isolated", "injected", False),
+]
 BATCHLESS_NORM = partial(nn.GroupNorm, 2)
 
 
@@ -106,14 +109,9 @@ def checkpointing(where, route, way, reentrant=False):
     assert_logged(net, oracle)
 
 
-@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "compile_threads": 1})  # quicker to build
 def compiled(route, way, *, fullgraph):
-    torch.compiler.reset()
     net, oracle = build(route)
-    quick = "aot_eager" if fullgraph else "eager"  # the first fails on in-place ops after a break
-    counter = CompileCounterWithBackend(
-        "inductor" if (route, way, fullgraph) in INDUCTOR else quick
-    )
+    counter = Counting("inductor" if (route, way, fullgraph) in INDUCTOR else "aot_eager")
     fast = torch.compile(net, backend=counter, fullgraph=fullgraph)
     counts = []
     for step in range(4):
@@ -123,8 +121,10 @@ def compiled(route, way, *, fullgraph):
         (loss_of(fast, way, *batch(step), factor=0.5) + oracle(*batch(step)) / 2).backward()
         assert_same_gradients(net, oracle)
         assert_logged(net, oracle)
-        counts.append(counter.frame_count)
-    assert 0 < counts[1] == counts[-1], f"compiled graphs after each step: {counts}"
+        counts.append(counter.graphs)
+    assert counter.missed(net) == [], counter.missed(net)
+    assert counts[1] == counts[-1], f"compiled graphs after each step: {counts}"
+    assert route == "isolated" or (counts[0], len(counter.runs)) == (1, 4)
 
 
 def transformed(transform, route, way):

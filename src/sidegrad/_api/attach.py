@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,13 +10,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sidegrad import _checks
+from sidegrad._api.binding import Binding
 from sidegrad._api.heads import one_per_layer, place_unsized, read_axes
 from sidegrad._api.mappings import Weight, Weights
 from sidegrad._api.rules import attention_around, check_rule, fit_rule
 from sidegrad._api.selection import select
-from sidegrad._api.sources import sourcing_of
 from sidegrad._api.tap import Tap, own_forward
 from sidegrad._api.wrapper import Attached
+from sidegrad._engine.site import REACHES, Site
 from sidegrad._isolation.options import Isolated
 from sidegrad._isolation.plan import Plan
 from sidegrad._protocol import (
@@ -28,8 +28,7 @@ from sidegrad._protocol import (
     state_of,
     wants_layer_input,
 )
-from sidegrad._routes.rule import Rule
-from sidegrad._routes.site import REACHES, Site
+from sidegrad._reach.rule import Rule
 from sidegrad._text import label
 
 _CANNOT_ENTER = {
@@ -69,7 +68,7 @@ def attach(
 
     The other options take one value, or a mapping with the same kinds of key:
 
-        weight     a number, or a `Share` of g
+        weight     a number, a scalar tensor, or a `Share` of g
         pick       an index, a key or a function that chooses from the output; a tuple for several
         target     a part of `local_target`, chosen likewise, or a source from `sidegrad.targets`
         mask       the same; the objective gets it as the keyword `mask`
@@ -103,15 +102,19 @@ def attach(
         check_rule(rule, label(name))
     trained = {name: modules[name] for name in chosen}
     targets, masks = _per_layer(trained, target, None), _per_layer(trained, mask, None)
-    sourcing = sourcing_of(model, chosen, targets, masks)
+    binding = Binding(model)
+    for name, objective in chosen.items():
+        targets[name] = binding.bound(targets[name], name, "target")
+        masks[name] = binding.mask(masks[name], name, objective)
     names = {id(modules[name]): name for name in (*rules, *chosen)}
     opened = attention_around(modules, rules)
     for name in opened:
         names.setdefault(id(modules[name]), name)
-    for i, source in enumerate(sourcing.sources):
-        if source._layer is not None:
-            name = names.setdefault(id(modules[source._layer]), source._layer)
-            sourcing.sources[i] = replace(source, _layer=name)  # type: ignore[type-var]
+    feeds: dict[str, list[Any]] = {}
+    for source in binding.sources:
+        if source.layer is not None:
+            name = names.setdefault(id(modules[source.layer]), source.layer)
+            feeds.setdefault(name, []).append(source)
     selected = {name: module for name, module in modules.items() if names.get(id(module)) == name}
     for name, module in selected.items():
         _check_open(modules, name)
@@ -122,7 +125,6 @@ def attach(
     isolated = {name: Isolated() if r == "isolated" else r for name, r in reaches.items()}
     isolated = {name: cut for name, cut in isolated.items() if isinstance(cut, Isolated)}
     reaches |= dict.fromkeys(isolated, "isolated")
-    weights = Weights(_per_layer(trained, weight, 1.0), isolated)
     for name, objective in chosen.items():
         _check_reach(name, modules[name], objective, reaches[name])
         _check_skip(name, objective, skips[name])
@@ -133,7 +135,8 @@ def attach(
     for name, module in selected.items():
         check_pick(picks[name], f"The pick of {label(name)}")
         site = Site(
-            *(name, module, model, own_forward(module), reaches.get(name), picks[name]),
+            *(name, module, model, own_forward(module), chosen.get(name), reaches.get(name)),
+            *(picks[name], targets.get(name), masks.get(name), feeds.get(name, [])),
             wants_input=name in chosen and wants_layer_input(chosen[name]),
             may_skip=skips[name],
             rule=rules.get(name),
@@ -147,7 +150,8 @@ def attach(
     for site in sites:
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
         read_axes(chosen.get(site.name), site)
-    return Attached(model, sites, chosen, weights, sourcing, Plan(isolated))
+    weights = Weights(_per_layer(trained, weight, 1.0), sites)
+    return Attached(model, sites, weights, Plan(isolated))
 
 
 def _keyed(values: Any) -> dict[Any, Any]:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sidegrad._axes import Axes, FollowsAxes
-from sidegrad._routes.site import Site
+from sidegrad._engine.site import Site
+from sidegrad._layout import Axes, FollowsAxes
 from sidegrad._torch.sizing import adopt, converted, unsized_in
 
 

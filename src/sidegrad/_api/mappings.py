@@ -1,16 +1,21 @@
 """The wrapper's `.objectives`, `.feedback` and `.weights`."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
-from sidegrad import _checks
-from sidegrad._step.balance import Share
+import torch
+from torch import Tensor
+
+from sidegrad._engine.scale import checked_factor
+from sidegrad._engine.share import Share
+from sidegrad._engine.site import Site
 from sidegrad._text import label
 from sidegrad._torch.private import child
 from sidegrad._torch.sizing import Late
 
 T = TypeVar("T")
-Weight = float | Share
+Weight = float | Tensor | Share
 
 
 class ByLayer(Late, Mapping[str, T]):
@@ -45,8 +50,8 @@ class ByLayer(Late, Mapping[str, T]):
 class Weights(Mapping[str, Weight]):
     """The objectives' weights by layer name. Assign to one to change it from the next call on."""
 
-    def __init__(self, weights: Mapping[str, Weight], isolated: Collection[str]) -> None:
-        self._weights, self._isolated = dict(weights), isolated
+    def __init__(self, weights: Mapping[str, Weight], sites: Sequence[Site]) -> None:
+        self._weights, self._sites = dict(weights), {site.name: site for site in sites}
         self.update(weights)
 
     def __setitem__(self, name: str, weight: Weight) -> None:
@@ -59,22 +64,42 @@ class Weights(Mapping[str, Weight]):
             if name not in self._weights:
                 raise _no_such_layer(name, self)
             if not isinstance(weight, Share):
-                weight = _checks.finite(weight, f"The weight of {label(name)}")
-            elif name in self._isolated:
+                weight = checked_factor(weight, f"The weight of {label(name)}")
+            elif self._sites[name].reach == "isolated":
                 raise ValueError(
                     f"{label(name)} is isolated, so no task's gradient arrives there to take a "
                     'Share of. Give it a number as its weight, or use reach="layer" or "upstream".'
                 )
             checked[name] = weight
         self._weights.update(checked)
+        for name, weight in checked.items():
+            size = weight.fraction if isinstance(weight, Share) else weight
+            self._sites[name].weight = weight if isinstance(size, Tensor) or size != 0 else None
+            self._make_room_for_balance(self._sites[name])
+
+    def _make_room_for_balance(self, site: Site) -> None:
+        """A compiled graph can write only to a tensor that was there before it."""
+        if isinstance(site.weight, Share) and site.balance is None:
+            parameters = chain(site.module.parameters(), site.model.parameters(), [torch.zeros(0)])
+            like = next(p for p in parameters if p.is_floating_point())
+            dtype = torch.promote_types(like.dtype, torch.float32)
+            site.balance = torch.zeros(3, dtype=dtype, device=like.device)
+
+    def _follow_model(self) -> None:
+        for site in self._sites.values():
+            site.balance = None
+            self._make_room_for_balance(site)
+
+    def _flags(self) -> list[bool]:
+        """For each weight, whether it is not zero."""
+        return [self._sites[name].weight is not None for name in self._weights]
 
     def _forget(self, name: str) -> None:
         self._weights.pop(name, None)
 
     def _active(self) -> dict[str, Weight]:
         """Those that are not zero."""
-        weights = self._weights.items()
-        return {n: w for n, w in weights if (w.fraction if isinstance(w, Share) else w) != 0}
+        return {n: w for n, w in self._weights.items() if self._sites[n].weight is not None}
 
     def __getitem__(self, name: str) -> Weight:
         if name not in self._weights:

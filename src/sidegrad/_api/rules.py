@@ -6,10 +6,10 @@ from itertools import chain
 
 from torch import Tensor, nn
 
-from sidegrad._routes.projections import projection_weight
-from sidegrad._routes.rule import Rule
-from sidegrad._routes.site import Site
-from sidegrad._routes.torch_layers import weight_shape
+from sidegrad._engine.site import Site
+from sidegrad._reach.projections import projection_weight
+from sidegrad._reach.rule import Rule
+from sidegrad._reach.torch_layers import weight_shape
 from sidegrad._torch.precision import can_have_gradient
 from sidegrad._torch.sizing import converted, has_no_size
 

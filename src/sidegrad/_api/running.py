@@ -1,57 +1,51 @@
 """The part of the wrapper that puts a step together, and runs the model in it."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from sidegrad._api.mappings import ByLayer, Weight, Weights
+from sidegrad._api.mappings import ByLayer, Weights
 from sidegrad._api.sequentials import LooseRuns, is_plain_sequential
-from sidegrad._api.tap import HEAD, Current, Serving, Tap
+from sidegrad._api.stages import Idle, Sizing
+from sidegrad._api.tap import SequenceTap, Tap, own_forward
 from sidegrad._api.trainers import warn_of_accumulation
-from sidegrad._api.trial import Sizing, trial
+from sidegrad._engine.current import Current, Serving
+from sidegrad._engine.log import Latest, Log
+from sidegrad._engine.scale import checked_scale
+from sidegrad._engine.site import Site
+from sidegrad._engine.sources import Call
+from sidegrad._engine.step import Stage, Step
 from sidegrad._isolation.plan import Plan
-from sidegrad._isolation.stage import ISOLATION_IS_EAGER, Isolation
-from sidegrad._protocol import Objective, state_of
-from sidegrad._routes.site import Site
-from sidegrad._step.balance import Share, Shares
-from sidegrad._step.delivery import Injected, InjectedInOneGraph, Returned
-from sidegrad._step.idle import Idle
-from sidegrad._step.log import Latest, Log
-from sidegrad._step.scale import Portioned, Scale, checked_scale
-from sidegrad._step.step import Attendance, Stage, Step
-from sidegrad._step.supply import Call, Sourcing, Supply
-from sidegrad._step.term import Scope
-from sidegrad._step.turns import Turns
+from sidegrad._isolation.stage import Isolation
+from sidegrad._protocol import state_of
 from sidegrad._text import label
 from sidegrad._torch import private
-from sidegrad._torch.compiling import uncompiled
-from sidegrad._torch.sizing import SIZE_FIRST
+from sidegrad._torch.compiling import (
+    Compiler,
+    Frames,
+    break_graph,
+    entry_point,
+    set_compiler,
+)
+from sidegrad._torch.sizing import has_no_size
+from sidegrad._torch.trial import trial
 
 
 class Runner(nn.Module):
-    def __init__(
-        self,
-        model: nn.Module,
-        sites: list[Site],
-        objectives: Mapping[str, Objective],
-        weights: Weights,
-        sourcing: Sourcing,
-        plan: Plan,
-    ) -> None:
+    def __init__(self, model: nn.Module, sites: list[Site], weights: Weights, plan: Plan) -> None:
         super().__init__()
         self.training = model.training
         self.model = model
+        objectives = {s.name: s.objective for s in sites if s.objective is not None}
         self.objectives = ByLayer("objective", objectives)
         rules = {site.name: site.rule for site in sites if site.rule is not None}
         self.feedback = ByLayer("feedback rule", rules)
         self._plan, self._is_rehearsed = plan, not plan.stepping()
-        self._weights, self._sourcing = weights, sourcing
-        self._sites = sites
+        self._weights, self._sites = weights, sites
         self._removed, self._may_skip = False, any(site.may_skip for site in sites)
         # In eval mode these run one fused kernel, and call no child unless a hook is registered.
         selected = {site.module for site in sites}
@@ -65,6 +59,7 @@ class Runner(nn.Module):
         self._rules = {site.module: site.rule for site in sites if site.rule is not None}
         # A Sequential within nothing but Sequentials is always called whole.
         modules = dict(model.named_modules(remove_duplicate=False))
+        self._outer = list({modules[name]: None for site in sites for name in _around(site.name)})
         self._loose = [
             site
             for site in sites
@@ -74,114 +69,116 @@ class Runner(nn.Module):
         ]
         self._install()
 
-    def _forward(self, call: Call, scale: Scale | Portioned | None, returning: bool) -> Any:
-        if isinstance(scale, Portioned):
-            call.portions, scale = scale.portions, scale.scale
-        scale = call.scale = checked_scale(scale)
-        delivery: Stage = Returned()
-        if not returning and not torch.is_grad_enabled():
+    @entry_point
+    def _forward(self, args: Any, kwargs: Any, target: Any, *options: Any) -> Any:
+        """One graph holds the whole step, or else the step is eager and compiles the model."""
+        if is_dynamo_compiling():
+            if self._plan.cuts and torch.is_grad_enabled():
+                break_graph(
+                    f"{label(next(iter(self._plan.cuts)))} is isolated, and so runs its backward "
+                    "during forward, between graphs. Use fullgraph=False."
+                )
+            return self._run(Call(args, kwargs, target), None, *options)
+        compiler = set_compiler(None)
+        try:
+            return self._run(Call(args, kwargs, target), compiler, *options)
+        finally:
+            set_compiler(compiler)
+
+    def _run(self, call: Call, compiler: Compiler, injects: bool, scale: Any, portions: Any) -> Any:
+        scale, stages = checked_scale(scale), []
+        if not torch.is_grad_enabled() and injects:
             with Serving(self._current, None):
-                return self.model(*call.args, **call.kwargs)
-        if not returning:
-            whole = private.compiling_whole()
-            delivery = (
-                InjectedInOneGraph(scale) if whole else Injected(scale, bool(self._plan.cuts))
-            )
-        stages: list[Stage] = [delivery]
-        ddp = private.running_ddp() if torch.is_grad_enabled() and self._may_idle() else None
-        if ddp is not None and not ddp.find_unused_parameters:
-            stages.append(Idle(self._idle_parameters))
-        weights = self._weights._active()
-        if weights and scale is None and not returning and private.compiler_is_off():
+                return self._call_model(call, compiler)
+        ddp = private.running_ddp() if torch.is_grad_enabled() else None
+        may_idle = ddp is not None and (self._may_skip or not all(self._weights._flags()))
+        if may_idle and not ddp.find_unused_parameters:  # type: ignore[union-attr]
+            stages.append(Idle(self._sites, self._plan))
+        if scale is None and injects and not is_dynamo_compiling() and any(self._weights._flags()):
             warn_of_accumulation()
         if self._plan.cuts and self.training and torch.is_grad_enabled() and not self._is_rehearsed:
-            private.refuse_fullgraph(f"{label(next(iter(self._plan.cuts)))}: {ISOLATION_IS_EAGER}")
             self._initialize(call)  # any refusal then precedes all steps
-        return self._train(call, weights, stages, self._latest)
-
-    def _may_idle(self) -> bool:
-        return self._may_skip or len(self._weights._active()) < len(self._weights)
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any) -> Call:
-        return Call(args, kwargs, target, self._turns.lock)
-
-    def _train(
-        self,
-        call: Call,
-        weights: Mapping[str, Weight],
-        given: Sequence[Stage],
-        latest: Latest,
-        rules: bool = True,
-    ) -> Any:
-        """A step with the objectives in `weights`. The first of the `given` stages delivers."""
-        stages: list[Stage] = [Supply(self._sourcing, call, list(weights))]
-        if shares := {name: w for name, w in weights.items() if isinstance(w, Share)}:
-            stages.append(Shares(shares))
-        stages += [given[0], Attendance(), *given[1:]]
-        if torch.is_grad_enabled() and self._plan.cuts:
-            private.refuse_fullgraph(f"{label(next(iter(self._plan.cuts)))}: {ISOLATION_IS_EAGER}")
-            live = self.training if latest is self._latest else None
-            isolation = Isolation(self, self._plan, call, live, call.scale)
-            stages += [isolation]
-        if torch.is_grad_enabled() and rules:
-            stages += [stage() for stage in self._rule_stages]
-        return self._step(call, weights, stages, latest)
+        return self._step(
+            call, stages, self._latest, compiler, injects=injects, scale=scale, portions=portions
+        )
 
     def _step(
-        self, call: Call, weights: Mapping[str, Weight], stages: Sequence[Stage], latest: Latest
+        self,
+        call: Call,
+        stages: Sequence[Stage],
+        latest: Latest,
+        compiler: Compiler = None,
+        rules: bool = True,
+        **options: Any,
     ) -> Any:
-        turns = self._turns if latest is self._latest else Turns()  # a trial waits for nobody
-        scope = Scope(Log(latest), turns, self.model, self._rules, Serving(self._current, HEAD))
-        held = self.objectives
-        objectives = {n: (held[n], 1.0 if isinstance(w, Share) else w) for n, w in weights.items()}
-        step = Step(self._sites, objectives, scope, stages)
-        try:
-            with self._hooked(step), Serving(self._current, step):
+        """A step with these stages, and those that the net's own cuts and rules need."""
+        stages = list(stages)
+        if torch.is_grad_enabled() and self._plan.cuts:
+            live = self.training if latest is self._latest else None
+            stages.append(Isolation(self, self._plan, call, live, options.get("scale")))
+        if torch.is_grad_enabled() and rules:
+            stages += [stage() for stage in self._rule_stages]
+        step = Step(
+            self._sites, call, Log(latest), self._current, self._rules, stages, compiler, **options
+        )
+        call.fetch(compiler, self._current.frames)
+        with Serving(self._current, step):
+            if step.is_traced and all(layer.training for layer in self._fusing):
                 output = self.model(*call.args, **call.kwargs)
-            return step.finish(output)
-        except BaseException:
-            step.abandon()
-            raise
+            else:
+                output = self._call_model_in(step, compiler)
+        return step.finish(output)
 
-    def _hooked(self, step: Step) -> AbstractContextManager[Any]:
-        """The hooks that a step needs, to see layers that the model would run in its own way."""
-        fusing = [layer for layer in self._fusing if not layer.training]
-        loose = [] if torch.compiler.is_compiling() else self._loose
+    def _call_model_in(self, step: Step, compiler: Compiler) -> Any:
         contexts = [each for each in [stage.around() for stage in step.stages] if each is not None]
-        if not (fusing or loose or contexts):
-            return nullcontext()
-        undo = ExitStack()
-        for context in contexts:
-            undo.enter_context(context)
-        for layer in fusing:
-            undo.enter_context(layer.register_forward_pre_hook(lambda *_: None))
-        for site in reversed(loose):  # inner ones end first
-            LooseRuns(site, step, undo)
-        return undo
+        fusing = [layer for layer in self._fusing if not layer.training]
+        if not (contexts or self._loose or fusing):
+            return self._call_model(step.call, compiler)
+        with ExitStack() as undo:
+            for context in contexts:
+                undo.enter_context(context)
+            for layer in fusing:
+                undo.enter_context(layer.register_forward_pre_hook(_nothing))
+            for site in reversed(self._loose) if compiler is None else ():  # inner ones end first
+                LooseRuns(site, step, undo)
+            return self._call_model(step.call, None if contexts else compiler)
 
-    def _idle_parameters(self, step: Step) -> list[Tensor]:
-        """What the objectives of weight zero, and the layers that did not run, would train."""
-        found: list[Tensor] = []
-        for site in self._sites:
-            skipped = site.may_skip and site.name not in step.begun
-            if skipped or (site.reach is not None and site.name not in step.objectives):
-                dense = [m for m in site.module.modules() if getattr(m, "sparse", None) is not True]
-                found += [p for module in dense for p in module.parameters(recurse=False)]
-                found += [
-                    *self._plan.parameters.get(site.name, ()),
-                    *state_of(self.objectives.get(site.name)),
-                ]
-                found += [p for rule in site.inner_rules for p in rule.parameters()]
-        return found
+    def _call_model(self, call: Call, compiler: Compiler) -> Any:
+        if (
+            not is_dynamo_compiling()
+            and not self._compiles_in_parts
+            and (compiler is not None or private.is_compiled(self._outer))
+        ):
+            self._prepare_for_parts()
+        if compiler is None:
+            return self.model(*call.args, **call.kwargs)
+        return self._current.frames.call(compiler, None, _call, self.model, call.args, call.kwargs)
 
-    @uncompiled(SIZE_FIRST)
-    def _initialize(self, call: Call, checking_all: bool = False) -> None:
-        checking_all = checking_all or not self._is_rehearsed
+    def _prepare_for_parts(self) -> None:
+        """Get ready for a model whose parts are compiled one by one."""
+        names = {outer for name in self._plan.cuts for outer in _around(name)}
+        with_cuts = set(map(self.model.get_submodule, (*names, *self._plan.cuts)))
+        for name in names:
+            module = self.model.get_submodule(name)
+            if is_plain_sequential(module) and own_forward(module) is None:
+                site = Site(name, module, self.model, None)
+                self._taps.append(SequenceTap(site, self._current, with_cuts))
+        for tap in self._taps:
+            tap.share_graphs()
+        self._compiles_in_parts = True
+
+    def _unsized(self) -> list[str]:
+        parts = (*self.objectives.items(), *self.feedback.items())
+        return [name for name, part in parts if any(map(has_no_size, state_of(part)))]
+
+    def _initialize(self, call: Call) -> None:
         for evaluating in (False, True) if self._may_skip else (False,):  # eval drops no layer
-            unsized = [n for n, o in self.objectives.items() if any(map(is_lazy, state_of(o)))]
-            weights = dict.fromkeys(self.objectives if checking_all else unsized, 1.0)
+            names = {*self._unsized(), *self._weights._active()}
+            weights = {name: 1.0 for name in self.objectives if name in names}
+            weights = weights if self._is_rehearsed else dict.fromkeys(self.objectives, 1.0)
             with trial(self, (call.args, call.kwargs), evaluating) as (args, kwargs):
-                self._train(replace(call, args=args, kwargs=kwargs), weights, [Sizing()], Latest())
+                copy = Call(args, kwargs, call.local_target)
+                self._step(copy, [Sizing()], Latest(), weights=weights)
         if not self._is_rehearsed:
             self._plan.build_optimizers(self._plan.groups(self, self.objectives))
             self._is_rehearsed = True
@@ -198,12 +195,12 @@ class Runner(nn.Module):
         self._sites = [site for site in self._sites if site.module in modules]
         self._loose = [site for site in self._loose if site.module in modules]
         self._fusing = [layer for layer in self._fusing if layer in modules]
+        self._outer = [module for module in self._outer if module in modules]
 
     def _install(self) -> None:
-        self._current, self._latest, self._turns = Current(), Latest(), Turns()
+        self._current, self._latest = Current(Frames()), Latest()
         self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
-        for tap in self._taps:
-            tap.install()
+        self._compiles_in_parts = False
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -213,6 +210,14 @@ class Runner(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._install()
+
+
+def _call(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    return model(*args, **kwargs)
+
+
+def _nothing(*_: Any) -> None:
+    pass
 
 
 def _around(name: str) -> list[str]:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from sidegrad._routes.site import Run, Site
-from sidegrad._step.step import Step
+from sidegrad._engine.run import Run
+from sidegrad._engine.site import Site
+from sidegrad._engine.step import Step
 from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.private import backward_id
 
@@ -43,7 +44,10 @@ class LooseRuns:
 
     def _is_elsewhere(self) -> bool:
         """Whether a layer runs in another thread, in a recomputation, or in a compiled graph."""
-        return torch.compiler.is_compiling() or (threading.get_ident(), backward_id()) != self.place
+        return (
+            torch.compiler.is_dynamo_compiling()
+            or (threading.get_ident(), backward_id()) != self.place
+        )
 
     def _before(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
         if self._is_elsewhere():
@@ -55,6 +59,7 @@ class LooseRuns:
             if loose and layer is self.layers[0] and args:
                 self.run = Run(self.site, args, {})
                 self.step.enter(self.run)
+                self.run.enter()
 
     def _after(self, layer: nn.Module, _: Any, output: Any) -> Any:
         if self._is_elsewhere() or self.run is None:
@@ -63,6 +68,5 @@ class LooseRuns:
         if self.position < len(self.layers):
             return None
         run, self.run, self.latest, self.position = self.run, None, None, 0
-        run.output = output
         with unhooked():
-            return self.step.leave(run)
+            return self.step.leave(run, output)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._api.trial import trial
 from sidegrad._text import describe
 from sidegrad._torch import graph, private, trees
+from sidegrad._torch.trial import trial
 
 
 class _Place(NamedTuple):

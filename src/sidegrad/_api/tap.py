@@ -1,90 +1,92 @@
 """Intercept a selected module's forward, on the instance, so that its class stays as it is."""
 
-import threading
 from collections.abc import Callable
+from itertools import groupby
 from types import CodeType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from sidegrad._isolation.stage import ISOLATION_IS_EAGER
-from sidegrad._routes.site import Run, Site
-from sidegrad._step.step import Step, run_outside_step
-from sidegrad._torch.compiling import uncompiled
-from sidegrad._torch.private import compiler_is_off, refuse_fullgraph, saving_is_hooked
-
-_MODULE_IS_EAGER = (
-    'sidegrad compiles whole only on conv and linear layers or with reach="upstream", and outside '
-    "checkpoints. Use that, or fullgraph=False."
+from sidegrad._engine.current import HEAD, Current
+from sidegrad._engine.run import Run
+from sidegrad._engine.site import Site
+from sidegrad._engine.step import Step
+from sidegrad._torch.compiling import (
+    Compiler,
+    break_graph,
+    entry_point,
+    resumed,
+    set_compiler,
+    works_in_place,
 )
-HEAD = "head"  # in place of a step: an objective is running, and may call parts of the model
-
-
-class Current(threading.local):
-    """The steps of one wrapper that this thread is in, innermost last."""
-
-    def __init__(self) -> None:
-        # A list, because at a graph break torch.compile loses assignments to a thread-local.
-        self.steps: list[Step | str | None] = [None]
-
-
-class Serving:
-    """Has a wrapper's taps serve `step` for the length of a `with`."""
-
-    def __init__(self, current: Current, step: Step | str | None) -> None:
-        self.current, self.step = current, step
-
-    def __enter__(self) -> None:
-        self.current.steps.append(self.step)
-
-    def __exit__(self, *_: Any) -> None:
-        self.current.steps.pop()
+from sidegrad._torch.private import saving_is_hooked
 
 
 class Tap:
     """Stands in for `module.forward`. Outside a call of the wrapper it changes no result."""
 
     def __init__(self, site: Site, current: Current) -> None:
-        self.site = site
-        self.current = current
+        self.site, self.current = site, current
+        vars(site.module)["forward"] = self
 
-    def install(self) -> None:
-        vars(self.site.module)["forward"] = self
+    def share_graphs(self) -> None:
+        """torch ties a graph to the very object that is a forward, but not to a method's `self`."""
+        if self.site.name and vars(self.site.module).get("forward") is self:
+            vars(self.site.module)["forward"] = MethodType(_as_method, self)
 
     def uninstall(self) -> None:
         attributes = vars(self.site.module)
-        if attributes.get("forward") is not self:
+        if own_forward(self.site.module) is not self:
             return  # someone has wrapped it since; it stays inside their wrapper, idle
         if self.site.own_forward is None:
             del attributes["forward"]
         else:
             attributes["forward"] = self.site.own_forward
 
+    @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._serve(args, kwargs, None)
+        compiler = set_compiler(None)
+        try:
+            return self._serve(args, kwargs, compiler)
+        finally:
+            set_compiler(compiler)
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
         site, step = self.site, self.current.steps[-1]
-        wanted = isinstance(step, Step) and step.wants(site)
-        if wanted and compiler_is_off():
-            return step.run(Run(site, args, kwargs))  # type: ignore[union-attr]
-        grad_enabled = torch.is_grad_enabled()
-        hooked = grad_enabled and saving_is_hooked()
-        serve: Callable[[Run], Any] = run_outside_step
-        reasons = [_MODULE_IS_EAGER] if hooked else []
-        if isinstance(step, Step) and wanted:
-            if site.reach == "isolated":
-                return _isolated(step.run, Run(site, args, kwargs))
-            serve = step.run
-            asked = step.stages if site.name in step.objectives else ()
-            reasons += [why for why in [stage.needs_eager(site.name) for stage in asked] if why]
-        elif step == HEAD and (site.rule is not None or site.calls_out_proj) and grad_enabled:
-            serve = _run_in_head
-        elif not hooked:
+        in_step = isinstance(step, Step)
+        in_part = is_dynamo_compiling() and not (in_step and step.is_traced)
+        if in_part and torch.is_grad_enabled() and saving_is_hooked():
+            break_graph(
+                f"{site.label} is in a checkpoint, whose recomputation must take the same graph. "
+                "Use fullgraph=False."
+            )
+        if in_step and step.wants(site):
+            return step.run(Run(site, args, kwargs), compiler)
+        hooked = not is_dynamo_compiling() and torch.is_grad_enabled() and saving_is_hooked()
+        has_rule = site.rule is not None or site.calls_out_proj
+        in_head = has_rule and step == HEAD and torch.is_grad_enabled()
+        if in_head and site.rule is not None and not site.replaces_weight:
+            raise RuntimeError(
+                f"{site.label} takes {type(site.rule).__name__} feedback, which lets no gradient "
+                "pass, and also serves in a head. Give the head a layer of its own, or use "
+                "another rule there."
+            )
+        if in_head or hooked:  # a checkpoint recomputes after the step, and must save the same
+            run = Run(site, args, kwargs, follows_rule=in_head)
+            run.route_for_checkpoint(compiler, self.current.frames)
+            if hooked:
+                run.save_as_token()
+            return run.output
+        if compiler is None or works_in_place(site.module):
             return site.forward(*args, **kwargs)
-        run = Run(site, args, kwargs)
-        if not (reasons or run.confines):
-            return serve(run)
-        refuse_fullgraph(f"{site.label}: {reasons[0] if reasons else _MODULE_IS_EAGER}")
-        return _eagerly(serve, run)
+        return self._compiled(args, kwargs, compiler)
+
+    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
+        return self.current.frames.call(compiler, self.site.kind, _forward, self.site, args, kwargs)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -104,26 +106,49 @@ class Tap:
         return getattr, (self.site.module, "forward")  # read before the copy has its attributes
 
 
-def _call(serve: Callable[[Run], Any], run: Run) -> Any:
-    return serve(run)
+class SequenceTap(Tap):
+    """For an `nn.Sequential` with a cut in it, which torch would not compile at all."""
+
+    def __init__(self, site: Site, current: Current, with_cuts: set[nn.Module]) -> None:
+        super().__init__(site, current)
+        self.with_cuts = with_cuts
+
+    def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
+        (x,) = (*args, *kwargs.values())
+        for has_cut, group in groupby(self.site.module, self.with_cuts.__contains__):  # type: ignore[call-overload]
+            layers = list(group)
+            if has_cut:
+                for layer in layers:
+                    x = resumed(compiler, layer, x)
+                continue
+            while layers and works_in_place(layers[0]):
+                x = layers.pop(0)(x)
+            if layers:
+                x = self.current.frames.call(compiler, tuple(layers), _chain, layers, x)
+        return x
 
 
-_eagerly, _isolated = uncompiled(_MODULE_IS_EAGER)(_call), uncompiled(ISOLATION_IS_EAGER)(_call)
+@entry_point
+def _as_method(tap: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return tap(*args, **kwargs)
 
 
-def _run_in_head(run: Run) -> Any:
-    """A part of the model serves in a head. Its rule applies, and its objective does not."""
-    if run.backward_weight is None and run.site.rule is not None:
-        raise RuntimeError(
-            f"{run.site.label} takes {type(run.site.rule).__name__} feedback, which lets no "
-            "gradient pass, and also serves in a head. Give the head a layer of its own, or use "
-            "another rule there."
-        )
-    run.use_rule()
-    return run_outside_step(run)
+_as_method.__name__ = "__call__"  # a pickle reads this attribute of the ordinary forward
+
+
+def _forward(site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return site.forward(*args, **kwargs)
+
+
+def _chain(layers: list[nn.Module], x: Any) -> Any:
+    for layer in layers:
+        x = layer(x)
+    return x
 
 
 def own_forward(module: nn.Module) -> Callable[..., Any] | None:
     """The forward that is set on the instance, unless it is only the class's."""
     forward = vars(module).get("forward")
+    if getattr(forward, "__name__", None) == "__call__":  # a tap as a method, or a copy of one
+        forward = getattr(forward, "__self__", forward)
     return None if forward == MethodType(type(module).forward, module) else forward

@@ -7,25 +7,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from sidegrad._api.forwarding import Forwarding, yielding
 from sidegrad._api.loading import STATE_FORMAT, refuse_misfits, undone_on_error
 from sidegrad._api.mappings import Weight, Weights
 from sidegrad._api.running import Runner
 from sidegrad._api.selection import select
+from sidegrad._api.stages import Predictions
+from sidegrad._engine.log import Latest
+from sidegrad._engine.scale import Scale
+from sidegrad._engine.share import Balance, Share, balance_of
+from sidegrad._engine.sources import Call, Source
 from sidegrad._isolation.stepping import ONE_OPTIMIZER
-from sidegrad._protocol import Objective, state_of
-from sidegrad._step.balance import Balance, Share
-from sidegrad._step.log import Latest
-from sidegrad._step.predictions import Predictions
-from sidegrad._step.scale import Scale
+from sidegrad._protocol import Objective, count_of, state_of
 from sidegrad._text import label, table
 from sidegrad._torch import private
+from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.sizing import INITIALIZE
 
+_EAGER = "net.predict and net.initialize run outside compiled graphs. Use fullgraph=False."
 
-class Attached(
-    Runner, Forwarding, private.NoDataParallel, private.ChecksDistribution, private.Converts
-):
+
+class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, private.Converts):
     """A model together with its local objectives. Build it with `sidegrad.attach`.
 
     `model` is the model itself, which stays ordinary when called directly. `objectives`,
@@ -43,6 +44,7 @@ class Attached(
         local_target: Any = None,
         local_scale: Scale | None = None,
         return_local_loss: bool = False,
+        local_portions: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Call the model with `args` and `kwargs`; the objectives get `local_target`.
@@ -52,6 +54,9 @@ class Attached(
 
         With `return_local_loss=True` it returns `(output, local_loss)` and injects nothing. Add
         that weighted sum to your loss.
+
+        `local_portions` multiplies each layer's gradient by this batch's portion of an accumulated
+        step, which is its share of what `count_local` gives.
         """
         self._check_attached()
         if return_local_loss and local_scale is not None:
@@ -59,21 +64,44 @@ class Attached(
                 "local_scale applies to injection only, found it with return_local_loss=True. "
                 "Leave it out, and scale the returned loss together with yours."
             )
-        return self._forward(self._call(args, kwargs, local_target), local_scale, return_local_loss)
+        if torch.compiler.is_dynamo_compiling():
+            id(self)  # or another wrapper would inherit a break in this one's graph
+        return self._forward(
+            args, kwargs, local_target, not return_local_loss, local_scale, local_portions
+        )
 
-    @yielding
+    @uncompiled(_EAGER)
     def predict(self, *args: Any, local_target: Any = None, **kwargs: Any) -> dict[str | None, Any]:
         """One forward, without grad. Maps None to the model's output, and layers to their heads'.
 
         A layer appears if its objective has a method `predict(output)`, whatever its weight.
         """
         self._check_attached()
-        names = {name: 1.0 for name, each in self.objectives.items() if hasattr(each, "predict")}
-        call = self._call(args, kwargs, local_target)
+        call, predictions = Call(args, kwargs, local_target), Predictions()
+        call.fetch_at_hand(self.local_sources)
         with torch.no_grad():
-            return self._step(call, names, [Predictions(self._sourcing, call)], Latest())  # type: ignore[no-any-return]
+            output, _ = self._step(call, [predictions], Latest(), weights={})
+        return predictions.found | {None: output}
 
-    @yielding
+    def count_local(self, *args: Any, local_target: Any = None, **kwargs: Any) -> dict[str, Any]:
+        """How many things each loss would be a mean over, in this call. The model does not run.
+
+        None means the samples. An objective with several terms gives a list.
+        """
+        call = Call(args, kwargs, local_target)
+        call.fetch_at_hand(self.local_sources)
+        return {
+            s.name: count_of(s.objective, call.read(s.target), s.mask and call.read(s.mask))
+            for s in self._sites
+            if s.objective is not None
+        }
+
+    @property
+    def local_sources(self) -> list[Source]:
+        """Where the targets and masks come from, besides the whole `local_target`."""
+        return list({id(each): each for site in self._sites for each in site.sources}.values())
+
+    @uncompiled(_EAGER)
     def initialize(self, *args: Any, local_target: Any = None, **kwargs: Any) -> None:
         """Size every head and feedback matrix by one trial call, whatever the weights.
 
@@ -81,9 +109,9 @@ class Attached(
         any random state.
         """
         self._check_attached()
-        for option in ("local_scale", "return_local_loss"):
+        for option in ("local_scale", "return_local_loss", "local_portions"):
             kwargs.pop(option, None)
-        self._initialize(self._call(args, kwargs, local_target))
+        self._initialize(Call(args, kwargs, local_target))
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -108,11 +136,11 @@ class Attached(
         else:
             self._weights.update(dict.fromkeys(layers, weight))
 
-    @yielding  # type: ignore[prop-decorator]
     @property
     def balance(self) -> dict[str, Balance]:
         """How `g` and the local gradient compared, in the last run of each layer with a `Share`."""
-        return self._latest.balances()
+        logged = self._latest.balances.items()
+        return {name: balance_of(values, scale) for name, (values, scale) in logged if len(values)}
 
     @property
     def losses(self) -> dict[str, Tensor]:
@@ -132,7 +160,6 @@ class Attached(
             )
         return self._plan.groups(self, self.objectives)
 
-    @yielding  # type: ignore[prop-decorator]
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
         """The optimizers of blocks that have their own, after `initialize` or the first step."""
@@ -147,7 +174,22 @@ class Attached(
         return self.model
 
     def _followers(self) -> list[nn.Module]:
-        return list({s._model: None for s in self._sourcing.sources if s._model is not None})
+        return list({model: None for source in self.local_sources for model in source.models})
+
+    def _after_converting(self) -> None:
+        self._weights._follow_model()
+
+    def __getattr__(self, name: str) -> Any:
+        """Public names go on to the model, except for its parameters, buffers and modules."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "model":
+                raise
+            held = any(name in registry for registry in private.registries(self.model))
+            if held or not hasattr(self.model, name):
+                raise
+        return getattr(self.model, name)
 
     def _before_ddp(self) -> None:
         for name in self._plan.stepping():
@@ -183,7 +225,7 @@ class Attached(
             local = ("-", "-", "-")
             if site.reach is not None:
                 w = self._weights[site.name]
-                weight = f"share {w.fraction:g}" if isinstance(w, Share) else f"{w:g}"
+                weight = f"share {float(w.fraction):g}" if isinstance(w, Share) else f"{float(w):g}"
                 local = (_title(self.objectives[site.name]), weight, site.reach)
             rule = "-" if site.rule is None else _title(site.rule)
             rows.append((site.name or "(model)", *local, rule))

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from sidegrad._api.trial import trial
 from sidegrad._api.wrapper import Attached
 from sidegrad._audit.report import Audit, LossReport, Problem, RuleReport
 from sidegrad._audit.watch import Watch, cosine, norm
+from sidegrad._engine.share import Share
+from sidegrad._engine.sources import Call
 from sidegrad._protocol import state_of
-from sidegrad._step.balance import Share
-from sidegrad._step.delivery import Returned
 from sidegrad._text import describe, label
 from sidegrad._torch import graph
 from sidegrad._torch.extra_passes import nested_grad
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.private import is_fsdp_unit
+from sidegrad._torch.trial import trial
 
 TaskLoss = Callable[[Any], Tensor]
 Grads = dict[str, Tensor]
@@ -140,8 +140,11 @@ class _Auditor:
             if names is None:
                 output, loss = self.net.model(*args, **kwargs), torch.zeros(())
             else:
-                call, stages = self.net._call(args, kwargs, self.target), [Returned(), watch]
-                output, loss = self.net._train(call, weights, stages, watch.latest, rules)
+                call, options = (
+                    Call(args, kwargs, self.target),
+                    {"rules": rules, "weights": weights},
+                )
+                output, loss = self.net._step(call, [watch], watch.latest, None, **options)
             if task and self.task is not None:
                 loss = loss + _scalar(self.task(output))
             named = {n: p for n, p in self.net.named_parameters() if not is_lazy(p)}

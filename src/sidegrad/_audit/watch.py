@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidegrad._engine.log import Latest
+from sidegrad._engine.run import Run
+from sidegrad._engine.step import Stage, Step
+from sidegrad._engine.ties import tie
 from sidegrad._kernels.rows import unit_rows
-from sidegrad._routes.conv_linear import BackwardWeight
-from sidegrad._routes.site import Run
-from sidegrad._step.log import Latest
-from sidegrad._step.step import Stage, Step
-from sidegrad._step.term import Term
-from sidegrad._step.ties import tie
+from sidegrad._reach.conv_linear import BackwardWeight
 from sidegrad._torch import graph, trees
 from sidegrad._torch.precision import at_least_float32
 
@@ -26,56 +25,49 @@ class Watch(Stage):
         self.lonely: dict[str, int] = {}
         self.weight_cosines: dict[str, float | None] = {}
         self.signals: dict[str, dict[str, Tensor]] = {}  # by layer, then by run
-        self.terms: list[tuple[Term, Any, list[Any]]] = []
+        self.terms: list[tuple[Run, Any, list[Any]]] = []
 
     def before(self, step: Step, run: Run) -> None:
         name, rule = run.site.name, run.site.rule
-        if rule is not None and (run.stock is not None or run.backward_weight is not None):
+        if rule is not None and (run.stock is not None or run.site.replaces_weight):
             run.map_arguments(partial(self._listen, name))
-        if rule is not None and run.backward_weight is not None:
+        if rule is not None and run.site.replaces_weight:
             run.backward_weight = partial(self._compare, name, rule._for_run(sends_back=True))
 
-    def after(self, step: Step, run: Run, term: Term | None) -> None:
+    def after(self, step: Step, run: Run) -> None:
         site = run.site
-        if site.rule is not None and run.stock is None and run.backward_weight is None:
+        if site.rule is not None and run.stock is None and not site.replaces_weight:
             picked = site.picked(run.output)
             run.output = trees.replaced(run.output, [picked], [self._listen(site.name, picked)])
-        if term is None or run.local is None:
+        if step.weight_of(site) is None or run.local is None:
             return
         own = [p for part in (site.module, *site.inner_rules) for p in part.parameters()]
-        self.terms.append(
-            (
-                term,
-                (term.local if term.local is not None else run.local).grad_fn
-                if site.reach == "layer"
-                else None,
-                own,
-            )
-        )
-        values = run.local.detach()
+        self.terms.append((run, run.local.grad_fn if site.reach == "layer" else None, own))
+        values = run.picked.detach()
         if not values.isfinite().all():
             self.non_finite.add(site.name)
         elif values.ndim > 1 and len(values) > 1 and values[0].numel() > 1:
             units = unit_rows(at_least_float32(values).flatten(1).real)
             spread = float(units.var(0).sum().sqrt())
             self.spreads[site.name] = min(spread, self.spreads.get(site.name, spread))
-        ask = getattr(term.objective, "_lonely_anchors", None) if term.waits_for is None else None
-        if ask is not None and (count := ask(values, term.target)) is not None:
+        ask = getattr(site.objective, "lonely_anchors", None)
+        if ask and run.term and (count := ask(values, run.term.target)) is not None:
             self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 
     def finish(self, step: Step, output: Any) -> Any:
         self.never_ran = [
-            name for name in step.sites if name not in step.begun and not step.sites[name].may_skip
+            site.name for site in step.sites if site.name not in step.ran and not site.may_skip
         ]
-        step.begun.update(step.sites)  # a finding, and no error
+        step.ran.update(self.never_ran)  # a finding, and no error
         return output
 
     def within_reach(self) -> dict[str, set[int]]:
         """For each layer, the ids of all parameters that its objective might reach."""
         found: dict[str, set[int]] = {}
-        for term, border, own in self.terms:
-            leaves = graph.leaves_among(graph.walk([term.loss().grad_fn], stop=[border]))
-            found.setdefault(term.name, set()).update(map(id, (*leaves, *own)))
+        for run, border, own in self.terms:
+            assert run.loss is not None
+            leaves = graph.leaves_among(graph.walk([run.loss.grad_fn], stop=[border]))
+            found.setdefault(run.site.name, set()).update(map(id, (*leaves, *own)))
         return found
 
     def _listen(self, name: str, tensor: Tensor) -> Tensor:

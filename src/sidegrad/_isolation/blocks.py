@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from sidegrad._step.ties import tie
+from sidegrad._engine.ties import tie
 from sidegrad._torch import graph, trees
 from sidegrad._torch.cutting import DEAD_END
 from sidegrad._torch.graph import Edge, edge_of

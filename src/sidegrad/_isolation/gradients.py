@@ -8,14 +8,13 @@ nothing unusual.
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from sidegrad._isolation.blocks import Block
-from sidegrad._routes.merging import sum_of
 from sidegrad._torch import graph
 from sidegrad._torch.extra_passes import ExtraPass, nested_grad, refuse_reentrant_checkpoint
 from sidegrad._torch.group_norm import mend
@@ -24,18 +23,29 @@ from sidegrad._torch.private import quick_apply
 
 Grads = Sequence[Tensor | None]
 
+_VANISHED = 2.0**-24  # what a gradient that measures zero in float16 may really be
+
+
+class Probe(NamedTuple):
+    """One objective of a block in float16."""
+
+    loss: Tensor
+    border: GradientEdge | None  # its input
+    weight: float | Tensor
+    tensors: Sequence[Tensor]  # its own
+
 
 def differentiate(
     layer: str,
     block: Block,
     ends: Mapping[graph.Edge, Tensor],
     loss: Tensor,
-    half_outputs: Sequence[GradientEdge],
+    probes: Sequence[Probe],
     keeps: bool,
 ) -> tuple[Grads, Tensor | None]:
     """The gradients of `loss` at `ends`, and any scale on them. Frees `block`, or `keeps` it.
 
-    `half_outputs` are the objectives' inputs, if the block works in float16.
+    There are `probes` if the block works in float16.
     """
     if keeps or loss.requires_grad:
         refuse_reentrant_checkpoint(block.nodes, f"The isolated block of {layer}")
@@ -47,9 +57,8 @@ def differentiate(
     outside = [edge for edge in ends if edge[0].next_functions]
     grad = partial(nested_grad, parameters=list(ends.values()), retain_graph=keeps or bool(outside))
     with ExtraPass(block.nodes if keeps else (), outside) if keeps or outside else nullcontext():
-        if half_outputs:
-            return _scaled_for_float16(grad, loss, half_outputs, edges)
-        return grad([loss], edges, [torch.ones_like(loss)]), None
+        scale = _scale_for_float16(grad, probes, loss) if probes else None
+        return grad([loss], edges, [torch.ones_like(loss) if scale is None else scale]), scale
 
 
 def carrier(
@@ -71,30 +80,29 @@ def refuse_higher_order(layer: str) -> None:
         )
 
 
-def _scaled_for_float16(
-    grad: Callable[..., Grads],
-    loss: Tensor,
-    outputs: Sequence[GradientEdge],
-    edges: Sequence[GradientEdge],
-) -> tuple[Grads, Tensor | None]:
-    """The gradients at `edges`, times a power of two that keeps them within float16's range.
+def _scale_for_float16(grad: Callable[..., Grads], probes: Sequence[Probe], like: Tensor) -> Tensor:
+    """A power of two for the loss, which keeps the block's gradients within float16's range.
 
-    A GradScaler cannot help, since its factor may arrive only in backward. The gradient at
-    `outputs` is brought to a norm of 8. Then the elements of a map of 10^8 are still normal
-    numbers, and a weight gradient has room for a sum over 10^7 positions.
+    A GradScaler cannot help, since its factor may arrive only in backward. So a pass through the
+    heads alone measures them. The gradient at their input is brought to a norm of 8. Then the
+    elements of a map of 10^8 are still normal numbers, and a weight gradient has room for a sum
+    over 10^7 positions. The heads' own gradients are kept below 2^12.
     """
-    heads = graph.walk([loss.grad_fn], {edge.node for edge in outputs})
-    with ExtraPass(heads, [(edge.node, edge.output_nr) for edge in outputs]):
-        first = grad([loss], [*outputs, *edges], [torch.ones_like(loss)], retain_graph=True)
-    seeds = {edge: h for edge, h in zip(outputs, first, strict=False) if h is not None}
-    norm = torch.stack([loss.new_zeros(()), *(h.norm().to(loss) for h in seeds.values())]).norm()
-    scale = (3 - norm.detach().log2().ceil()).nan_to_num(0, 0, 0).clamp(-60, 60).exp2()
-    inner = grad(list(seeds), edges, [h * scale.to(h.device) for h in seeds.values()])
-    grads = []
-    for direct, through in zip(first[len(outputs) :], inner, strict=True):
-        direct = None if direct is None else at_least_float32(direct) * scale.to(direct.device)
-        grads.append(sum_of(direct, through))
-    return grads, scale
+    sizes = [like.new_zeros(())]
+    for loss, border, weight, tensors in probes:
+        borders = [] if border is None else [border]
+        wanted = [*borders, *(tensor for tensor in tensors if tensor.requires_grad)]
+        if not (wanted and loss.requires_grad):
+            continue
+        heads = graph.walk([loss.grad_fn], {edge.node for edge in borders})
+        with ExtraPass(heads, [(edge.node, edge.output_nr) for edge in borders], second=True):
+            found = grad([loss], wanted, [torch.ones_like(loss)], retain_graph=True)
+        for i, each in enumerate(found):
+            if each is not None and each.numel():
+                each = at_least_float32(each.to_dense())
+                size = each.norm() / 8 if i < len(borders) else each.abs().max() / 2**12
+                sizes.append((size.where(size > 0, _VANISHED) * abs(weight)).to(like))
+    return (-torch.stack(sizes).max().log2().ceil()).nan_to_num(0, 0, 0).clamp(-60, 60).exp2()
 
 
 class _Deliver(torch.autograd.Function):
@@ -113,7 +121,8 @@ class _Deliver(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         refuse_higher_order(ctx.layer)
         scale, *grads = ctx.saved_tensors
-        factor = factor if scale is None else factor / scale
+        if scale is not None:
+            factor, grads = factor / scale, list(map(at_least_float32, grads))
         return (
             None,
             None,

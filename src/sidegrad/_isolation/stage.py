@@ -6,33 +6,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from sidegrad._engine.run import Run
+from sidegrad._engine.site import Site
+from sidegrad._engine.sources import Call
+from sidegrad._engine.step import Stage, Step
 from sidegrad._isolation import blocks
-from sidegrad._isolation.gradients import carrier, differentiate
+from sidegrad._isolation.gradients import Probe, carrier, differentiate
 from sidegrad._isolation.plan import Plan
 from sidegrad._isolation.skips import Detaching
 from sidegrad._isolation.stepping import Stepping
 from sidegrad._isolation.windows import KeptBlock, Window
-from sidegrad._routes.site import Run, Site
-from sidegrad._step.step import Stage, Step
-from sidegrad._step.supply import Call
-from sidegrad._step.term import Term
+from sidegrad._protocol import follows_autocast
 from sidegrad._text import label
 from sidegrad._torch import private, trees
-from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.cutting import cut
 from sidegrad._torch.extra_passes import buffers_kept, unhooked
 from sidegrad._torch.group_norm import mend
-from sidegrad._torch.precision import at_least_float32, autocast_dtype
-
-ISOLATION_IS_EAGER = "An isolated block runs its backward during forward. Use fullgraph=False."
+from sidegrad._torch.precision import at_least_float32
 
 
 class Isolation(Stage):
     """If `live`, blocks with an optimizer step; `scale` is then the call's `local_scale`."""
 
-    @uncompiled(ISOLATION_IS_EAGER)
     def __init__(
         self, net: nn.Module, plan: Plan, call: Call, live: bool | None, scale: Any
     ) -> None:
@@ -56,6 +53,9 @@ class Isolation(Stage):
         self.detaching = Detaching(self.cuts) if detaches else None
         self.stepping = Stepping(plan, live, scale) if plan.stepping() else None
 
+    def needs_eager(self, site: Site) -> bool:
+        return site.reach == "isolated" or self.detaching is not None
+
     def around(self) -> AbstractContextManager[Any] | None:
         return self.detaching
 
@@ -63,18 +63,17 @@ class Isolation(Stage):
         if self.detaching is not None:  # our routes are custom Functions, which the mode misses
             run.map_arguments(self.detaching.detached)
 
-    def after(self, step: Step, run: Run, term: Term | None) -> None:
+    def after(self, step: Step, run: Run) -> None:
         if run.site.reach == "isolated" and self.detaching is None:
-            self._cut(step, run, term)
+            self._cut(step, run)
         elif run.site.reach == "isolated" and self.detaching is not None:
             self.detaching.paused = True
             run.output = trees.map_tensors(self.detaching.detached, run.output)
-            self._cut(step, run, term)
+            self._cut(step, run)
             if self.plan.cuts[run.site.name].skips == "detach":
                 self.detaching.note_cut(run.site.label)
             self.detaching.paused = False
 
-    @uncompiled(ISOLATION_IS_EAGER)
     def finish(self, step: Step, output: Any) -> Any:
         """Refuse a bypass now if it is certain to matter. The seals catch the rest in backward."""
         self.plan.parameters.update(self.parameters)
@@ -83,10 +82,10 @@ class Isolation(Stage):
         # Only the first tensor: models also return caches and features that no loss uses.
         self.cuts.trace(trees.tensors(output)[:1]).refuse_bypass("the model's output")
         rest = self.cuts.trace([])
-        for term in step.terms:
-            self.cuts.trace(trees.tensors(term.local), rest).refuse_bypass(term.label)
+        for run in step.pending:
+            self.cuts.trace(trees.tensors(run.local), rest).refuse_bypass(run.site.label)
         if self.stepping is not None:
-            heads = [tensor for term in step.terms for tensor in term.tensors]
+            heads = [t for run in step.pending for t in step.contents(run.site.objective)[1]]
             first = self.cuts.trace(trees.tensors(output)[:1], rest)
             self.stepping.claim(None, self.closed, [*_parameters(first), *heads])
         mend(self.cuts.trace(trees.tensors(output), rest).nodes)
@@ -94,14 +93,14 @@ class Isolation(Stage):
         self.window.first, self.window.is_final = 0, True
         return output
 
-    def _cut(self, step: Step, run: Run, term: Term | None) -> None:
+    def _cut(self, step: Step, run: Run) -> None:
         """Differentiate the block that ends in this run, and cut it off."""
         site, number = run.site, self.closed
         outputs = trees.distinct([t for t in trees.tensors(run.output) if t.requires_grad])
         block = self.cuts.trace(outputs)
         block.refuse_bypass(site.label)
         self.cuts.claim(block, site.label)
-        inside = {t: None for t in step.terms if t is term or self.cuts.meets(t.local, block)}
+        inside = {r: None for r in step.pending if r is run or self.cuts.meets(r.local, block)}
         # In a checkpoint, each pass makes the model recompute once more than it otherwise would.
         recomputable = site.model if private.in_foreign_checkpoint() else None
         kept = None
@@ -109,7 +108,7 @@ class Isolation(Stage):
             mend(block.nodes)
             held = recomputable or site.model
             kept = KeptBlock(number, site.label, self.window, block, outputs, held)
-        self.cuts.trace([t.local for t in inside if t is not term and t.local is not None], block)
+        self.cuts.trace([r.local for r in inside if r is not run and r.local is not None], block)
         nodes = list(block.nodes)  # the objectives add theirs, which nothing else can reach
         self.closed, self.last_window = number + 1, self.plan.cuts[site.name].window
         self.window.first = self.closed - self.last_window
@@ -118,8 +117,7 @@ class Isolation(Stage):
             self.stepping.claim(site.name, number, _parameters(block))
         if inside:
             with nullcontext() if recomputable is None else buffers_kept(recomputable):
-                step.losses.append(self._close(site, block, list(inside), kept is not None))
-            step.terms = [t for t in step.terms if t not in inside]
+                step.losses.append(self._close(step, site, block, list(inside), kept is not None))
         blocks.seal(nodes, site.label, self.window)
         self.parameters.setdefault(site.name, []).extend(_parameters(block))
         if kept is None:
@@ -152,17 +150,19 @@ class Isolation(Stage):
             if self.stepping is not None:
                 self.stepping.step(name)
 
-    def _close(self, site: Site, block: blocks.Block, terms: list[Term], keeps: bool) -> Tensor:
-        """The weighted loss of `terms`. Its backward delivers the block's finished gradients."""
-        locals_ = [term.local for term in terms if term.local is not None]
-        half_outputs = []
+    def _close(
+        self, step: Step, site: Site, block: blocks.Block, runs: list[Run], keeps: bool
+    ) -> Tensor:
+        """The weighted loss of `runs`. Its backward delivers the block's finished gradients."""
+        is_half = any(torch.float16 in (run.local.dtype, run.autocast) for run in runs)  # type: ignore[union-attr]
         with unhooked():
-            if any(torch.float16 in (local.dtype, autocast_dtype(local)) for local in locals_):
-                for term, local in zip(terms, locals_, strict=True):
-                    if term.value is None and local.requires_grad:
-                        term.local = at_least_float32(local)
-                        half_outputs.append(get_gradient_edge(term.local))
-            *others, loss = map(Term.weighted_loss, terms)
+            borders = [_border(run) for run in runs] if is_half else []
+            step.take(runs)
+            *others, loss = [step.weighted_loss(run) for run in runs]
+            probes = [
+                Probe(step.loss(run), border, run.weight, step.contents(run.site.objective)[1])
+                for run, border in zip(runs, borders, strict=False)
+            ]
             for other in others:
                 loss = loss + other.to(loss.device)
             self.cuts.trace([loss], block)
@@ -175,12 +175,20 @@ class Isolation(Stage):
                     for edge, end in each.items()
                     if type(edge[0]).__name__ != blocks.OPENING
                 }
-            grads, scale = differentiate(site.label, block, ends, loss, half_outputs, keeps)
+            grads, scale = differentiate(site.label, block, ends, loss, probes, keeps)
             tensors = list(ends.values())
             if self.stepping is not None:
                 self.stepping.claim(site.name, self.closed - 1, _parameters(block))
                 grads = self.stepping.absorb(tensors, grads, scaled=False)
             return carrier(site.label, loss, tensors, grads, scale)
+
+
+def _border(run: Run) -> GradientEdge | None:
+    """Where the gradient of an objective in float16 is measured."""
+    assert run.local is not None
+    if run.loss is None and not follows_autocast(run.site.objective):
+        run.local = at_least_float32(run.local)  # where it can neither vanish nor overflow
+    return get_gradient_edge(run.local) if run.local.requires_grad else None
 
 
 def _parameters(block: blocks.Block) -> list[nn.Parameter]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad._isolation.plan import Plan
-from sidegrad._routes.merging import sum_of
+from sidegrad._reach.merging import sum_of
 from sidegrad._text import label
 from sidegrad._toolkit.growing import add_new_parameters
 from sidegrad._torch import private

@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from sidegrad._isolation.blocks import Block
 from sidegrad._isolation.gradients import refuse_higher_order
-from sidegrad._routes.merging import sum_of
+from sidegrad._reach.merging import sum_of
 from sidegrad._torch import graph
 from sidegrad._torch.extra_passes import ExtraPass, buffers_kept, nested_grad
 from sidegrad._torch.private import graph_is_retained

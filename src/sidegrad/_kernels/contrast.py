@@ -11,9 +11,9 @@ from sidegrad import _checks
 from sidegrad._kernels import choice
 from sidegrad._kernels.form import Form
 from sidegrad._kernels.strips import contrast_in_strips
-from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.compiling import break_graph, uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_off
-from sidegrad._torch.private import refuse_fullgraph, transforms_active
+from sidegrad._torch.private import transforms_active
 from sidegrad._torch.randomness import generator_on
 
 MAX_ANCHORS = 2**18
@@ -88,8 +88,9 @@ class Contrast:
 
 def _shuffled(rows: Tensor, generator: torch.Generator | None) -> Tensor:
     if generator is not None:
-        refuse_fullgraph("sampled_anchors draws outside compiled graphs. Use fullgraph=False.")
-        generator = generator_on(rows.device, generator)
+        if torch.compiler.is_dynamo_compiling():
+            break_graph("sampled_anchors draws outside compiled graphs. Use fullgraph=False.")
+        generator = generator_on(rows, generator)
     device = rows.device if generator is None else generator.device
     return torch.randperm(len(rows), generator=generator, device=device).to(rows.device)
 

@@ -30,7 +30,7 @@ class BackwardState(nn.Module):
     """
 
     value: Tensor
-    _needs_forward = True  # an objective that holds one must read it in its own forward
+    needs_forward = True  # an objective that holds one must read it in its own forward
 
     def __init__(self, initial: Tensor) -> None:
         super().__init__()

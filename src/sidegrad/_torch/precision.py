@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidegrad._torch.trees import distinct
 
@@ -13,12 +14,7 @@ from sidegrad._torch.trees import distinct
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
     kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
-    # Older compilers cannot trace the question, and every device that they serve has autocast.
-    available = (
-        kind in ("cpu", "cuda")
-        or torch.compiler.is_compiling()
-        or torch.amp.is_autocast_available(kind)
-    )
+    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
     if available and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None
@@ -30,6 +26,31 @@ def autocast_off(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(tensor.device.type, enabled=False)
 
 
+def autocast_to(tensor: Tensor, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    """Autocast to `dtype` on `tensor`'s device; None switches it off."""
+    if dtype is None:
+        return autocast_off(tensor)
+    # A cached cast would be shared by passes that each need their own graph.
+    return torch.autocast(tensor.device.type, dtype, cache_enabled=False)
+
+
+def type_for(function: object, tensor: Tensor) -> Tensor:
+    """`tensor` in at least float32, or in half precision for a module that is held so."""
+    if isinstance(function, nn.Module) and tensor.is_floating_point():
+        for held in chain(function.parameters(), function.buffers()):
+            if held.dtype in (torch.float16, torch.bfloat16):
+                return tensor.to(held.dtype)
+            if held.is_floating_point():
+                break
+    return at_least_float32(tensor) if tensor.is_floating_point() else tensor
+
+
+def for_weight(input: Tensor, weight: Tensor) -> Tensor:
+    """`input` in the type of the weight that it is about to meet, unless autocast sees to that."""
+    casts = autocast_dtype(input) is not None and torch.float64 not in (input.dtype, weight.dtype)
+    return input if casts else input.to(weight.dtype)
+
+
 def autocast(tensor: Tensor) -> Tensor:
     """Cast `tensor` as autocast would for a conv or a matmul."""
     dtype = autocast_dtype(tensor)
@@ -39,11 +60,9 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    return (
-        tensor
-        if tensor.dtype == torch.float32
-        else tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-    )
+    if tensor.dtype == torch.float32:
+        return tensor
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def can_have_gradient(tensor: Tensor) -> bool:

@@ -1,18 +1,19 @@
-"""Every use of a private torch name. `tests/test_torch_private.py` pins each one."""
+"""torch's private names, but for the compiler's. `tests/test_torch_private.py` pins each one."""
 
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
+from sidegrad._torch.compiling import traced_or_eager
+
 _autograd: Any = torch._C._autograd
-_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _SMALL = 2**13  # elements; a copy of fewer is quicker than the checks for sharing
 
 
@@ -32,21 +33,18 @@ def backward_id() -> int | None:
     return None if task < 0 else task
 
 
-def compiler_is_off() -> bool:
-    """Whether torch.compile neither traces the caller nor waits to trace what it calls."""
-    return not is_compiling() and _frame_callback() is None
-
-
+@traced_or_eager
 def saving_is_hooked() -> bool:
     """Whether hooks take the tensors saved for backward, as they do inside a checkpoint."""
-    return _is_hooked() if compiler_is_off() else _hooked_while_tracing()
+    return _hooked_while_tracing() if is_dynamo_compiling() else _is_hooked()
 
 
 @torch.compiler.assume_constant_result
 def _hooked_while_tracing() -> bool:
-    return bool(torch.compiler.disable(_is_hooked)())
+    return _is_hooked()
 
 
+@traced_or_eager
 def _is_hooked() -> bool:
     return _autograd._top_saved_tensors_default_hooks(True) is not None
 
@@ -76,7 +74,9 @@ def quick_apply(function: Any) -> Callable[..., Any]:
 
     A tensor that may have left a transform must pass `unwrapped` first.
     """
-    function._backward_cls.apply = function.backward  # which it would look up at each call
+    function._backward_cls.apply = traced_or_eager(
+        function.backward
+    )  # which it would look up at each call
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
@@ -85,22 +85,6 @@ def writable_alias(leaf: Tensor) -> Tensor:
     if leaf.numel() < _SMALL or leaf.layout != torch.strided or type(leaf) is not Tensor:
         return leaf.clone()
     return torch.ops.aten._unsafe_view.default(leaf, leaf.shape)  # type: ignore[no-any-return]
-
-
-def compiling_whole() -> bool:
-    """Whether torch.compile is tracing the caller with `fullgraph=True`."""
-    return is_dynamo_compiling() and bool(_one_graph())
-
-
-def refuse_fullgraph(message: str) -> None:
-    """Under `fullgraph=True`, stop the compiler with `message`."""
-    if compiling_whole():
-        torch._dynamo.graph_break(msg=message)
-
-
-@torch.compiler.assume_constant_result
-def _one_graph() -> bool:
-    return bool(InstructionTranslator.current_tx().one_graph)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -140,9 +124,11 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
     A storage that cannot be resized is foreign, or has been handed to numpy.
     """
-    if is_compiling() or tensor.is_nested or tensor.numel() < _SMALL or transforms_active():
+    if is_dynamo_compiling() or type(tensor) is not Tensor or tensor.is_nested:
         return tensor.clone()
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
+    if tensor.numel() < _SMALL or transforms_active():
+        return tensor.clone()
+    if not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor.clone()
     storage = tensor.untyped_storage()
     whole = storage.nbytes() == tensor.numel() * tensor.element_size()
@@ -213,10 +199,13 @@ def child(module: nn.Module, name: str) -> nn.Module | None:
 
 
 def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Tensor]]:
-    """All modules, parameters and buffers, each once. It is several times quicker than torch's."""
-    if is_compiling():
-        (root,) = roots
-        return list(root.modules()), list(root.parameters()), list(root.buffers())
+    """All modules, parameters and buffers, each once. It is several times quicker than torch's.
+
+    The compiler gets no buffers, since to look at one that has no size yet would pin that.
+    """
+    if is_dynamo_compiling():
+        modules = [module for root in roots for module in root.modules()]
+        return modules, [p for root in roots for p in root.parameters()], []
     modules, seen = list(roots), {None, *roots}
     for module in modules:
         for inner in module._modules.values():
@@ -226,6 +215,38 @@ def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Ten
     parameters = {id(t): t for m in modules for t in m._parameters.values() if t is not None}
     buffers = {id(t): t for m in modules for t in m._buffers.values() if t is not None}
     return modules, list(parameters.values()), list(buffers.values())
+
+
+class ForwardHooks:
+    """Forward hooks for the length of a `with`, in a way that torch.compile can trace."""
+
+    def __init__(self, hooks: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> None:
+        self.hooks = hooks
+        self.undo: list[Any] = []
+
+    def __enter__(self) -> None:
+        for module, hook in self.hooks:
+            if is_dynamo_compiling():  # which can trace only a change of the whole dict
+                self.undo.append((module, before := module._forward_hooks))
+                module._forward_hooks = {**before, -len(self.undo): hook}
+            else:
+                self.undo.append(module.register_forward_hook(hook))
+
+    def __exit__(self, *_: Any) -> None:
+        for each in self.undo[::-1]:
+            if isinstance(each, tuple):
+                each[0]._forward_hooks = (
+                    each[1] or OrderedDict()
+                )  # torch would make it a plain dict
+            else:
+                each.remove()
+
+
+def scaler_factor(scaler: torch.amp.GradScaler) -> Any:
+    """What `scaler.scale` multiplies by, as a number or a tensor, with no sync."""
+    if not scaler._enabled:
+        return 1.0
+    return scaler._init_scale if scaler._scale is None else scaler._scale
 
 
 def registries(module: nn.Module) -> list[dict[str, Any]]:
@@ -238,6 +259,8 @@ def has_buffers(module: nn.Module) -> bool:
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
+    if is_dynamo_compiling():  # a unit runs between graphs, and so its parent does
+        return False
     return _is_fsdp_class(type(module))  # type: ignore[arg-type]
 
 
@@ -247,14 +270,24 @@ def _is_fsdp_class(kind: type) -> bool:
     return any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel") for cls in kind.__mro__)
 
 
-def is_observed(module: nn.Module) -> bool:
-    """Whether calling `module` does more than run its class's forward."""
-    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-    hooked = any(
-        getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
-        for kind in kinds
-    )
-    return hooked or "forward" in vars(module) or module._compiled_call_impl is not None
+def is_observed(*modules: Any) -> bool:
+    """Whether calling one of `modules` does more than run its class's forward."""
+    every = nn.modules.module
+    if every._global_forward_hooks or every._global_forward_pre_hooks:
+        return True
+    if every._global_backward_hooks or every._global_backward_pre_hooks:
+        return True
+    for module in modules:
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+            return True
+        if module._backward_hooks or module._backward_pre_hooks:
+            return True
+    return any(module._compiled_call_impl is not None for module in modules)
+
+
+def is_compiled(modules: Sequence[nn.Module]) -> bool:
+    """Whether one of `modules` has been compiled, in place or by a wrapper."""
+    return any(m._compiled_call_impl is not None or "_orig_mod" in m._modules for m in modules)
 
 
 def has_stock_conv_forward(conv: Any, stock: Any) -> bool:
@@ -319,10 +352,15 @@ class Converts(nn.Module):
         """Modules that are converted with this one, though they are no children of it."""
         return []
 
+    def _after_converting(self) -> None:
+        pass
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for follower in self._followers() if recurse else ():
             follower._apply(fn)
-        return super()._apply(lambda tensor: self._converted(tensor, fn), recurse)
+        super()._apply(lambda tensor: self._converted(tensor, fn), recurse)
+        self._after_converting()
+        return self
 
 
 def without_subclass(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

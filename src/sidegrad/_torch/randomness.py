@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from sidegrad._torch.capture import refuse_capture
+
 
 def private_generator(purpose: int, seed: int | None = None) -> torch.Generator:
     """A generator that draws nothing from the global one. `seed` defaults to torch's."""
@@ -11,10 +13,13 @@ def private_generator(purpose: int, seed: int | None = None) -> torch.Generator:
     return torch.Generator().manual_seed((seed + golden * purpose) % 2**64)
 
 
-def generator_on(device: torch.device, generator: torch.Generator) -> torch.Generator | None:
-    """A generator for one draw on `device`. A host's `generator` seeds it, and keeps the state."""
+def generator_on(beside: Tensor, generator: torch.Generator) -> torch.Generator | None:
+    """A generator for one draw on a device. A host's `generator` seeds it, and keeps the state."""
+    device = beside.device
     if device.type == "cpu" or generator.device.type != "cpu":
         return generator
+    fix = "Capture no step with sampled_anchors or PatchInfoNCE."
+    refuse_capture(beside, "The objective draws a seed on the host", fix)
     seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
     return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
 

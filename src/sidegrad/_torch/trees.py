@@ -43,30 +43,30 @@ def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Replace each tensor by `fn(tensor)`. Holders of a changed tensor are copied, not edited."""
     if isinstance(tree, Tensor):
         return fn(tree)
-    done: dict[int | None, Any] = {}
-    results: list[Any] = []
+    done: dict[int | None, tuple[Any, bool]] = {}  # each node's result, and whether it is new
+    results: list[tuple[Any, bool]] = []
     stack: list[tuple[Any, Any]] = [(tree, None)]  # a node comes again, after its children
     while stack:
         node, children = stack.pop()
         key = _identity(node)
         if children is not None:
-            attributes = {name: results.pop() for name in list(children[1])[::-1]}
-            items = {name: results.pop() for name in list(children[0])[::-1]}
-            changes = _changed(items, children[0]), _changed(attributes, children[1])
-            done[key] = _updated(node, *changes)
+            attributes, items = [_changes(names, results) for names in children[::-1]]
+            changed = bool(items or attributes)
+            done[key] = _updated(node, items, attributes) if changed else node, changed
+        elif isinstance(node, Tensor) and (key is None or key not in done):
+            done[key] = (new := fn(node)), new is not node
         elif key is None or key not in done:
-            done[key] = fn(node) if isinstance(node, Tensor) else node  # this also ends a cycle
+            done[key] = node, False  # this also ends a cycle
             children = _items(node), _attributes(node)
-            if children[0] or children[1]:
-                below = [*children[0].values(), *children[1].values()]
+            if below := [*children[0].values(), *children[1].values()]:
                 stack.extend([(node, children)] + [(child, None) for child in below[::-1]])
                 continue
         results.append(done[key])
-    return results[0]
+    return results[0][0]
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         return list({id(tensor): tensor for tensor in tensors}.values())
     found: list[Tensor] = []
     for tensor in tensors:
@@ -77,7 +77,7 @@ def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     """`tree`, with each tensor of `old` replaced by its partner in `new`."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         partners = dict(zip(map(id, old), new, strict=True))
         return map_tensors(lambda tensor: partners.get(id(tensor), tensor), tree)
 
@@ -90,14 +90,15 @@ def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     return map_tensors(partner, tree)
 
 
-def _changed(new: dict[Any, Any], old: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: new[key] for key in old if new[key] is not old[key]}
+def _changes(children: dict[Any, Any], results: list[tuple[Any, bool]]) -> dict[Any, Any]:
+    """Take the results of `children` off the end of `results`, and keep the new ones."""
+    taken = [(name, results.pop()) for name in list(children)[::-1]]
+    return {name: value for name, (value, is_new) in taken[::-1] if is_new}
 
 
 def _identity(node: Any) -> int | None:
-    """torch 2.9 cannot compile `id` of a tensor or a plain container."""
-    plain = isinstance(node, Tensor) or type(node) in (list, tuple, dict)
-    return None if plain and torch.compiler.is_compiling() else id(node)
+    """The compiler would tie its graph to the very object whose `id` is taken."""
+    return None if torch.compiler.is_dynamo_compiling() else id(node)
 
 
 def _items(node: Any) -> dict[Any, Any]:
@@ -118,8 +119,6 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 
 def _updated(node: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
-    if not items and not attributes:
-        return node
     if isinstance(node, tuple):
         new = getattr(node, "_make", type(node))([items.get(i, old) for i, old in enumerate(node)])
     else:

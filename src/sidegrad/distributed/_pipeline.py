@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from sidegrad import _checks
 from sidegrad._api.sequentials import is_plain_sequential
 from sidegrad._api.wrapper import Attached
+from sidegrad._engine.sources import LocalTarget
 from sidegrad._protocol import state_of
-from sidegrad._step.supply import Part
 from sidegrad._text import describe, label
 from sidegrad._torch import trees
 from sidegrad._torch.private import registries
@@ -185,7 +185,7 @@ def _parts(
                 f"{label(name)} must step by itself, since no gradient comes back. Give it "
                 "reach=sidegrad.Isolated(optimizer=...), with a window of 1."
             )
-    if other := next((s for s in net._sourcing.sources if not isinstance(s, Part)), None):
+    if other := next((s for s in net.local_sources if not isinstance(s, LocalTarget)), None):
         raise ValueError(
             f"A rank sees only local_target, and not {other}. Pass that in the target."
         )

@@ -1,6 +1,6 @@
 """Feedback rules: what a layer sends back in place of its gradient through its own weight."""
 
-from sidegrad._routes.rule import Rule
+from sidegrad._reach.rule import Rule
 from sidegrad.feedback._direct import Direct
 from sidegrad.feedback._matrices import Fixed, KolenPollack, Random, SignSymmetric
 

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sidegrad import _checks
-from sidegrad._routes.rule import Rule
-from sidegrad._routes.site import Run, Site
-from sidegrad._step.step import Stage, Step
-from sidegrad._step.term import Term
+from sidegrad._engine.run import Run
+from sidegrad._engine.site import Site
+from sidegrad._engine.step import Stage, Step
+from sidegrad._reach.rule import Rule
 from sidegrad._text import describe
 from sidegrad._torch import graph, trees
-from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.compiling import uncompiled, while_tracing
 from sidegrad._torch.cutting import cut
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.precision import autocast_off, carriers
@@ -28,11 +29,14 @@ class _Projection(Stage):
         self.activations: list[tuple[Site, Direct, Tensor]] = []
         self.mended: set[Any] = set()
 
+    def needs_eager(self, site: Site) -> bool:
+        return isinstance(site.rule, Direct)
+
     def before(self, step: Step, run: Run) -> None:
         if run.stock is not None and isinstance(rule := run.site.rule, Direct):
             run.map_arguments(partial(self._divert, run.site, rule))
 
-    def after(self, step: Step, run: Run, term: Term | None) -> None:
+    def after(self, step: Step, run: Run) -> None:
         site = run.site
         self._mend(run.local)
         if site.reach == "isolated" and self.activations:
@@ -57,6 +61,8 @@ class _Projection(Stage):
                 "module that returns the logits alone."
             )
         self._mend(logits := found[0])
+        for _, rule, activation in self.activations if is_dynamo_compiling() else ():
+            while_tracing(_size, rule, activation, logits)
         matrices = [rule._ask(rule._projection, logits, a) for _, rule, a in self.activations]
         projected = _Project.apply(logits, *(a for _, _, a in self.activations), *matrices)
         return trees.replaced(output, [logits], [projected])
@@ -66,13 +72,22 @@ class _Projection(Stage):
             self.activations.append((site, rule, activation))
             self._mend(activation)
         else:
+            if is_dynamo_compiling():
+                while_tracing(_size, rule, activation)
             rule._rest(activation)
         return cut(activation)
 
     def _mend(self, tensor: Tensor | None) -> None:
-        if tensor is not None and not torch.compiler.is_compiling():
+        if tensor is not None and not is_dynamo_compiling():
             mend(nodes := graph.walk([tensor.grad_fn], stop=self.mended))
             self.mended.update(nodes)
+
+
+def _size(rule: Any, activation: Any, output: Any = None) -> None:
+    if output is None:
+        rule()._rest(activation())
+    else:
+        rule()._projection(output(), activation())
 
 
 class Direct(Rule):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._routes.rule import Rule
+from sidegrad._reach.rule import Rule
 from sidegrad._text import describe
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.private import transforms_active

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sidegrad._api.wrapper import Attached
-from sidegrad._protocol import count_of, state_of
-from sidegrad._step.scale import Portioned
+from sidegrad._protocol import state_of
 from sidegrad._text import describe
 from sidegrad._torch import trees
 
@@ -44,15 +43,17 @@ class TrainerMixin:
         if base.place_model_on_device:
             self.net.to(self.args.device)
         self._portions: Iterator[dict[str, Any]] = iter(())
+        self._is_initialized = False
         self._logged: dict[str, tuple[Tensor, int]] = {}
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         base: Any = self
-        if self.net._sourcing.masks or any(map(is_lazy, state_of(self.net))):
+        if any(map(is_lazy, state_of(self.net))):
             with torch.random.fork_rng([]):
                 inputs = base._prepare_inputs(dict(next(iter(base.get_train_dataloader()))))
             with self.accelerator.autocast():
-                self.net._initialize(self._call(inputs), checking_all=True)
+                self.net.initialize(**_arguments(inputs))
+            self._is_initialized = True
         return self._base().train(*args, **kwargs)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
@@ -60,14 +61,18 @@ class TrainerMixin:
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = self._base().get_batch_samples(*args, **kwargs)
+        if batches and not self._is_initialized:  # an objective may count by what it has seen
+            with self.accelerator.autocast():
+                self.net.initialize(**_arguments(self._base()._prepare_inputs(dict(batches[0]))))
+            self._is_initialized = True
         self._portions = iter(self._portions_of(batches))
         return batches, items
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         base, inputs = self, dict(inputs)
         target = base._prepare_input(_take_target(inputs))  # type: ignore[attr-defined]
-        scale = Portioned(self.accelerator.scaler or 1.0, next(self._portions, {}))
-        ours = {"local_target": target, "local_scale": scale}
+        ours = {"local_target": target, "local_scale": self.accelerator.scaler or 1.0}
+        ours["local_portions"] = next(self._portions, {})
 
         def add_ours(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
             return args, ours | kwargs
@@ -99,22 +104,13 @@ class TrainerMixin:
     def _base(self) -> Any:
         return super()
 
-    def _call(self, inputs: dict[str, Any]) -> Any:
-        target = _take_target(inputs)
-        return self.net._call((), inputs, target)
-
     def _portions_of(self, batches: list[Any]) -> list[dict[str, Any]]:
         """For each batch and objective, its part of all that the step's mean is over."""
-        sourcing, counts = self.net._sourcing, []
+        counts = []
         for batch in batches:
-            call = self._call(dict(batch))
-            values, samples = sourcing.at_hand(call), len(trees.tensors(call.kwargs)[0])
-            own = {}
-            for name, objective in self.net.objectives.items():
-                target, keywords = sourcing.aim(name, values, call.local_target)
-                count = count_of(objective, target, keywords.get("mask"))
-                own[name] = _as_tensors(count, samples, self.args.device)
-            counts.append(own)
+            own = self.net.count_local(**_arguments(dict(batch)))
+            samples = len(trees.tensors({k: v for k, v in batch.items() if k != "local_target"})[0])
+            counts.append({n: _as_tensors(c, samples, self.args.device) for n, c in own.items()})
         if not counts or not counts[0]:
             return counts
         table = torch.stack([torch.stack(trees.tensors(own)) for own in counts])
@@ -127,7 +123,7 @@ class TrainerMixin:
     def _set_signature_columns_if_needed(self) -> None:
         self._base()._set_signature_columns_if_needed()
         columns = self._signature_columns  # type: ignore[attr-defined]
-        named = [getattr(source, "keyword", None) for source in self.net._sourcing.sources]
+        named = [getattr(source, "keyword", None) for source in self.net.local_sources]
         columns += [name for name in ("local_target", *named) if name and name not in columns]
 
     def _wrap_model(self, model: nn.Module, training: bool = True, *args: Any, **kw: Any) -> Any:
@@ -174,6 +170,11 @@ class Trainer(TrainerMixin, transformers.Trainer):
     Local gradients are injected at the scale of one large batch. Their losses are logged as
     `local_loss/<layer>`. A checkpoint is the model's own, plus the heads in `sidegrad.pt`.
     """
+
+
+def _arguments(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a call of the wrapper."""
+    return {"local_target": inputs.get("labels"), **inputs}
 
 
 def _take_target(inputs: dict[str, Any]) -> Any:

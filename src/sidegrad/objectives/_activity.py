@@ -8,12 +8,11 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._axes import FollowsAxes
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._kernels.rows import unit_rows
+from sidegrad._layout import FollowsAxes, channels_first, samples_of, valid_beside
+from sidegrad._masks import valid_in, valid_mean, zeroed
 from sidegrad.objectives._classes import MeanOverSamples
-from sidegrad.objectives._layout import channels_first, samples_of, valid_beside
-from sidegrad.objectives._masks import valid_in, valid_mean, zeroed
 
 
 class ForwardForward(MeanOverSamples, FollowsAxes):
@@ -30,7 +29,7 @@ class ForwardForward(MeanOverSamples, FollowsAxes):
     tensor(0.6931)
     """
 
-    _settings = ("threshold",)
+    scheduled = ("threshold",)
 
     def __init__(
         self,
@@ -74,7 +73,7 @@ class Decorrelation(nn.Module):
     tensor(1.)
     """
 
-    _settings = ("variance",)
+    scheduled = ("variance",)
 
     def __init__(self, variance: float = 0.0, *, channel_dim: int | None = None) -> None:
         super().__init__()

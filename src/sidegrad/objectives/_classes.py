@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad._kernels.labels import IGNORED_LABEL, labels_beside
-from sidegrad.objectives._masks import any_valid
+from sidegrad._masks import any_valid
+from sidegrad._torch.precision import at_least_float32
 
 
 class Labelled(nn.Module):
@@ -55,5 +56,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) 
     """`F.cross_entropy`, but zero where every label is ignored."""
     if logits.ndim > 2:  # CUDA has no deterministic form for maps
         logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
-    total = F.cross_entropy(logits, labels, reduction="sum", label_smoothing=label_smoothing)
+    total = F.cross_entropy(
+        at_least_float32(logits), labels, reduction="sum", label_smoothing=label_smoothing
+    )
     return total / (labels != IGNORED_LABEL).sum().clamp(min=1)

@@ -9,25 +9,20 @@ from einops import reduce
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._axes import FollowsAxes
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
+from sidegrad._layout import FollowsAxes, channels_first, samples_of, valid_beside
+from sidegrad._masks import any_valid, over_positions, valid_in, valid_mean, zeroed
 from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.randomness import private_generator, xavier_uniform
 from sidegrad._torch.sizing import SIZE_FIRST, Late, fill, has_no_size, unsized_buffer
+from sidegrad.heads._calling import Head, Headed, PoolsFirst, check_head, size_head, through_head
+from sidegrad.heads._defaults import PooledProjection
+from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._classes import MeanOverSamples, cross_entropy, one_hot
-from sidegrad.objectives._heads import (
-    Head,
-    Pointwise,
-    PooledProjection,
-    check_head,
-    size_head,
-    through_head,
-)
-from sidegrad.objectives._layout import channels_first, samples_of, valid_beside
-from sidegrad.objectives._masks import any_valid, over_positions, valid_in, valid_mean, zeroed
 
 
-class CrossEntropy(MeanOverSamples):
+class CrossEntropy(MeanOverSamples, PoolsFirst):
     """A local classifier: `cross_entropy(head(output), target)`.
 
     Give `classes` for the default head, which pools each position axis to 3 cells and is linear.
@@ -39,7 +34,7 @@ class CrossEntropy(MeanOverSamples):
     tensor(0.6931)
     """
 
-    _settings = ("label_smoothing",)
+    scheduled = ("label_smoothing",)
 
     def __init__(
         self,
@@ -77,6 +72,7 @@ class CrossEntropy(MeanOverSamples):
         if table is None:
             return cross_entropy(logits, self._kept(target, logits, valid), self.label_smoothing)
         _check_table(table, tuple(logits.shape))
+        logits = at_least_float32(logits)
         table, present = table.to(logits.device, non_blocking=table.is_cpu), any_valid(valid)
         if not self.multilabel:
             options: Any = {"reduction": "none", "label_smoothing": self.label_smoothing}
@@ -135,13 +131,13 @@ def _check_table(table: Tensor, shape: tuple[int, ...]) -> None:
         )
 
 
-class Probe(MeanOverSamples, FollowsAxes):
+class Probe(MeanOverSamples, Headed, FollowsAxes):
     """A linear classifier that learns from the layer, and sends it nothing.
 
     It reads each channel's mean over positions. `net.predict` gives its logits.
     """
 
-    _sends_nothing = True
+    sends_nothing = True
 
     def __init__(
         self, classes: int, *, channel_dim: int | None = None, ignore_index: int = IGNORED_LABEL
@@ -154,6 +150,12 @@ class Probe(MeanOverSamples, FollowsAxes):
         maps = channels_first(output, self._channel_dim(output))
         checked_labels(target, len(maps))
         self.head.size((self.classes, maps.shape[1]), maps)
+
+    def shrink_local(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
+        maps = channels_first(output, self._channel_dim(output))
+        means = over_positions(maps, valid := valid_in(maps, mask))
+        means = means.view(*means.shape, *[1] * (maps.ndim - 2))
+        return means.movedim(1, self._channel_dim(output) or 1), any_valid(valid)
 
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
         maps = channels_first(output.detach(), self._channel_dim(output))

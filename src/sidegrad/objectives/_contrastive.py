@@ -10,18 +10,20 @@ from sidegrad import _checks
 from sidegrad._kernels.contrast import MAX_ANCHORS, Contrast
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels, lonely_rows
 from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
+from sidegrad._layout import channels_first, samples_of
+from sidegrad._masks import any_valid, valid_in, zeroed
 from sidegrad._torch.randomness import Draws
+from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head, through_head
+from sidegrad.heads._defaults import PooledProjection
 from sidegrad.objectives._classes import Labelled
 from sidegrad.objectives._gathering import checked_gather, gathered, in_group
-from sidegrad.objectives._heads import Head, PooledProjection, check_head, size_head, through_head
-from sidegrad.objectives._layout import channels_first, samples_of
-from sidegrad.objectives._masks import any_valid, valid_in, zeroed
 
 
 class _Contrastive(Labelled):
     """The options that the contrastive objectives share."""
 
-    _settings = ("temperature",)
+    follows_autocast = True  # the kernels take half precision, and add up in float32
+    scheduled = ("temperature",)
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class _Contrastive(Labelled):
         self.draws = None if sampled_anchors is None else Draws()
 
     @property
-    def _needs_forward(self) -> bool:
+    def needs_forward(self) -> bool:
         """A collective in backward would hang as soon as one rank ran an extra backward."""
         return bool(self.gather)
 
@@ -62,7 +64,7 @@ class _Contrastive(Labelled):
         return f"temperature={self.temperature}"
 
 
-class SupCon(_Contrastive):
+class SupCon(_Contrastive, PoolsFirst):
     """Pull samples of one class together: `supcon_loss(head(output), target)`.
 
     The default head averages each position axis down to 3 cells and projects linearly to 128
@@ -111,7 +113,7 @@ class SupCon(_Contrastive):
     def _labels(self, output: Tensor, target: Any) -> Tensor:
         return checked_labels(target, samples_of(output))
 
-    def _lonely_anchors(self, output: Tensor, target: Any) -> int:
+    def lonely_anchors(self, output: Tensor, target: Any) -> int:
         return lonely_rows(self._kept(self._labels(output, target), output))
 
 
@@ -228,7 +230,7 @@ class FeatureMapContrast(_Contrastive):
         labels, present = torch.arange(len(maps), device=maps.device), any_valid(valid)
         return labels if present is None else labels.where(present, IGNORED_LABEL)
 
-    def _lonely_anchors(self, output: Tensor, target: Any) -> int:
+    def lonely_anchors(self, output: Tensor, target: Any) -> int:
         maps = channels_first(output, self.channel_dim)
         labels = self._labels(maps, target)
         return lonely_rows(map_labels(labels, maps.shape[1], self.positives == "class"))

@@ -7,19 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._axes import FollowsAxes
 from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor
 from sidegrad._kernels.logits import linear_cross_entropy
+from sidegrad._layout import FollowsAxes, channels_first
+from sidegrad._masks import valid_in, valid_mean, zeroed
+from sidegrad._resizing import MOST_AXES, interpolated, nearest
 from sidegrad._text import describe
+from sidegrad._torch.precision import at_least_float32, autocast_dtype, for_weight, type_for
 from sidegrad._torch.private import is_observed
+from sidegrad.heads._calling import Head, Headed, check_head, run_head
+from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._classes import Labelled, cross_entropy
-from sidegrad.objectives._heads import Head, Pointwise, check_head
-from sidegrad.objectives._layout import channels_first
-from sidegrad.objectives._masks import valid_in, valid_mean, zeroed
-from sidegrad.objectives._resizing import MOST_AXES, interpolated, nearest
 
 
-class DenseCrossEntropy(Labelled, FollowsAxes):
+class DenseCrossEntropy(Labelled, Headed, FollowsAxes):
     """The mean cross-entropy over pixels or tokens. The target is (samples, *positions).
 
     Give `classes` for a linear head at each position, or a `head` of your own that keeps the
@@ -59,7 +60,7 @@ class DenseCrossEntropy(Labelled, FollowsAxes):
         maps, axis = self._sized(output), self._axis(output)
         if isinstance(self.head, Pointwise):
             return self.head.transform(maps).movedim(1, axis)
-        return self.head(output)
+        return run_head(self.head, output)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         maps, axis = self._sized(output), self._axis(output)
@@ -86,12 +87,15 @@ class DenseCrossEntropy(Labelled, FollowsAxes):
         linear: Any = last if _is_plain(last, nn.Linear) or isinstance(last, Pointwise) else None
         if linear is None or axis % output.ndim != output.ndim - 1:
             return cross_entropy(self._logits(output, labels, valid), labels[:, 0])
+        output = output if autocast_dtype(output) or not trunk else type_for(self.head, output)
         for layer in trunk:
             output = layer(output)
         if output.shape[1:-1] != labels.shape[2:]:
-            logits = F.linear(output, linear.weight, linear.bias).movedim(-1, 1)
+            logits = F.linear(
+                for_weight(output, linear.weight), linear.weight, linear.bias
+            ).movedim(-1, 1)
             return cross_entropy(_at_size(logits, labels, valid), labels[:, 0])
-        rows = output.flatten(0, -2).to(linear.weight.dtype)
+        rows = for_weight(output.flatten(0, -2), linear.weight)
         return linear_cross_entropy(rows, linear.weight, linear.bias, labels.flatten())
 
     def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
@@ -150,6 +154,7 @@ class DenseCrossEntropy(Labelled, FollowsAxes):
 
 
 def _at_size(logits: Tensor, labels: Tensor, valid: Tensor | None) -> Tensor:
+    logits = at_least_float32(logits)
     if logits.shape[2:] == labels.shape[2:]:
         return logits
     valid = None if valid is None else nearest(valid, logits.shape[2:])
@@ -166,4 +171,4 @@ def _advanced(flags: Tensor, shift: int) -> Tensor:
 def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
     """Whether calling `module` does just what `kind` does, with no hook or feedback rule."""
     same = isinstance(module, kind) and type(module).forward is kind.forward
-    return same and not torch.compiler.is_compiling() and not is_observed(module)
+    return same and not is_observed(module)

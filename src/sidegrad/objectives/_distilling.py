@@ -7,13 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._axes import FollowsAxes
 from sidegrad._kernels.rows import unit_rows
-from sidegrad._text import describe
-from sidegrad._torch.sizing import INITIALIZE, has_no_size
-from sidegrad.objectives._heads import Head, Pointwise, PooledProjection, check_head, through_head
-from sidegrad.objectives._layout import channels_first, samples_of
-from sidegrad.objectives._masks import (
+from sidegrad._layout import FollowsAxes, channels_first, samples_of
+from sidegrad._masks import (
     any_valid,
     count_of,
     over_positions,
@@ -21,7 +17,12 @@ from sidegrad.objectives._masks import (
     valid_mean,
     zeroed,
 )
-from sidegrad.objectives._resizing import MOST_AXES, averaged
+from sidegrad._resizing import MOST_AXES, averaged
+from sidegrad._text import describe
+from sidegrad._torch.precision import at_least_float32
+from sidegrad.heads._calling import Head, Headed, check_head, run_head, through_head
+from sidegrad.heads._defaults import Logits
+from sidegrad.heads._layer import Pointwise
 
 
 class Matching(nn.Module, FollowsAxes):
@@ -96,7 +97,7 @@ def _at_one_size(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return averaged(a, size), averaged(b, size)
 
 
-class Hint(Matching):
+class Hint(Matching, Headed):
     """Regress the target's features through a connector r (FitNets, Romero et al. 2015).
 
         "mse"      mean((r(output) - target)^2)
@@ -133,11 +134,11 @@ class Hint(Matching):
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
         maps, goal = self._both(output, target)
-        valid, goal = valid_in(maps, mask), goal.to(maps)
+        valid, goal = valid_in(maps, mask), goal.to(maps.device)
         maps = zeroed(maps, valid)
         if not isinstance(self.head, Pointwise):
             axis = self._channel_dim(output) or 1
-            maps = self.head(maps.movedim(1, axis))
+            maps = run_head(self.head, maps.movedim(1, axis))
             maps = maps.movedim(axis, 1) if maps.ndim > 2 else maps
         if maps.ndim == 2 or goal.ndim == 2:
             fits = [valid is not None and t.shape[2:] == valid.shape[2:] for t in (maps, goal)]
@@ -147,7 +148,9 @@ class Hint(Matching):
         else:
             maps, goal = _at_one_size(*_on_one_grid(maps, goal, valid is not None))
             valid = None if valid is None else valid.reshape(len(maps), 1, *maps.shape[2:])
-        found = self.head.transform(maps) if isinstance(self.head, Pointwise) else maps
+        found = at_least_float32(
+            self.head.transform(maps) if isinstance(self.head, Pointwise) else maps
+        )
         if found.shape != goal.shape:
             raise ValueError(
                 f"Expected the head to give the target's {goal.shape[1]} channels, found "
@@ -210,7 +213,7 @@ class AttentionTransfer(Matching):
         return output[:, None], target.detach()[:, None]
 
 
-class SoftTargets(Matching):
+class SoftTargets(Matching, Headed):
     """Distil the target's logits into a head on this layer (Hinton et al. 2015).
 
         loss = T^2 KL(softmax(target / T), softmax(head(output) / T))
@@ -223,7 +226,7 @@ class SoftTargets(Matching):
     tensor(0.)
     """
 
-    _settings = ("temperature",)
+    scheduled = ("temperature",)
 
     def __init__(
         self,
@@ -236,20 +239,20 @@ class SoftTargets(Matching):
         super().__init__(channel_dim, target_channel_dim)
         check_head(head, None)
         self.temperature = _checks.positive(temperature, "temperature")
-        self.head = _Logits() if head is None else head
+        self.head = Logits() if head is None else head
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         dense = checked_target(output, target).ndim > 2
         self._note(dense)
-        if isinstance(self.head, _Logits):
+        if isinstance(self.head, Logits):
             maps, goal = self._both(output, target)
             self.head.size_for_target(maps, _on_one_grid(maps, goal)[1] if dense else goal)
 
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
         """The head's logits."""
-        if not isinstance(self.head, _Logits):
+        if not isinstance(self.head, Logits):
             return (
-                self.head(output)
+                run_head(self.head, output)
                 if self._per_position
                 else through_head(self.head, output, mask)[0]
             )
@@ -259,15 +262,15 @@ class SoftTargets(Matching):
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        if target.ndim == 2 and not isinstance(self.head, _Logits):
+        if target.ndim == 2 and not isinstance(self.head, Logits):
             (logits, valid), goal = through_head(self.head, output, mask), target.detach()
         else:
             (maps, goal), axis = self._both(output, target), self._channel_dim(output) or 1
             valid = valid_in(maps, mask)
-            if isinstance(self.head, _Logits):
+            if isinstance(self.head, Logits):
                 logits = self.head.logits(maps, mask)
             else:
-                logits = self.head(zeroed(maps, valid).movedim(1, axis)).movedim(axis, 1)
+                logits = run_head(self.head, zeroed(maps, valid).movedim(1, axis)).movedim(axis, 1)
         if goal.ndim > 2 and logits.ndim > 2:
             logits, goal = _at_one_size(*_on_one_grid(logits, goal, valid is not None))
             valid = None if valid is None else valid.reshape(len(goal), 1, *goal.shape[2:])
@@ -278,7 +281,7 @@ class SoftTargets(Matching):
                 f"Expected the head to return logits like the target's {tuple(target.shape)}, "
                 f"found {tuple(logits.shape)} with the classes on axis 1."
             )
-        logs = (logits / self.temperature).log_softmax(1)
+        logs = (at_least_float32(logits) / self.temperature).log_softmax(1)
         chances = (zeroed(goal.to(logs), valid) / self.temperature).softmax(1)
         # A class that the teacher rules out adds nothing, even where the student rules it out too.
         terms = torch.xlogy(chances, chances) - chances * logs.where(chances > 0, 0)
@@ -286,24 +289,3 @@ class SoftTargets(Matching):
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}"
-
-
-class _Logits(PooledProjection):
-    """Pools and projects, or is linear at each position. Its weight's shape tells which."""
-
-    def __init__(self) -> None:
-        super().__init__(channel_dim=1, width=0)
-        self.rows = None
-
-    def size_for_target(self, maps: Tensor, goal: Tensor) -> None:
-        self.size((goal.shape[1], maps.shape[1] if goal.ndim > 2 else self.features(maps)), maps)
-
-    def logits(self, maps: Tensor, mask: Any) -> Tensor:
-        if has_no_size(self.weight):
-            raise RuntimeError(f"The head takes its size from a target. {INITIALIZE} first.")
-        if self.weight.shape[1] == maps.shape[1]:
-            return Pointwise.transform(self, zeroed(maps, valid_in(maps, mask)))  # type: ignore[arg-type]
-        return self.forward(maps, mask=mask)
-
-    def extra_repr(self) -> str:
-        return ""

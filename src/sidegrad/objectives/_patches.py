@@ -8,12 +8,12 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from sidegrad import _checks
+from sidegrad._layout import channels_first
+from sidegrad._masks import valid_in, zeroed
 from sidegrad._torch.compiling import uncompiled
-from sidegrad._torch.precision import at_least_float32
+from sidegrad._torch.precision import at_least_float32, autocast_off, for_weight
 from sidegrad._torch.randomness import Draws, generator_on
-from sidegrad.objectives._heads import Layer
-from sidegrad.objectives._layout import channels_first
-from sidegrad.objectives._masks import valid_in, zeroed
+from sidegrad.heads._layer import Layer
 
 
 class PatchInfoNCE(nn.Module):
@@ -25,6 +25,8 @@ class PatchInfoNCE(nn.Module):
     one, averaged over positions and then over k. With `hinge=True` it is CLAPP's (Illing et al.
     2021): `relu(1 - positive) + mean relu(1 + negative)`.
     """
+
+    follows_autocast = True
 
     def __init__(
         self,
@@ -55,7 +57,7 @@ class PatchInfoNCE(nn.Module):
 
     def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        z = channels_first(output, self.channel_dim).to(self.predictors.weight.dtype)
+        z = for_weight(channels_first(output, self.channel_dim), self.predictors.weight)
         if not len(z):
             return z.sum() + self.predictors.weight[:0].sum()
         scores, weights, valid = [], [], valid_in(z, mask)
@@ -76,8 +78,10 @@ class PatchInfoNCE(nn.Module):
                 spread = chosen % usable.sum().clamp(min=1)
                 chosen = usable.int().argsort(descending=True, stable=True)[spread]
             chosen = torch.cat([own[: len(later)], chosen], 1)  # the true one comes first
-            drawn = (later @ weight.T).index_select(0, chosen.flatten()).view(*chosen.shape, -1)
-            scores.append((drawn @ context[:, :, None]).squeeze(2))
+            drawn = at_least_float32(later @ weight.T).index_select(0, chosen.flatten())
+            with autocast_off(z):
+                products = drawn.view(*chosen.shape, -1) @ at_least_float32(context)[:, :, None]
+            scores.append(products.squeeze(2))
         joined = torch.cat(scores)
         if self.hinge:
             each = (1 - joined[:, 0]).relu() + (1 + joined[:, 1:]).relu().mean(1)
@@ -87,7 +91,7 @@ class PatchInfoNCE(nn.Module):
 
     @uncompiled("PatchInfoNCE draws outside compiled graphs. Use fullgraph=False.")
     def _draw(self, rows: int, like: Tensor, wide: bool) -> Tensor:
-        generator = generator_on(like.device, self.draws.generator)
+        generator = generator_on(like, self.draws.generator)
         shape = (rows, self.negatives)
         return torch.randint(
             2**62 if wide else rows, shape, generator=generator, device=like.device

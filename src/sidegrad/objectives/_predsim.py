@@ -10,12 +10,12 @@ from torch import Tensor
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._kernels.rows import unit_rows
-from sidegrad._torch.precision import at_least_float32
+from sidegrad._layout import channels_first
+from sidegrad._masks import any_valid, valid_in, valid_mean, zeroed
+from sidegrad._resizing import pooled
+from sidegrad._torch.precision import at_least_float32, autocast_off
+from sidegrad.heads._layer import Layer, head_maps
 from sidegrad.objectives._classes import Labelled, cross_entropy, one_hot
-from sidegrad.objectives._heads import Layer, head_maps
-from sidegrad.objectives._layout import channels_first
-from sidegrad.objectives._masks import any_valid, valid_in, valid_mean, zeroed
-from sidegrad.objectives._resizing import pooled
 
 _MOST_POOLED_FEATURES = 4096
 _MOST_PAIRED = 256
@@ -33,7 +33,8 @@ class PredSim(Labelled):
     module's input in place of Y, and needs neither `classes` nor a target.
     """
 
-    _settings = ("beta",)
+    follows_autocast = True
+    scheduled = ("beta",)
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class PredSim(Labelled):
         self.beta, self.channel_dim = _checks.fraction(beta, "beta"), channel_dim
         self.transform = None if mode == "pred" else Layer(7, bias=False)
         self.classifier = Layer(0, self.classes, constant=0) if "pred" in mode else None
-        self._waives_layer_input = mode != "unsupervised"
+        self.declines = () if mode == "unsupervised" else ("layer_input",)
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         if self.classes:
@@ -77,8 +78,10 @@ class PredSim(Labelled):
         valid, losses = valid_in(maps, mask), []
         labels = self._kept(target, maps, valid) if self.classes else None
         if self.transform is not None:
-            found = _standardised(self.transform.transform(zeroed(maps, valid)), valid)
-            losses.append(self._sim(found, labels, layer_input, mask, any_valid(valid)))
+            found = at_least_float32(self.transform.transform(zeroed(maps, valid)))
+            with autocast_off(found):
+                found = _standardised(found, valid)
+                losses.append(self._sim(found, labels, layer_input, mask, any_valid(valid)))
         if self.classifier is not None and labels is not None:
             losses.append(cross_entropy(self._predict(output, mask), labels))
         if len(losses) == 1:

@@ -7,15 +7,14 @@ from torch import Tensor, nn
 
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL
+from sidegrad._layout import samples_of, valid_beside
+from sidegrad._masks import valid_mean, zeroed
 from sidegrad._text import describe
+from sidegrad._torch.precision import at_least_float32, autocast_off
+from sidegrad.heads._calling import Head, check_head, run_head
+from sidegrad.heads._defaults import ConvProjection, Decoder, for_images
 from sidegrad.objectives._contrastive import SupCon
-from sidegrad.objectives._heads import ConvProjection, Head, Layer, check_head, head_maps
-from sidegrad.objectives._layout import samples_of, valid_beside
-from sidegrad.objectives._masks import valid_in, valid_mean, zeroed
-from sidegrad.objectives._resizing import interpolated, nearest
 from sidegrad.objectives._sum import WeightedSum
-
-_HIDDEN_CHANNELS = 12
 
 
 class Reconstruction(nn.Module):
@@ -27,6 +26,8 @@ class Reconstruction(nn.Module):
     position axes, it is one linear map. Your own `decoder` returns the finished image.
     """
 
+    follows_autocast = True
+
     def __init__(
         self,
         decoder: Head | None = None,
@@ -37,7 +38,7 @@ class Reconstruction(nn.Module):
         super().__init__()
         check_head(decoder, channel_dim, "decoder")
         self.loss = _checks.one_of(loss, ("bce", "mse"), "loss")
-        self.decoder = _Decoder(channel_dim) if decoder is None else decoder
+        self.decoder = Decoder(channel_dim) if decoder is None else decoder
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         samples = samples_of(output)
@@ -47,67 +48,34 @@ class Reconstruction(nn.Module):
                 f"Expected {samples} floating-point images as the target, found "
                 f"{describe(target)}. Pass them as in net(x, local_target=images)."
             )
-        if isinstance(self.decoder, _Decoder):
+        if isinstance(self.decoder, Decoder):
             self.decoder.size(output, target)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        if isinstance(self.decoder, _Decoder):
+        if isinstance(self.decoder, Decoder):
             decoded, valid = self.decoder(output, target, mask)
+            decoded = at_least_float32(decoded)
             decoded = decoded.sigmoid() if self.loss == "bce" else decoded
         else:
             valid = valid_beside(output, mask, None)
-            decoded = self.decoder(zeroed(output, valid))
+            decoded = at_least_float32(run_head(self.decoder, zeroed(output, valid)))
             if valid is not None and valid.shape[1] == 1:  # else the channels come last
-                valid = _for_images(valid, target)
+                valid = for_images(valid, target)
         if decoded.shape != target.shape:
             raise ValueError(
                 f"Expected the decoder to return the target's shape {tuple(target.shape)}, found "
                 f"{tuple(decoded.shape)}. Resize in the decoder."
             )
         loss = F.binary_cross_entropy if self.loss == "bce" else F.mse_loss
-        if valid is None:
-            return loss(decoded, target.to(decoded), reduction="mean" if len(target) else "sum")
-        return valid_mean(loss(decoded, zeroed(target.to(decoded), valid), reduction="none"), valid)
+        target = zeroed(target.to(decoded), valid)
+        with autocast_off(decoded):  # under which CUDA refuses the binary loss
+            if valid is None:
+                return loss(decoded, target, reduction="mean" if len(target) else "sum")
+            return valid_mean(loss(decoded, target, reduction="none"), valid)
 
     def extra_repr(self) -> str:
         return f"loss={self.loss!r}"
-
-
-class _Decoder(nn.Module):
-    def __init__(self, channel_dim: int | None) -> None:
-        super().__init__()
-        self.channel_dim = channel_dim
-        self.first, self.norm, self.last = Layer(8, bias=False), Layer(0, constant=1), Layer(9)
-
-    def size(self, output: Tensor, images: Tensor) -> None:
-        maps = head_maps(output, self.channel_dim)
-        if maps.ndim == images.ndim > 2:
-            self.first.size_for(maps, _HIDDEN_CHANNELS)
-            self.norm.size((_HIDDEN_CHANNELS,), maps)
-            self.last.size_for(maps, images.shape[1], _HIDDEN_CHANNELS)
-        else:
-            self.last.size((images.shape[1:].numel(), maps.shape[1:].numel()), maps)
-            for unused in (self.first, self.norm):
-                unused.size((0,), maps)
-                unused.requires_grad_(False)
-
-    def forward(self, output: Tensor, images: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
-        """The decoded images, and which of their positions are valid."""
-        maps = head_maps(output, self.channel_dim)
-        valid = valid_in(maps, mask)
-        shown = None if valid is None else _for_images(valid, images)
-        if self.last.weight.ndim == 2:
-            return self.last.transform(zeroed(maps, valid).flatten(1)).view(images.shape), shown
-        maps = zeroed(interpolated(maps, images.shape[2:], valid), shown)
-        hidden = self.norm.normalise(self.first.transform(maps), shown)
-        return self.last.transform(hidden.relu()), shown
-
-
-def _for_images(valid: Tensor, images: Tensor) -> Tensor:
-    if valid.ndim == images.ndim > 2:
-        return nearest(valid, images.shape[2:])
-    return valid.flatten(1).any(1).view(-1, *[1] * (images.ndim - 1))
 
 
 class InfoPro(WeightedSum):

@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from sidegrad._axes import FollowsAxes
+from sidegrad._layout import FollowsAxes, valid_beside
+from sidegrad._masks import any_valid, zeroed
 from sidegrad._torch.private import transforms_active
 from sidegrad.objectives._distilling import checked_target
-from sidegrad.objectives._layout import valid_beside
-from sidegrad.objectives._masks import any_valid, zeroed
 
 _ANGLES_AT_ONCE = 2**21
 
@@ -51,7 +50,7 @@ class Relational(nn.Module, FollowsAxes):
         ours, theirs = (d / m.where(m > 0, 1) for d, m in zip((ours, theirs), means, strict=True))
         loss = F.smooth_l1_loss(ours, theirs, reduction="sum") / count**2
         if (
-            torch.compiler.is_compiling()
+            torch.compiler.is_dynamo_compiling()
             or len(kept) ** 3 <= _ANGLES_AT_ONCE
             or transforms_active()
         ):

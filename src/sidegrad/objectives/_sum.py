@@ -1,6 +1,8 @@
 """Several objectives on one layer."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial, update_wrapper
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,14 +14,17 @@ from sidegrad._protocol import (
     check_objective,
     check_pick,
     count_of,
+    follows_autocast,
+    in_type_of,
     part_of,
     takes_mask,
     wants_layer_input,
     with_portion,
 )
 from sidegrad._text import describe
+from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import copy_on_write, transforms_active
-from sidegrad._torch.trees import map_tensors
+from sidegrad._torch.trees import map_tensors, tensors
 
 
 class WeightedSum(nn.Module):
@@ -35,8 +40,8 @@ class WeightedSum(nn.Module):
     tensor(5.)
     """
 
-    _settings = ("weights",)
-    _logs = "losses"  # a trial call leaves this attribute as it was
+    follows_autocast = True  # each term gets its own precision
+    scheduled = ("weights",)
 
     def __init__(self, *terms: tuple[float, Objective] | tuple[float, Objective, Pick]) -> None:
         super().__init__()
@@ -59,8 +64,8 @@ class WeightedSum(nn.Module):
             setattr(self, str(i), term[1])
             self._parts.append(part)
             self._wanting.append(wants_layer_input(term[1]))
-        self._waives_layer_input = not any(self._wanting)
-        self._honours_mask = all(takes_mask(term[1]) for term in terms)
+        self.declines = [] if any(self._wanting) else ["layer_input"]
+        self.declines += [] if all(takes_mask(term[1]) for term in terms) else ["mask"]
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         for objective, part in self._terms(target):
@@ -72,7 +77,9 @@ class WeightedSum(nn.Module):
         """That of the first term that has one."""
         for i in range(len(self._parts)):
             if hasattr(objective := getattr(self, str(i)), "predict"):
-                return objective.predict  # type: ignore[no-any-return]
+                return update_wrapper(
+                    partial(_in_precision, objective, objective.predict), objective.predict
+                )
         raise AttributeError("predict")
 
     def count_local(self, target: Any, mask: Any = None) -> list[Any]:
@@ -87,33 +94,37 @@ class WeightedSum(nn.Module):
         *,
         layer_input: Tensor | None = None,
         mask: Any = None,
-        _portions: list[Any] | None = None,
+        portions: list[Any] | None = None,
     ) -> Tensor:
         self.prepare_local(output, target)
         losses, logged = [], []
         for i, (objective, part) in enumerate(self._terms(target)):
-            extra: dict[str, Any] = {"layer_input": layer_input} if self._wanting[i] else {}
+            extra: dict[str, Any] = {}
+            if self._wanting[i]:
+                extra["layer_input"] = map_tensors(partial(in_type_of, objective), layer_input)
             extra.update({} if mask is None else {"mask": mask})
-            portion = None if _portions is None else _portions[i]
+            portion = None if portions is None else portions[i]
             if isinstance(portion, list):
-                extra["_portions"], portion = portion, None
-            loss = objective(map_tensors(copy_on_write, output), part, **extra)  # it may edit that
+                extra["portions"], portion = portion, None
+            loss = _in_precision(objective, objective, output, part, **extra)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise TypeError(
                     f"Expected term {i} to return a scalar tensor, found {describe(loss)}. Reduce "
                     "with .mean() or .sum(), and do not call .item()."
                 )
             logged.append(loss.detach().reshape(()))
-            losses.append(self.weights[i] * with_portion(loss.reshape(()), portion))
+            losses.append(
+                self.weights[i] * with_portion(at_least_float32(loss.reshape(())), portion)
+            )
         if not transforms_active():  # such a tensor must not leave its transform
             self.losses = logged
         return sum(losses[1:], losses[0])
 
-    def _lonely_anchors(self, output: Tensor, target: Any) -> int | None:
+    def lonely_anchors(self, output: Tensor, target: Any) -> int | None:
         counts = [
-            objective._lonely_anchors(output, part)
+            objective.lonely_anchors(output, part)
             for objective, part in self._terms(target)
-            if hasattr(objective, "_lonely_anchors")
+            if hasattr(objective, "lonely_anchors")
         ]
         return max((count for count in counts if count is not None), default=None)
 
@@ -133,3 +144,12 @@ class WeightedSum(nn.Module):
 
     def extra_repr(self) -> str:
         return f"weights={self.weights}"
+
+
+def _in_precision(
+    objective: Objective, method: Callable[..., Any], output: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a term's method as the engine would, on a copy that it may edit."""
+    output = map_tensors(lambda tensor: in_type_of(objective, copy_on_write(tensor)), output)
+    with nullcontext() if follows_autocast(objective) else autocast_off(tensors(output)[0]):
+        return method(output, *args, **kwargs)

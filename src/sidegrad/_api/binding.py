@@ -1,0 +1,48 @@
+"""Turn the `target` and `mask` of `attach` into sources."""
+
+from typing import Any
+
+from torch import nn
+
+from sidegrad._engine.sources import LocalTarget, Source, Sources
+from sidegrad._protocol import Objective, takes_mask
+from sidegrad._text import describe, label
+
+
+class Binding:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.sources: dict[Source, Source] = {}  # equal ones become one
+
+    def bound(self, value: Any, name: str, option: str) -> Sources:
+        if value is None:
+            return None
+        if isinstance(value, tuple):
+            return tuple(self.bound(part, name, option) for part in value)
+        source = _source(value, f"The {option} of {label(name)}").bind(name, self.model)
+        return self.sources.setdefault(source, source)
+
+    def mask(self, value: Any, name: str, objective: Objective) -> Sources:
+        if value is not None and not takes_mask(objective):
+            raise TypeError(
+                f"{label(name)} has a mask, but its objective takes none, and would read the "
+                "padding. Give the objective, and each term and head of it, a keyword `mask`."
+            )
+        return self.bound(value, name, "mask")
+
+
+def _source(value: Any, what: str) -> Source:
+    if isinstance(value, Source):
+        return value
+    if isinstance(value, nn.Module):
+        raise TypeError(
+            f"{what} is a module. For a teacher, pass sidegrad.targets.Teacher(module); for a "
+            "layer of the model, sidegrad.targets.Layer(name)."
+        )
+    if isinstance(value, type) or not (isinstance(value, int | str) or callable(value)):
+        raise TypeError(
+            f"{what} must say where it comes from: an index, a key, a function, something from "
+            f"sidegrad.targets, or a tuple of these. Found {describe(value)}; pass values in the "
+            "call, as local_target."
+        )
+    return LocalTarget(value)

@@ -1,0 +1,202 @@
+"""Give each term a token, whose node sends the term's gradient in backward.
+
+A token is made right after its layer has run, so autograd runs its node right before the layer's.
+The node evaluates the term, and so one objective's workspace is alive at a time.
+"""
+
+import contextvars
+import copy
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+
+from sidegrad._engine.scale import Factor, seed
+from sidegrad._engine.term import Term, Unpack, evaluate_and_check
+from sidegrad._engine.ties import OTHER_WAY, trigger
+from sidegrad._protocol import has_state
+from sidegrad._torch import graph, private, trees
+from sidegrad._torch.extra_passes import nested_grad
+from sidegrad._torch.sizing import has_no_size
+
+Contents = tuple[Sequence[nn.Module], Sequence[Tensor]]  # of an objective
+Write = Callable[[Tensor], None]  # logs a loss
+
+
+def can_wait(term: Term, contents: Contents, local: Tensor) -> bool:
+    """Whether the objective does in backward just what it would do now."""
+    parts, tensors = contents
+    if term.target is not None and any(t.requires_grad for t in trees.tensors(term.target)):
+        return False
+    if not parts:
+        return not getattr(term.objective, "needs_forward", False)
+    if any(has_no_size(tensor) or tensor.device != local.device for tensor in tensors):
+        return False
+    # Backward comes to the layers in reverse, and state must change in their order.
+    return not any(has_state(part) or getattr(part, "needs_forward", False) for part in parts)
+
+
+def token_of_loss(loss: Tensor, start: Tensor, layer: str, write: Write) -> Tensor:
+    """The token of a term that has been evaluated. Only its gradient waits for backward."""
+    if not loss.requires_grad:  # else there would be no node, and no logged loss
+        loss = loss.detach().requires_grad_()
+    return trigger(loss, start, partial(_arrive, layer, write, loss.detach()))
+
+
+def save_as_token(local: Tensor, layer_input: Tensor | None) -> None:
+    """Save what a token saves, and nothing more, for a checkpoint that counts saved tensors."""
+    if private.saving_is_hooked():
+        _inject(None, local, layer_input, local.new_empty(0, requires_grad=True))
+
+
+class Waiting:
+    """A term that waits for backward, with what it would have found in forward.
+
+    On an accelerator, backward runs on another thread, which has neither the caller's context
+    variables nor its default device. A user's own attributes and closures are not kept.
+    """
+
+    def __init__(
+        self, term: Term, contents: Contents, unpack: Unpack, factors: Any, write: Write
+    ) -> None:
+        self.term, self.unpack, self.write = term, unpack, write
+        self.factors: tuple[Factor, Factor] = factors
+        self.variables, self.device = contextvars.copy_context(), private.default_device()
+        parts, tensors = contents
+        self.heads = [tensor for tensor in tensors if tensor.requires_grad] if parts else []
+        self.settings = [
+            (part, name, copy.copy(getattr(part, name)))
+            for part in parts
+            for name in ("training", *getattr(type(part), "scheduled", ()))
+        ]
+        self.stamps = self._stamps()
+
+    def token(self, local: Tensor, layer_input: Tensor | None) -> Tensor:
+        # With nothing to train there would be no node, and then no logged loss.
+        trains = local.requires_grad or self.heads
+        anchor = None if trains else local.new_empty(0, requires_grad=True)
+        return _inject(self, local, layer_input, anchor, *self.heads)  # type: ignore[no-any-return]
+
+    def grads(self, node: Any) -> Sequence[Tensor | None]:
+        """For the output, and then for the heads."""
+        term, heads, (local, layer_input) = self.term, self.heads, node.saved_tensors
+        _refuse_higher_order(term.origin.label)
+        if self.stamps and self._stamps() != self.stamps:
+            raise RuntimeError(
+                f"{term.origin.label}: the target or the objective's parameters changed in place "
+                "between forward and backward. Pass a copy of the target, and step optimizers "
+                "after backward."
+            )
+        leaf = local.detach()
+        if private.graph_is_retained():  # the objective may work in place
+            leaf = private.copy_on_write(leaf)
+            layer_input = None if layer_input is None else private.copy_on_write(layer_input)
+        wanted = [*heads]
+        private.set_grad_enabled(True)
+        try:
+            if node.needs_input_grad[1]:
+                local = private.writable_alias(leaf.requires_grad_())
+                wanted.insert(0, GradientEdge(*graph.edge_of(local)))  # type: ignore[arg-type]
+            else:
+                local = leaf
+            loss, leaves = self._as_in_forward(term, local, layer_input, self.unpack)
+        finally:
+            private.set_grad_enabled(False)
+        known = {id(leaf), *map(id, heads)} if leaves else ()
+        strangers = [weakref.ref(tensor) for tensor in leaves if id(tensor) not in known]
+        grads: Sequence[Tensor | None] = [None] * len(wanted)
+        if wanted and loss.requires_grad:
+            start = seed(loss, *self.factors, term.origin.label)
+            grads = nested_grad([loss], wanted, [start], parameters=heads)
+        loss = loss.detach()
+        del local, leaves, wanted
+        if strangers:
+            _refuse_survivors(term.origin.label, strangers)
+        self.write(loss)
+        return grads if len(grads) > len(heads) else (None, *grads)
+
+    def _as_in_forward(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
+        if self.device is None and not self.settings:
+            return self.variables.copy().run(evaluate_and_check, *arguments)
+        with ExitStack() as undo:
+            if self.device is not None:
+                undo.enter_context(torch.device(self.device))
+            for part, name, value in self.settings:
+                if not _same(present := getattr(part, name), value):
+                    undo.callback(setattr, part, name, present)
+                    setattr(part, name, value)
+            return self.variables.copy().run(evaluate_and_check, *arguments)
+
+    def _stamps(self) -> list[Any]:
+        """Something that changes when the objective's other inputs do."""
+        term = self.term
+        if term.target is None and not self.heads and not term.keywords:
+            return []
+        inputs = (*trees.leaves(term.target), *term.keywords.values(), *self.heads)
+        return [_stamp(leaf) for leaf in inputs]
+
+
+class _Inject(torch.autograd.Function):
+    """The heads are inputs, so their gradients travel through autograd, as DDP requires."""
+
+    @staticmethod
+    def forward(ctx: Any, waiting: Waiting, local: Tensor, layer_input: Any, *_: Any) -> Tensor:
+        ctx.waiting = waiting
+        ctx.save_for_backward(local, layer_input)
+        ctx.set_materialize_grads(False)
+        return local.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, ...]:
+        if signal is None:
+            return (None,) * len(ctx.needs_input_grad)
+        h, *head_grads = ctx.waiting.grads(ctx)
+        return None, h, None, None, *head_grads
+
+
+_inject = private.quick_apply(_Inject)
+
+
+def _arrive(layer: str, write: Write, loss: Tensor) -> None:
+    _refuse_higher_order(layer)
+    write(loss)
+
+
+def _refuse_higher_order(layer: str) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"{layer}: injection cannot serve create_graph=True. {OTHER_WAY}")
+
+
+def _same(present: Any, value: Any) -> bool:
+    """By identity, since comparing tensors would wait for the device."""
+    if type(present) is type(value) is list and len(present) == len(value):
+        return all(a is b for a, b in zip(present, value, strict=True))
+    return present is value
+
+
+def _stamp(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return id(leaf), private.version(leaf)
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return hash(leaf.tobytes())
+    return repr(leaf) if isinstance(leaf, (int, float, str)) else None
+
+
+def _refuse_survivors(layer: str, leaves: list[weakref.ref[Tensor]]) -> None:
+    """A leaf that went with the objective's graph was its own, and nobody misses its gradient."""
+    if any(ref() is not None for ref in leaves):
+        gc.collect()
+    for ref in leaves:
+        if (leaf := ref()) is not None:
+            raise RuntimeError(
+                f"{layer}: the objective uses a trainable tensor of shape {tuple(leaf.shape)} "
+                "that is not its own parameter, so injection would drop its gradient. Make the "
+                "objective an nn.Module that holds it, detach it, or use return_local_loss=True."
+            )

@@ -1,0 +1,46 @@
+"""What steps log, and which step's records count as the latest."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sidegrad._torch.private import backward_id, transforms_active
+
+Slot = tuple[int, str]  # the number of a run, and its layer's name
+
+
+class Latest:
+    """What the latest step has logged. A second backward overwrites a slot, and does not add."""
+
+    def __init__(self) -> None:
+        self.losses: dict[Slot, Tensor] = {}
+        self.balances: dict[str, Any] = {}  # of each layer's last run, with the local_scale
+        self.backward_id: int | None = None
+
+    def by_layer(self) -> dict[str, Tensor]:
+        """The sum of each layer's losses."""
+        sums: dict[str, Tensor] = {}
+        for (_, name), loss in sorted(self.losses.items()):
+            sums[name] = sums[name] + loss if name in sums else loss
+        return sums
+
+
+class Log:
+    """One step's records. It lives in the graph, so it holds no activation."""
+
+    def __init__(self, latest: Latest) -> None:
+        self.latest = latest
+        self.losses: dict[Slot, Tensor] = {}
+        self.balances: dict[str, Any] = {}
+        if backward_id() is None:  # else a checkpoint is recomputing an older step
+            latest.losses, latest.balances = self.losses, self.balances
+
+    def write(self, slot: Slot, loss: Tensor) -> None:
+        if transforms_active():  # such a tensor must not leave its transform
+            return
+        self.losses[slot] = loss
+        # A backward through several steps comes to the newest first, and that one stands.
+        latest, backward = self.latest, backward_id()
+        if backward is not None and backward != latest.backward_id:
+            latest.losses, latest.balances = self.losses, self.balances
+            latest.backward_id = backward

@@ -1,0 +1,176 @@
+"""One run of a selected module, and the choice of the way that its reach needs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from sidegrad._engine import injection
+from sidegrad._engine.log import Slot
+from sidegrad._engine.scale import Factor
+from sidegrad._engine.site import Site
+from sidegrad._engine.term import Term
+from sidegrad._reach import any_module
+from sidegrad._reach.conv_linear import BackwardWeight, Wiring
+from sidegrad._reach.intercepting import intercepting
+from sidegrad._reach.packing import packed
+from sidegrad._torch import trees
+from sidegrad._torch.compiling import (
+    Compiler,
+    Frames,
+    entry_point,
+    resumed,
+    set_compiler,
+    undivided,
+    works_in_place,
+)
+from sidegrad._torch.private import copy_on_write
+
+_SPLITS = {copies: Wiring(copies=copies) for copies in (False, True)}
+
+
+class Run:
+    """Nothing here reads the site's name, so that layers of one kind can share a compiled graph."""
+
+    output: Any = None  # what the model goes on with
+    picked: Tensor  # the tensor in `output` that the objective is about
+    sources: list[Tensor]  # that one, or the several that it is packed from
+    unpack: Callable[[Tensor], Any] | None = None
+    local: Tensor | None = None  # equals `picked`; its gradient goes where the reach says
+    layer_input: Tensor | None = None
+    backward_weight: BackwardWeight | None = None  # in place of the rule's own
+    _entry: any_module.Entry | None = None
+
+    # The step adds these.
+    slot: Slot
+    weight: Factor
+    share: Any = None
+    joint: Any = None  # where g and h meet, if it has a Share
+    autocast: torch.dtype | None = None
+    had_grad = True
+    captured: list[Any]  # for each source that the site feeds
+    term: Term | None = None
+    loss: Tensor | None = None  # with its graph, if the term was evaluated in forward
+    token: Tensor | None = None  # if the term waits for backward
+    before: "Run"  # the run that a compiled part has left before this one
+
+    def __init__(
+        self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], follows_rule: bool = True
+    ) -> None:
+        self.site, self.args, self.kwargs, self.follows_rule = site, args, kwargs, follows_rule
+        self.stock = site.stock_route()
+        self.confines = site.reach == "layer" and (self.stock is None or site.pick is not None)
+        # An objective that shrinks the output at once needs no copy that outlasts in-place ops.
+        self.shrinks = hasattr(site.objective, "shrink_local")
+        if site.replaces_weight and self.stock is None and site.projection_route() is None:
+            raise TypeError(
+                f"{site.label} has become a {type(site.module).__name__} since attach, and its "
+                "feedback rule needs torch's own forward. Call net.remove(), and attach again."
+            )
+
+    def map_arguments(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.args = tuple([change(v) if isinstance(v, Tensor) else v for v in self.args])
+        self.kwargs = {k: change(v) if isinstance(v, Tensor) else v for k, v in self.kwargs.items()}
+
+    @entry_point
+    def route(self) -> None:
+        """Run the module. If no one graph can hold all of this, only its forward is compiled."""
+        if is_dynamo_compiling():
+            return self.route_with(None)
+        compiler = set_compiler(None)
+        try:
+            return self.route_with(compiler)
+        finally:
+            set_compiler(compiler)
+
+    def route_with(self, compiler: Compiler) -> None:
+        site, args, kwargs = self.site, self.args, self.kwargs
+        if site.wants_input or self.confines:
+            self.enter()
+        matrix = self._backward_weight() if site.replaces_weight else None
+        splits = site.reach == "layer" and not self.confines
+        if self.stock is not None and (splits or matrix is not None):
+            copies = not self.shrinks or is_dynamo_compiling()
+            wiring = _SPLITS[copies] if matrix is None else Wiring(splits, matrix, copies)
+            self.output, self.local = self.stock(site.module, wiring, *args, **kwargs)
+            return self.leave()
+        forward = site.forward
+        if matrix is not None or site.calls_out_proj:
+            route = site.projection_route()
+            forward = forward if route is None else partial(route, site.module, matrix)
+        if compiler is not None and not self.confines:  # a compiled part takes only one backward
+            self.output = resumed(compiler, forward, *args, **kwargs)
+        elif self.confines and not is_dynamo_compiling():
+            with intercepting():
+                self.output = forward(*args, **kwargs)
+        else:
+            self.output = forward(*args, **kwargs)
+        return self.leave()
+
+    def route_for_checkpoint(self, compiler: Compiler, frames: Frames) -> None:
+        """Run it as a recomputation will, which knows of no step and of no rule."""
+        if compiler is None or self.site.rule is not None or works_in_place(self.site.module):
+            self.route_with(None)
+        else:
+            with undivided():
+                frames.call(compiler, self.site.kind, _route, self, self.args, self.kwargs)
+
+    def save_as_token(self) -> None:
+        if self.local is not None and not self.shrinks:
+            injection.save_as_token(self.local, self.layer_input)
+
+    def enter(self) -> None:
+        if self.site.wants_input:
+            tensors = trees.tensors((self.args, self.kwargs))
+            if not tensors:
+                raise TypeError(
+                    f"{self.site.label}: its objective asks for layer_input, but it was called "
+                    "with no tensor. Remove that parameter, or select another module."
+                )
+            self.layer_input = tensors[0].detach().clone()
+        if self.confines:
+            self._entry = any_module.enter((self.args, self.kwargs) if self.kwargs else self.args)
+
+    def leave(self) -> None:
+        site = self.site
+        if site.reach is None:
+            return
+        picked = self.output if self.local is not None else site.picked(self.output, several=True)
+        if isinstance(picked, Tensor):
+            self.picked, self.sources = picked, [picked]
+            if site.check_axes is not None and not is_dynamo_compiling():
+                site.check_axes(picked)
+        else:
+            self.picked, self.sources, self.unpack = packed(picked)
+        copies = not self.shrinks or is_dynamo_compiling()
+        if self._entry is not None:
+            parts = [site.module, *site.inner_rules]
+            self.local = any_module.leave(site, parts, self._entry, self.picked, copies)
+        elif self.local is None:  # upstream and isolated are ordinary autograd
+            self.local = copy_on_write(self.picked) if copies else self.picked
+
+    def release(self) -> Any:
+        """Return the output, and keep no more than the objective needs."""
+        output = self.output
+        self.args = self.kwargs = self.output = self.picked = self.sources = None  # type: ignore[assignment]
+        self._entry = None
+        return output
+
+    def _backward_weight(self) -> BackwardWeight:
+        if self.backward_weight is not None:
+            return self.backward_weight
+        if not self.follows_rule or self.site.rule is None:  # a recomputation must save the same
+            return _the_weight
+        inputs = trees.tensors((self.args, self.kwargs))
+        return self.site.rule._for_run(any(tensor.requires_grad for tensor in inputs))
+
+
+def _route(run: Run, *tensors_at_hand: Any) -> None:
+    run.route()
+
+
+def _the_weight(weight: Tensor) -> Tensor:
+    return weight

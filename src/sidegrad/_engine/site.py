@@ -1,0 +1,122 @@
+"""A selected module, with all that `attach` has decided about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from sidegrad._engine.sources import Source, Sources, each_of
+from sidegrad._protocol import Objective, Pick, part_of
+from sidegrad._reach.projections import projection_route
+from sidegrad._reach.rule import Rule
+from sidegrad._reach.torch_layers import stock_route
+from sidegrad._text import describe, label
+from sidegrad._torch import trees
+from sidegrad._torch.precision import can_have_gradient
+from sidegrad._torch.private import child
+
+REACHES = ("layer", "upstream", "isolated")
+
+
+@dataclass(eq=False)
+class Site:
+    name: str
+    module: nn.Module
+    model: nn.Module
+    own_forward: Callable[..., Any] | None  # set on the instance by someone else
+    objective: Objective | None = None
+    reach: str | None = None  # None if it has no objective
+    pick: Pick | None = None
+    target: Sources = None
+    mask: Sources = None  # here None means that there is none
+    feeds: list[Source] = field(default_factory=list)  # the sources that read its output
+    wants_input: bool = False
+    may_skip: bool = False
+    rule: Rule | None = None
+    calls_out_proj: bool = False  # an attention layer whose out_proj has a rule
+    inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
+    weight: Any = None  # None while it is zero
+    balance: Tensor | None = None  # where a compiled Share writes how g and h compare
+    check_axes: Callable[[Tensor], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.label, self.sources = label(self.name), each_of((self.target, self.mask))
+        self.replaces_weight = self.rule is not None and self.rule._replaces_weight
+        path, _, self._key = self.name.rpartition(".")
+        self._parent = self.model.get_submodule(path) if self.name else None
+        self._known = set(dict(self.module.named_parameters()))
+        # Whether it acts even when its objective's weight is zero.
+        self.changes_task_gradient = self.rule is not None or self.reach == "isolated"
+        self.changes_task_gradient |= self.calls_out_proj
+        self.attachment = "an objective" if self.rule is None else "a feedback rule"
+        self.purpose = "local gradient" if self.rule is None else "feedback"
+        self.how_to_skip = f'set net.weights["{self.name}"] = 0 or select another module'
+        if self.changes_task_gradient:
+            self.how_to_skip = "leave it out of the selection"
+
+    @cached_property
+    def kind(self) -> str:
+        """Sites of one kind can share their compiled graphs."""
+        return repr((self.module, self.objective, self.reach, self.pick, self.rule))
+
+    def stock_route(self) -> Callable[..., Any] | None:
+        """The route of a conv or linear layer with torch's own forward, if this is one."""
+        return stock_route(self.module) if self.own_forward is None else None
+
+    def projection_route(self) -> Callable[..., Any] | None:
+        return projection_route(self.module) if self.own_forward is None else None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's ordinary forward."""
+        if self.own_forward is not None:
+            return self.own_forward(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def refuse_adapters(self) -> None:
+        """Refuse a layer that has gained trainable parts around its tap, which `h` would miss."""
+        outer = None if self._parent is None else child(self._parent, self._key)
+        if outer is self.module and _is_tap(vars(outer).get("forward")):
+            return
+        if outer is None or all(part is not self.module for part in outer.modules()):
+            return
+        known = {id(p) for name, p in self.module.named_parameters() if name in self._known}
+        for name, parameter in outer.named_parameters():
+            if parameter.requires_grad and id(parameter) not in known:
+                raise RuntimeError(
+                    f'{self.label} was wrapped after attach, and gained the parameter "{name}", '
+                    f"which its {self.purpose} would miss. Call net.remove(), add the adapters, "
+                    "and then attach."
+                )
+
+    def picked(self, output: Any, several: bool = False) -> Any:
+        """The tensor in `output` that the objective or the rule is about, or `several`."""
+        try:
+            picked = part_of(output, self.pick)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise TypeError(
+                f"{self.label} returned {describe(output)}, on which pick={self.pick!r} failed "
+                f"({error}). Give this layer a pick that fits, or none."
+            ) from error
+        found = [picked]
+        if several and self.pick is not None and not isinstance(picked, Tensor):
+            found = [t for t in trees.tensors(picked) if can_have_gradient(t)] or found
+        if not isinstance(found[0], Tensor):
+            raise TypeError(
+                f"{self.label}: expected a tensor for its objective, found {describe(picked)}. "
+                f"Choose one with an index, a key or a function: attach(..., "
+                f'pick={{"{self.name}": 0}}). A tuple of those chooses several.'
+            )
+        for tensor in found:
+            if tensor.is_nested or not can_have_gradient(tensor):
+                raise TypeError(
+                    f"{self.label}: expected a dense floating-point tensor for its objective, "
+                    f"found {describe(tensor)}. Select another module or output; in a "
+                    "TransformerEncoder, pass enable_nested_tensor=False."
+                )
+        return picked
+
+
+def _is_tap(forward: Any) -> bool:
+    return hasattr(forward, "site") or hasattr(getattr(forward, "__self__", None), "site")

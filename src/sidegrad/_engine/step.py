@@ -1,0 +1,415 @@
+"""One call of the wrapper, and the interface of its optional stages."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from sidegrad._engine import injection, share, term
+from sidegrad._engine.current import Current
+from sidegrad._engine.log import Log
+from sidegrad._engine.run import Run
+from sidegrad._engine.scale import Factor, Scale, factor_of, seed, snapshot, times
+from sidegrad._engine.share import Share
+from sidegrad._engine.site import Site
+from sidegrad._engine.sources import Call
+from sidegrad._engine.term import Term
+from sidegrad._engine.ties import Gate, tied, total, trigger
+from sidegrad._protocol import has_state
+from sidegrad._torch import private, trees
+from sidegrad._torch.compiling import (
+    Compiler,
+    break_graph,
+    traced_or_eager,
+    undivided,
+    works_in_place,
+)
+from sidegrad._torch.extra_passes import unhooked
+from sidegrad._torch.precision import autocast_dtype, carriers
+from sidegrad._torch.sizing import has_no_size
+
+_NO_RUN = object.__new__(Run)  # of one type with what follows it, or torch would compile again
+
+
+class Stage:
+    """An optional concern of a step. `before` and `after` take them in order, `finish` back."""
+
+    sees_all = False  # whether it also needs the runs of layers that would do nothing
+
+    def needs_eager(self, site: Site) -> bool:
+        """Whether it must see this site's runs from outside any compiled part of the model."""
+        return True
+
+    def around(self) -> AbstractContextManager[Any] | None:
+        """A context for the model's forward."""
+        return None
+
+    def before(self, step: "Step", run: Run) -> None:
+        """A selected module is about to run. A stage may replace its arguments."""
+
+    def after(self, step: "Step", run: Run) -> None:
+        """The module has run. A stage may replace its output."""
+
+    def finish(self, step: "Step", output: Any) -> Any:
+        """The model has returned `output`. Returns what takes its place."""
+        return output
+
+
+class Step:
+    """Runs the selected modules while the model's forward lasts, and then delivers their gradients.
+
+    A term that can wait gets its token at once. The other runs stay in `pending`, and are evaluated
+    after the model's forward, where they disturb neither a checkpoint nor its random numbers.
+    """
+
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        call: Call,
+        log: Log,
+        current: Current,
+        rules: Mapping[nn.Module, nn.Module],
+        stages: Sequence[Stage],
+        compiler: Compiler,  # that the wrapper was called under, if the step is not traced
+        *,
+        weights: Mapping[str, Any] | None = None,  # in place of the sites' own
+        injects: bool = False,
+        scale: Scale | None = None,
+        portions: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.call, self.log, self.rules, self.stages = call, log, rules, stages
+        self.weights, self.injects, self.scale, self.portions = weights, injects, scale, portions
+        self.current, self.frames, self.compiler = current, current.frames, compiler
+        self.is_traced, self.backward_id = is_dynamo_compiling(), private.backward_id()
+        self.grad_enabled = torch.is_grad_enabled()
+        self.sees_all = any(stage.sees_all for stage in stages)
+        self.sites = [site for site in sites if self._acts(site)]
+        self.has_cuts = any(site.reach == "isolated" for site in self.sites)
+        for site in self.sites:
+            if site.sources and self.weight_of(site) is not None:
+                call.want(site.sources, site.label)
+        self.ran: set[str] = set()
+        self.running: set[str] = set()
+        self.left = _NO_RUN  # the latest run that a compiled part has left for `_collect`
+        self.count = 0
+        self.pending: list[Run] = []
+        self.losses: list[Tensor] = []  # weighted; a stage adds those of the runs that it takes
+        self.tokens: list[Tensor] = []
+        self.joints: list[Any] = []
+        self.gate = Gate()
+        self.factor: Factor | None = None
+
+    def weight_of(self, site: Site) -> Any:
+        """None if the site has no objective in this step."""
+        return site.weight if self.weights is None else self.weights.get(site.name)
+
+    def wants(self, site: Site) -> bool:
+        # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
+        selected = self._acts(site) or self.sees_all or bool(site.feeds)
+        return selected and private.backward_id() in (None, self.backward_id)
+
+    def run(self, run: Run, compiler: Compiler) -> Any:
+        """Run a selected module, and return what the model goes on with."""
+        site = run.site
+        if is_dynamo_compiling() and not self.is_traced:
+            return self._run_in_compiled_part(run)
+        self.enter(run)
+        self.running.add(site.name)
+        if compiler is None or works_in_place(site.module):
+            run.route_with(None)
+            _note(run, self.call)
+        elif private.saving_is_hooked():
+            run.route_for_checkpoint(compiler, self.frames)
+            _note(run, self.call)
+        else:
+            with undivided():
+                self.frames.call(compiler, site.kind, _whole_run, run, self.call, self._ready(run))
+        self.running.discard(site.name)
+        return self._leave(run)
+
+    def enter(self, run: Run) -> None:
+        if not self.is_traced and self.left is not _NO_RUN:
+            self._collect()
+        weight = self.weight_of(run.site)
+        run.share = weight if isinstance(weight, Share) else None
+        for stage in self.stages:
+            stage.before(self, run)
+
+    def leave(self, run: Run, output: Any) -> Any:
+        """End a run whose module the model has called part by part."""
+        run.output = output
+        run.leave()
+        _note(run, self.call)
+        return self._leave(run)
+
+    def finish(self, output: Any) -> Any:
+        """Turn the model's output into the wrapper's."""
+        if not self.is_traced:
+            self._collect()
+        for stage in self.stages[::-1]:
+            output = stage.finish(self, output)
+        self._check_attendance()
+        share.refuse_changed(self.joints)
+        if self.injects and not self.is_traced:
+            for run in self.pending:
+                self.tokens.append(self._late_token(run))
+        else:
+            self.losses += [self.weighted_loss(run) for run in self.pending]
+        if not self.injects:
+            # Where the task's loss will be, so that the two can be added.
+            beside = [*carriers(trees.tensors(output)), *self.losses, *trees.tensors(output)]
+            return output, total(self.losses, beside[0].device if beside else None)
+        layer = self.sites[0].label if self.sites else ""
+        if self.losses:
+            loss = total(self.losses, self.losses[-1].device)
+            start = seed(loss, 1.0, 1.0 if self.factor is None else self.factor, layer)
+            self.tokens.append(trigger(loss, start))
+        if not self.tokens:
+            return output
+        token = self.tokens[0] if self.is_traced else self.gate.bundle(self.tokens)
+        return tied(output, token, None if self.factor is None else layer)
+
+    def take(self, runs: Collection[Run]) -> None:
+        """Leave these pending runs to the calling stage. State still changes in their order."""
+        if any(map(self._is_stateful, runs)):
+            for run in self.pending:
+                is_ready = self.call.missing(run.site.sources) is None
+                if run in runs or (is_ready and self._is_stateful(run)):
+                    self.loss(run)
+        self.pending = [run for run in self.pending if run not in runs]
+
+    def loss(self, run: Run) -> Tensor:
+        """The unweighted loss of a pending run, evaluated once, now."""
+        if run.loss is None:
+            assert run.local is not None
+            inputs = self._prepared(run), run.local, run.layer_input, run.unpack
+            if self.is_traced:
+                run.loss = term.evaluate(*inputs)
+            else:
+                with unhooked():  # a checkpoint's recomputation will not repeat this
+                    if self.compiler is None:
+                        run.loss = term.evaluate_and_check(*inputs)[0]
+                    else:
+                        run.loss = self.frames.call(
+                            self.compiler, run.site.kind, _evaluate, *inputs
+                        )
+        assert run.loss is not None
+        return run.loss
+
+    def weighted_loss(self, run: Run) -> Tensor:
+        """The same times its weight, and logged."""
+        loss = self.loss(run)
+        self.log.write(run.slot, loss.detach())
+        return times(loss, run.weight, run.site.label)
+
+    def term_of(self, site: Site, autocast: torch.dtype | None) -> Term:
+        call, objective = self.call, site.objective
+        assert objective is not None
+        keywords = {} if site.mask is None else {"mask": call.read(site.mask)}
+        portion = None if self.portions is None else self.portions.get(site.name)
+        target = call.read(site.target)
+        return Term(site, objective, target, keywords, autocast, self.current, portion)
+
+    def contents(self, objective: Any) -> injection.Contents:
+        """The modules and tensors of an objective, with those of any rules in it."""
+        if not isinstance(objective, nn.Module):
+            return (), ()
+        parts, parameters, buffers = private.contents(objective)
+        if self.rules and (rules := [self.rules[part] for part in parts if part in self.rules]):
+            parts, parameters, buffers = private.contents(objective, *rules)
+        return parts, parameters + buffers
+
+    def _acts(self, site: Site) -> bool:
+        changes = self.grad_enabled and site.changes_task_gradient
+        return changes or self.weight_of(site) is not None
+
+    def _run_in_compiled_part(self, run: Run) -> Any:
+        """Only the work on tensors. The rest reads the site's name, and waits for `_collect`."""
+        site = run.site
+        if any(stage.needs_eager(site) for stage in self.stages):
+            break_graph(f"{site.label} must run between graphs. Use fullgraph=False.")
+        weight = self.weight_of(site)
+        run.share = weight if isinstance(weight, Share) else None
+        run.route_with(None)
+        _note(run, self.call)
+        run.local = None if weight is None else run.local
+        run.before, self.left = self.left, run
+        return run.release()
+
+    def _collect(self) -> None:
+        runs = []
+        while self.left is not _NO_RUN:
+            runs.append(self.left)
+            self.left = self.left.before
+        with unhooked():  # they ran before any checkpoint that is open now
+            for run in runs[::-1]:
+                run.before = _NO_RUN
+                self._admit(run)
+
+    def _leave(self, run: Run) -> Any:
+        if not self.is_traced and self.left is not _NO_RUN:
+            self._collect()
+        self._admit(run)
+        for stage in self.stages:
+            stage.after(self, run)
+        return run.release()
+
+    def _admit(self, run: Run) -> None:
+        """Take note of a run that has ended, and give it a token or a place in `pending`."""
+        site, weight = run.site, self.weight_of(run.site)
+        if self.grad_enabled and not run.had_grad and self._acts(site):
+            raise RuntimeError(
+                f"{site.label} ran without grad, so its {site.purpose} would be lost. If it is "
+                "inside a checkpoint, pass use_reentrant=False. If it is under no_grad(), "
+                f"{site.how_to_skip}."
+            )
+        self.ran.add(site.name)
+        if site.feeds:
+            self.call.receive(site.feeds, run.captured)
+        if weight is None or run.local is None:
+            if not self.is_traced:
+                run.save_as_token()
+            return
+        self.count += 1
+        run.slot = self.count, site.name
+        run.weight = 1.0 if run.share is not None else snapshot(weight)
+        if self.injects and (self.factor is None or run.autocast == torch.float16):
+            self.factor = factor_of(self.scale, site.label, run.autocast)
+        if run.joint is not None:
+            self.joints.append((site.label, run.joint))
+            self.log.balances[site.name] = run.joint.balance, self.factor
+        if getattr(site.objective, "sends_nothing", False):
+            run.local = run.local.detach()
+        if not self.is_traced and run.loss is None:
+            self._shrink(run)
+        if self.injects and not self.is_traced and site.reach != "isolated":
+            self.gate.watch(run.sources, run.local, site.label)
+            run.token = None if run.term is None or run.loss is not None else self._waiting(run)
+        if run.token is None and not self.is_traced:
+            run.save_as_token()
+        if run.token is None or self.has_cuts:  # a later cut may take the run into its block
+            self.pending.append(run)
+        else:
+            self.tokens.append(run.token)
+
+    def _shrink(self, run: Run) -> None:
+        """Check the inputs if all are there, and keep no more of the output than is needed."""
+        site, whole = run.site, run.local
+        assert whole is not None
+        if not site.sources or self.call.missing(site.sources) is None:
+            found = self._prepared(run)
+            if run.shrinks and run.unpack is None:
+                with unhooked():
+                    run.term, run.local = term.shrink(found, whole)
+        if run.shrinks and private.base(run.local) is private.base(whole):  # type: ignore[arg-type]
+            run.local = private.copy_on_write(run.local)  # type: ignore[arg-type]
+
+    def _prepared(self, run: Run) -> Term:
+        if run.term is None:
+            site = run.site
+            if site.sources and (source := self.call.missing(site.sources)) is not None:
+                raise RuntimeError(
+                    f"{site.label} takes its target from {source}, which runs later, but an "
+                    "isolated block is differentiated at its cut. Take the target from an earlier "
+                    "layer or a teacher, or use no cut there."
+                )
+            run.term = self.term_of(site, run.autocast)
+            term.prepare(run.term, run.local, run.layer_input, run.unpack)  # type: ignore[arg-type]
+        return run.term
+
+    def _waiting(self, run: Run) -> Tensor | None:
+        """A token that evaluates the run's term in backward, if that is right."""
+        assert run.term is not None
+        assert run.local is not None
+        contents = self.contents(run.site.objective)
+        if self.compiler is not None or not injection.can_wait(run.term, contents, run.local):
+            return None
+        factors, write = (run.weight, self.factor), partial(self.log.write, run.slot)
+        waiting = injection.Waiting(run.term, contents, run.unpack, factors, write)
+        if not run.shrinks:
+            return waiting.token(run.local, run.layer_input)
+        with unhooked():  # a recomputation does not shrink
+            return waiting.token(run.local, run.layer_input)
+
+    def _late_token(self, run: Run) -> Tensor:
+        if run.token is None and run.loss is None:
+            self._prepared(run)
+            with unhooked():
+                run.token = self._waiting(run)
+        if run.token is not None:
+            return run.token
+        loss, layer = self.loss(run), run.site.label
+        assert self.factor is not None
+        start = seed(loss, run.weight, self.factor, layer)
+        return injection.token_of_loss(loss, start, layer, partial(self.log.write, run.slot))
+
+    def _ready(self, run: Run) -> Term | None:
+        """The term of a run that has yet to start, if the layer's graph can hold it too."""
+        site = run.site
+        if self.weight_of(site) is None or self.call.missing(site.sources) is not None:
+            return None
+        if any(map(has_no_size, self.contents(site.objective)[1])):
+            return None
+        overtakes = self._is_stateful(run) and any(
+            self._is_stateful(other) and other.loss is None for other in self.pending
+        )
+        return None if overtakes else self.term_of(site, None)
+
+    def _is_stateful(self, run: Run) -> bool:
+        return any(map(has_state, self.contents(run.site.objective)[0]))
+
+    def _check_attendance(self) -> None:
+        """Refuse a step in which a selected module did not run, or ran inside a new adapter."""
+        for site in self.sites:
+            site.refuse_adapters()
+            needed = site.rule is not None or self.weight_of(site) is not None
+            if needed and site.name not in self.ran and not site.may_skip:
+                raise RuntimeError(
+                    f"{site.label} has {site.attachment} but never ran in this call. If its parent "
+                    "uses its weights directly, as MultiheadAttention does with out_proj, select "
+                    "the parent. If the model was compiled, or the module replaced, do that in "
+                    f"this order: edit, attach, compile. To skip it, {site.how_to_skip}; if "
+                    "the model drops it at random, pass may_skip=True."
+                )
+        for run in self.pending:
+            if run.site.sources and (source := self.call.missing(run.site.sources)) is not None:
+                raise RuntimeError(
+                    f"{run.site.label} takes its target from {source}, which never ran in "
+                    "this call. Name a module that the model calls."
+                )
+
+
+def _note(run: Run, call: Call) -> None:
+    """What follows a module's run at once, and in the same graph."""
+    run.had_grad = torch.is_grad_enabled()
+    if run.site.feeds:
+        run.captured = [call.captured(source, run.output) for source in run.site.feeds]
+    if run.local is not None:
+        run.autocast = autocast_dtype(run.local)
+        if run.share is not None:
+            share.join(run)
+
+
+def _whole_run(run: Run, call: Call, ready: Term | None) -> None:
+    """A module and its objective, as one graph."""
+    run.route()
+    _note(run, call)
+    if ready is not None and run.local is not None:
+        # An isolated block in float16 has to find its scale between the two.
+        if run.site.reach == "isolated" and torch.float16 in (run.autocast, run.local.dtype):
+            return
+        sends = not getattr(ready.objective, "sends_nothing", False)
+        local = run.local if sends else run.local.detach()
+        run.loss = _evaluate(
+            ready._replace(autocast=run.autocast), local, run.layer_input, run.unpack
+        )
+
+
+@traced_or_eager
+def _evaluate(found: Term, local: Tensor, layer_input: Tensor | None, unpack: Any) -> Tensor:
+    term.prepare(found, local, layer_input, unpack)
+    return term.evaluate(found, local, layer_input, unpack)

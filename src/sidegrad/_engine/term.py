@@ -1,0 +1,168 @@
+"""An objective with all its inputs but the output, and the one function that evaluates it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sidegrad._engine.current import HEAD, Current, Serving
+from sidegrad._protocol import (
+    Objective,
+    follows_autocast,
+    in_type_of,
+    keywords_of,
+    state_of,
+    with_portion,
+)
+from sidegrad._text import add_context, describe
+from sidegrad._torch import graph
+from sidegrad._torch.compiling import traced_or_eager, while_tracing
+from sidegrad._torch.group_norm import mend
+from sidegrad._torch.precision import at_least_float32, autocast_to
+from sidegrad._torch.private import base, transforms_active
+from sidegrad._torch.sizing import has_no_size
+from sidegrad._torch.trial import trial
+
+Unpack = Callable[[Tensor], Any] | None  # gives back the several tensors that were packed into one
+
+
+class Term(NamedTuple):
+    origin: Any  # for errors: it has the layer's `label` and the target's `sources`
+    objective: Objective
+    target: Any
+    keywords: Mapping[str, Any]  # the mask, if it has one
+    autocast: torch.dtype | None  # of the call
+    current: Current | None  # of the wrapper, whose model may have parts that serve in the head
+    portion: Any = None  # of an accumulated step; a list has one for each term of a sum
+
+
+@traced_or_eager
+def evaluate(term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpack) -> Tensor:
+    """The unweighted loss. Eager injection calls this in backward, and the compiler traces it."""
+    keywords, portion = term.keywords, term.portion
+    if isinstance(portion, list):
+        keywords, portion = {**keywords, "portions": portion}, None
+    loss = _call(term, term.objective, local, unpack, (term.target,), keywords, layer_input)
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        raise TypeError(
+            f"{term.origin.label}: expected the objective to return a scalar floating-point "
+            f"tensor, found {describe(loss)}. Reduce with .mean() or .sum(), and do not call "
+            ".item()."
+        )
+    if not loss.requires_grad:
+        _refuse_constant(term, local)
+    loss = at_least_float32(loss.reshape(()) if loss.ndim else loss)
+    return loss if portion is None else with_portion(loss, portion)
+
+
+def evaluate_and_check(
+    term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpack
+) -> tuple[Tensor, list[Tensor]]:
+    """The loss, once its graph is seen to lead to `local`, and the graph's other leaves."""
+    origin = base(local).grad_fn  # an in-place op on a view goes around the view's node
+    loss, leaves = evaluate(term, local, layer_input, unpack), []
+    if origin is None or transforms_active():  # the graph is not open to reading
+        return loss, []
+    seen, nodes = {None, loss.grad_fn}, [loss.grad_fn]
+    for node in nodes:
+        if node is origin or node is None:
+            continue
+        if not (edges := node.next_functions):
+            leaves += graph.leaves_among([node])
+        elif len(edges) == 3:  # as a GroupNorm has
+            mend([node])
+        for to, _ in edges:
+            if to not in seen:
+                seen.add(to)
+                nodes.append(to)
+    if origin not in seen:
+        _refuse_constant(term, local)
+    return loss, leaves
+
+
+def prepare(term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpack) -> None:
+    """Let an objective that can do so check its inputs now, in forward."""
+    given = local if unpack is None else unpack(local)
+    if torch.compiler.is_dynamo_compiling():
+        while_tracing(_size, term.objective, given, term.target, term.keywords, layer_input)
+    if (check := getattr(term.objective, "prepare_local", None)) is not None:
+        _explained(term, check, given, (term.target,), {})
+
+
+def _size(*inputs: Callable[[], Any]) -> None:
+    """Sizing cannot be traced, and a break for it would cost the one graph. So try it on zeros."""
+    objective = inputs[0]()
+    if not any(map(has_no_size, state_of(objective))):
+        return
+    output, target, keywords, layer_input = (each() for each in inputs[1:])
+    term = Term(None, objective, target, keywords, None, None)
+    with trial(objective, output):
+        getattr(objective, "prepare_local", lambda *_: None)(output, target)
+        if any(map(has_no_size, state_of(objective))):
+            _call(term, objective, output, None, (target,), keywords, layer_input)
+
+
+def shrink(term: Term, local: Tensor) -> tuple[Term, Tensor]:
+    """A smaller output on which the objective gives the same loss, and its term."""
+    method = term.objective.shrink_local  # type: ignore[attr-defined]
+    small, mask = _explained(term, method, local, (term.keywords.get("mask"),), {})
+    return term._replace(keywords={"mask": mask}) if term.keywords else term, small
+
+
+def predict(term: Term, local: Tensor, unpack: Unpack) -> Any:
+    method, mask = term.objective.predict, term.keywords.get("mask")  # type: ignore[attr-defined]
+    keywords = {"mask": mask} if mask is not None and "mask" in keywords_of(method) else {}
+    return _call(term, method, local, unpack, (), keywords, None)
+
+
+def _call(
+    term: Term,
+    function: Callable[..., Any],
+    output: Tensor,
+    unpack: Unpack,
+    args: tuple[Any, ...],
+    keywords: Mapping[str, Any],
+    layer_input: Tensor | None,
+) -> Any:
+    """Call a method of the objective, in the precision that this asks for."""
+    if layer_input is not None:
+        keywords = {**keywords, "layer_input": in_type_of(term.objective, layer_input)}
+    output = in_type_of(term.objective, output)
+    follows = follows_autocast(term.objective)
+    as_head = nullcontext() if term.current is None else Serving(term.current, HEAD)
+    with autocast_to(output, term.autocast if follows else None), as_head:
+        given = output if unpack is None else unpack(output)
+        return _explained(term, function, given, args, keywords)
+
+
+def _explained(
+    term: Term, function: Callable[..., Any], output: Any, args: Any, keywords: Mapping[str, Any]
+) -> Any:
+    try:
+        return function(output, *args, **keywords)
+    except Exception as error:
+        context = (
+            f"Raised by the objective of {term.origin.label}, with output {describe(output)} and "
+            f"target {describe(term.target)}."
+        )
+        if term.origin.sources:
+            context += f" It reads {' and '.join(map(str, term.origin.sources))}."
+        heads = {str(tensor.device) for tensor in state_of(term.objective)}
+        if isinstance(output, Tensor) and (others := heads - {str(output.device)}):
+            context += (
+                f" The layer is on {output.device}, and its head on {' and '.join(others)}. "
+                "Move the wrapper with net.to(device), or the objective before you attach."
+            )
+        add_context(error, context)
+        raise
+
+
+def _refuse_constant(term: Term, local: Tensor) -> None:
+    if local.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{term.origin.label}: expected the objective's value to depend on the layer's output, "
+            "found no gradient path to it. Remove any detach(), item() or no_grad() on the "
+            "way; to skip a batch, return 0 * output.sum()."
+        )

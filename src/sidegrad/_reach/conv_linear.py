@@ -1,0 +1,218 @@
+"""The route of conv and linear layers.
+
+The local gradient reaches the weight and bias alone, and the input's gradient may pass through
+another matrix than the weight.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sidegrad._reach.merging import Kept, sum_of
+from sidegrad._reach.operators import Conv, Linear, Op, Size, per_axis
+from sidegrad._torch import private
+from sidegrad._torch.precision import autocast, autocast_dtype
+
+BackwardWeight = Callable[[Tensor], Tensor]
+Routed = tuple[Tensor, Tensor | None]
+
+_LINEAR = Linear()
+
+
+@dataclass
+class Wiring:
+    """What a layer does besides its ordinary work."""
+
+    local: bool = True  # whether it returns its output a second time, for an objective
+    backward_weight: BackwardWeight | None = None  # maps the weight to what backward uses
+    copies: bool = True  # else the second output is an alias, which in-place ops would change
+    parameters: frozenset[int] = frozenset()  # the ids of weight and bias, if `merging` may apply
+
+
+def linear(wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None) -> Routed:
+    """`F.linear` as a route."""
+    usual = (
+        _is_plain(input, weight)
+        and weight.ndim == 2
+        and input.ndim > 0
+        and input.shape[-1] == weight.shape[1]
+        and (bias is None or (bias.ndim == 1 and bias.shape[0] == weight.shape[0]))
+    )
+    if not usual:
+        return _by_forwards(wiring, _LINEAR, input, weight, bias)
+    if input.ndim == 2:
+        return _route(wiring, _LINEAR, input, weight, bias)
+    # Reshaped out here: autograd forbids in-place ops on a view that a Function returns.
+    shape = (*input.shape[:-1], len(weight))
+    rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
+    output, local = _route(wiring, _LINEAR, rows, weight, bias)
+    return output.view(shape), None if local is None else local.view(shape)
+
+
+def conv_transpose(
+    rank: int,
+    wiring: Wiring,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Size,
+    padding: Size,
+    output_padding: Size,
+    groups: int,
+    dilation: Size,
+) -> Routed:
+    """`F.conv_transpose{rank}d` as a route."""
+    options = (stride, padding, dilation, groups, output_padding)
+    return conv(rank, wiring, input, weight, bias, *options)
+
+
+def conv(
+    rank: int,
+    wiring: Wiring,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Size,
+    padding: Size | str,
+    dilation: Size,
+    groups: int,
+    output_padding: Size | None = None,
+) -> Routed:
+    """`F.conv{rank}d` as a route. An `output_padding` makes it the transpose."""
+    stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
+    usual = (
+        _is_plain(input, weight)
+        and weight.ndim == rank + 2
+        and input.ndim in (rank + 1, rank + 2)
+        and len(stride) == len(dilation) == rank
+    )
+    if isinstance(padding, str):
+        known = padding == "valid" or (padding == "same" and max(stride, default=1) == 1)
+        usual = usual and known and output_padding is None
+    if not usual:
+        call = Conv(rank, stride, padding, dilation, groups, output_padding)
+        return _by_forwards(wiring, call, input, weight, bias)
+
+    if isinstance(padding, str):
+        spans = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
+        spans = spans if padding == "same" else [0] * rank
+        if any(span % 2 for span in spans):  # as in torch, the odd cell goes at the end
+            input = F.pad(input, [side for span in reversed(spans) for side in (0, span % 2)])
+        padding = [span // 2 for span in spans]
+    call = Conv(rank, stride, padding, dilation, groups, output_padding)
+    if input.ndim == rank + 2:
+        return _route(wiring, call, input, weight, bias)
+    output, local = _route(wiring, call, input.unsqueeze(0), weight, bias)
+    return output.squeeze(0), None if local is None else local.squeeze(0)
+
+
+def _is_plain(input: Tensor, weight: Tensor) -> bool:
+    """Whether the shared backward applies."""
+    return (
+        input.layout == weight.layout == torch.strided
+        and input.is_floating_point()
+        and weight.is_floating_point()
+        and not (input.is_nested or weight.is_nested or private.transforms_active())
+    )
+
+
+def _by_forwards(
+    wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Routed:
+    """Get the same gradients from two runs of torch's own function.
+
+    That is exact for complex, sparse and nested tensors and under `torch.func`, and torch reports
+    any bad argument.
+    """
+    matrix = _matrix(wiring, weight)
+    if matrix is None:
+        local = op.forward(input.detach(), weight, bias) if wiring.local else None
+        return op.forward(input, weight, bias), local
+    matrix = matrix.to(weight.dtype)
+    local = op.forward(input.detach(), weight + (matrix - matrix.detach()), bias)
+    output = local + op.forward(input - input.detach(), matrix.detach(), None)
+    return output, local if wiring.local else None
+
+
+def _matrix(wiring: Wiring, weight: Tensor) -> Tensor | None:
+    """The backward weight, if it is another. One that requires grad gets the weight's gradient."""
+    matrix = weight if wiring.backward_weight is None else wiring.backward_weight(weight)
+    if matrix is weight:
+        return None
+    return matrix if weight.requires_grad else matrix.detach()
+
+
+def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor | None) -> Routed:
+    matrix = None if wiring.backward_weight is None else _matrix(wiring, weight)
+    if autocast_dtype(input) is not None:  # out here, so that autograd converts the gradients back
+        input, weight = autocast(input), autocast(weight)
+        bias = None if bias is None else autocast(bias)
+    matrix = None if matrix is None else matrix.to(weight.dtype)
+    frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
+    if frozen and wiring.backward_weight is None:
+        output = op.forward(input, weight, bias)
+        return output, private.copy_on_write(output.detach()) if wiring.copies else output.detach()
+    if not torch.compiler.is_dynamo_compiling():
+        outputs = _split(
+            op, wiring, private.unwrapped(input), private.unwrapped(weight), bias, matrix
+        )
+    else:
+        outputs = _Split.apply(op, wiring, input, weight, bias, matrix)
+    return outputs[0], outputs[1] if wiring.local else None
+
+
+class _Split(torch.autograd.Function):
+    """One forward; one input gradient, from `g`; one weight gradient, from `g + h`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        op: Op,
+        wiring: Wiring,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        matrix: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        # The matrix is not saved, since a checkpoint's recomputation knows of no feedback.
+        ctx.op, ctx.matrix = op, None if matrix is None else matrix.detach()
+        ctx.kept = Kept(wiring.parameters) if wiring.parameters else None
+        ctx.save_for_backward(input, weight)
+        ctx.set_materialize_grads(False)
+        output = op.forward(input, weight, bias)
+        if private.base(output) is not output:  # in-place ops on it would be forbidden
+            output = output.detach()
+        if not wiring.local:
+            return (output,)
+        return output, private.copy_on_write(output) if wiring.copies else output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None, h: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        _, _, *wanted, matrix_wanted = ctx.needs_input_grad
+        if (kept := ctx.kept) is not None and kept.owner is not None:
+            kept.keep(g)
+            wanted = [wanted[0] and kept.input_wanted, False, False]
+        elif kept is not None:
+            h = kept.take()
+        both = sum_of(g, h)
+        if both is None:
+            return (None,) * 6
+        op, (input, weight) = ctx.op, ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            grads = op.grads(g, both, input, weight if ctx.matrix is None else ctx.matrix, wanted)
+        elif ctx.matrix is not None:
+            grads = op.grads(g, both, input.detach(), ctx.matrix, wanted)
+        else:  # the local part must not depend on the input, at any order
+            grads = [None] * 3 if g is None else op.grads(g, g, input, weight, wanted)
+            if h is not None:
+                local = op.grads(None, h, input.detach(), weight, wanted)
+                grads = [sum_of(*parts) for parts in zip(grads, local, strict=True)]
+        grad_matrix = grads[1].clone() if matrix_wanted and grads[1] is not None else None
+        return None, None, *grads, grad_matrix
+
+
+_split = private.quick_apply(_Split)

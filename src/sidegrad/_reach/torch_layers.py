@@ -1,0 +1,68 @@
+"""Recognise torch's own conv and linear modules, and run them along their route."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from sidegrad._reach import conv_linear
+from sidegrad._reach.conv_linear import Routed, Wiring
+from sidegrad._torch import private
+
+StockRoute = Callable[..., Routed]
+
+
+def stock_route(module: nn.Module) -> StockRoute | None:
+    """The route that stands in for `module`'s class's forward; None if that forward is custom."""
+    forward = type(module).forward
+    if forward is nn.Linear.forward:
+        return _linear
+    for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        if forward is cls.forward and private.has_stock_conv_forward(module, cls):
+            return _conv
+    for transposed in (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d):
+        if forward is transposed.forward:
+            return _conv_transpose
+    return None
+
+
+def weight_shape(layer: Any) -> tuple[int, ...] | None:
+    """The shape of a stock layer's weight, found without reading it; None if it has none yet."""
+    if any(map(is_lazy, layer.parameters())):
+        return None
+    own = dict(layer.named_parameters(recurse=False))
+    if "weight" in own:
+        return tuple(own["weight"].shape)
+    if isinstance(layer, nn.Linear):
+        return layer.out_features, layer.in_features
+    channels = (layer.out_channels, layer.in_channels)
+    first, second = reversed(channels) if layer.transposed else channels
+    return first, second // layer.groups, *layer.kernel_size
+
+
+# Each reads `weight` once, as torch does: a read may run a parametrization that has state.
+
+
+def _linear(layer: Any, wiring: Wiring, input: Tensor) -> Routed:
+    return conv_linear.linear(wiring, input, layer.weight, layer.bias)
+
+
+def _conv(layer: Any, wiring: Wiring, input: Tensor) -> Routed:
+    padding = layer.padding
+    if layer.padding_mode != "zeros":
+        input, padding = F.pad(input, private.mode_padding(layer), layer.padding_mode), 0
+    options = (layer.stride, padding, layer.dilation, layer.groups)
+    return conv_linear.conv(
+        len(layer.kernel_size), wiring, input, layer.weight, layer.bias, *options
+    )
+
+
+def _conv_transpose(
+    layer: Any, wiring: Wiring, input: Tensor, output_size: list[int] | None = None
+) -> Routed:
+    output_padding = private.output_padding(layer, input, output_size)
+    options = (layer.stride, layer.padding, output_padding, layer.groups, layer.dilation)
+    rank = len(layer.kernel_size)
+    return conv_linear.conv_transpose(rank, wiring, input, layer.weight, layer.bias, *options)

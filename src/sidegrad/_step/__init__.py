@@ -1,1 +1,0 @@
-"""One call of the wrapper: its stages, its terms, and how their gradients are delivered."""

@@ -1,0 +1,17 @@
+"""Keep out of a CUDA graph what its replays would not repeat."""
+
+import torch
+from torch import Tensor
+
+
+def is_capturing(beside: Tensor) -> bool:
+    """Whether the work on this tensor's device is being recorded for replays."""
+    if beside.is_cpu or beside.is_meta or torch.compiler.is_dynamo_compiling():
+        return False
+    asked = getattr(torch.get_device_module(beside.device), "is_current_stream_capturing", bool)
+    return bool(asked())
+
+
+def refuse_capture(beside: Tensor, what: str, fix: str) -> None:
+    if is_capturing(beside):
+        raise RuntimeError(f"{what}, which each replay of a CUDA graph would find frozen. {fix}")

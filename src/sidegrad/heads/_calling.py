@@ -1,0 +1,76 @@
+"""How an objective checks and calls a head, its own or the user's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from sidegrad._kernels.labels import as_tensor
+from sidegrad._masks import zeroed
+from sidegrad._protocol import keywords_of
+from sidegrad._torch.precision import autocast_dtype, type_for
+from sidegrad._torch.private import is_observed
+from sidegrad.heads._defaults import ConvProjection, PooledProjection
+
+Head = Callable[[Tensor], Tensor]
+
+
+def check_head(head: object, channel_dim: int | None, name: str = "head") -> None:
+    if head is not None and (isinstance(head, type) or not callable(head)):
+        raise TypeError(f"{name} must be a module such as nn.Flatten(), found {head!r}.")
+    if head is not None and channel_dim is not None:
+        raise ValueError(
+            f"channel_dim configures the default {name}, and your {name} gets the output as it "
+            "is. Pass only one of the two."
+        )
+
+
+def size_head(head: Head, output: Tensor) -> None:
+    """Size `head` for `output`, if it is one of ours."""
+    if isinstance(head, (PooledProjection, ConvProjection)):
+        head.initialize_parameters(output)
+
+
+def run_head(head: Any, output: Tensor, **mask: Any) -> Tensor:
+    """Without autocast, a user's head gets the type that it can take. Ours cast after pooling."""
+    is_ours = type(head).__module__.startswith("sidegrad.heads")
+    casts = not is_ours and autocast_dtype(output) is None
+    return head(type_for(head, output) if casts else output, **mask)  # type: ignore[no-any-return]
+
+
+class Headed(nn.Module):
+    """An objective that runs a `head`, under the call's autocast."""
+
+    follows_autocast = True
+    head: Any
+
+
+class PoolsFirst(Headed):
+    """One that sees the output through its head alone. If that pools first, so can the engine."""
+
+    @property
+    def shrink_local(self) -> Callable[[Tensor, Any], tuple[Tensor, Any]]:
+        is_ours = type(self).forward.__module__.startswith("sidegrad.")  # and no subclass's
+        if (
+            is_ours
+            and getattr(self.head, "pools_first", False)
+            and not is_observed(self, self.head)
+        ):
+            return self.head.shrunk  # type: ignore[no-any-return]
+        raise AttributeError("shrink_local")
+
+
+def through_head(head: Head, output: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
+    """Run a head that gives one row for each sample. Also returns what is valid, by sample."""
+    if mask is None:
+        return run_head(head, output), None
+    flags = (as_tensor(mask) != 0).to(output.device)
+    valid = flags.reshape(len(flags), 1, flags.shape[1:].numel())
+    if "mask" in keywords_of(head):
+        return run_head(head, output, mask=flags), valid
+    if flags.shape != output.shape[:1]:
+        raise TypeError(
+            f"There is a mask of shape {tuple(flags.shape)}, but the head takes none, and would "
+            "read the padding. Give the head's forward a keyword `mask`, or use the default head."
+        )
+    return run_head(head, zeroed(output, flags.view(-1, *[1] * (output.ndim - 1)))), valid

@@ -1,0 +1,120 @@
+"""Heads that are made like later layers of the model."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sidegrad import _checks
+from sidegrad._layout import Axes, channels_first
+from sidegrad._resizing import averaged, interpolated
+from sidegrad._text import describe, label, nearest
+from sidegrad._torch.sizing import has_no_size
+from sidegrad._torch.trial import trial
+from sidegrad.heads._layer import Pointwise
+from sidegrad.heads._mlp import MLP
+
+
+def from_later_layers(
+    model: nn.Module, layers: Sequence[str], outputs: int, *args: Any, depth: int = 2, **kwargs: Any
+) -> dict[str, nn.Module]:
+    """A head for each of `layers` but the last, made like some of the later ones (AugLocal).
+
+    After Ma et al. 2024. A head has copies of `depth` later layers, taken at even steps up to the
+    last, with weights of their own, and ends in a pooled linear map to `outputs`. The depth falls
+    to half towards the output. Where layers are left out, a linear map and a resizing make the
+    shapes fit. `layers` are names, in the order in which `model(*args, **kwargs)` runs them; each
+    must map one tensor to one tensor.
+
+    >>> model = nn.Sequential(*(nn.Conv2d(n, 2 * n, 3, 2) for n in (1, 2, 4)))
+    >>> heads = from_later_layers(model, ["0", "1", "2"], 10, torch.ones(2, 1, 31, 31), depth=1)
+    >>> list(heads), heads["0"](torch.ones(2, 2, 15, 15)).shape
+    (['0', '1'], torch.Size([2, 10]))
+    """
+    _checks.count(depth, "depth")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name in layers:
+        if name not in modules:
+            raise ValueError(
+                f'"{name}" matches no module. Nearest names: {nearest(name, modules)}.'
+            )
+    forms, heads = _forms(model, {name: modules[name] for name in layers}, args, kwargs), {}
+    with torch.random.fork_rng([]):
+        for i, name in enumerate(layers[:-1]):
+            left, share = len(layers) - 1 - i, 1 - i / max(len(layers) - 2, 1) / 2
+            count = min(left, max(1, round(depth * share)))
+            parts: list[nn.Module] = []
+            before = name
+            for later in (layers[i + round(k * left / count)] for k in range(1, count + 1)):
+                given, wanted = forms[before][1], forms[later][0]
+                axis = Axes.of(modules[before]).channel_dim(given)
+                if given.shape[1:] != wanted.shape[1:]:
+                    parts.append(_Fitting(given, wanted, axis))
+                parts.append(_afresh(modules[later]))
+                before = later
+            last = Axes.of(modules[before]).channel_dim(forms[before][1])
+            heads[name] = nn.Sequential(*parts, MLP(outputs, (), channel_dim=last))
+    return dict(heads)
+
+
+class _Fitting(nn.Module):
+    """Gives one layer's output the channels, and the size, of another one's input."""
+
+    def __init__(self, given: Tensor, wanted: Tensor, channel_dim: int | None) -> None:
+        super().__init__()
+        ours, theirs = (channels_first(t, channel_dim).shape for t in (given, wanted))
+        if len(ours) != len(theirs):
+            raise ValueError(
+                f"An output of {tuple(given.shape)} cannot be fitted to a later layer's input of "
+                f"{tuple(wanted.shape)}. Give layers that all work on maps, or all on tokens."
+            )
+        self.channel_dim = channel_dim
+        self.ratios = [new / old for old, new in zip(ours[2:], theirs[2:], strict=True)]
+        self.linear = None if ours[1] == theirs[1] else Pointwise(theirs[1])
+
+    def forward(self, output: Tensor) -> Tensor:
+        maps = channels_first(output, self.channel_dim)
+        size = [max(1, round(n * r)) for n, r in zip(maps.shape[2:], self.ratios, strict=True)]
+        maps = (averaged if max(self.ratios, default=1) <= 1 else interpolated)(maps, size)
+        if self.linear is not None:
+            if has_no_size(self.linear.weight):
+                self.linear.size((self.linear.rows or 0, maps.shape[1]), maps)
+            maps = self.linear.transform(maps)
+        return maps.movedim(1, self.channel_dim or 1)
+
+
+def _forms(
+    model: nn.Module, layers: dict[str, nn.Module], args: Any, kwargs: Any
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each layer's input and output, with no values."""
+    seen: dict[nn.Module, Any] = {}
+
+    def note(module: nn.Module, inputs: Any, output: Any) -> None:
+        both = (*inputs, output)
+        seen[module] = [t.to("meta") if isinstance(t, Tensor) else t for t in both]
+
+    with ExitStack() as undo:
+        args, kwargs = undo.enter_context(trial(model, (args, kwargs)))
+        for module in layers.values():
+            undo.enter_context(module.register_forward_hook(note))
+        with torch.no_grad():
+            model(*args, **kwargs)
+    for name, module in layers.items():
+        both = seen.get(module, [])
+        if len(both) != 2 or not all(isinstance(each, Tensor) for each in both):
+            found = ", ".join(map(describe, both)) or "that it never ran"
+            raise ValueError(f"Expected {label(name)} to map a tensor to a tensor, found {found}.")
+    if list(seen) != list(layers.values()):
+        raise ValueError("Expected the layers in the order in which the model runs them.")
+    return {name: seen[module] for name, module in layers.items()}
+
+
+def _afresh(module: nn.Module) -> nn.Module:
+    """A copy that is initialised anew, as far as its parts know how."""
+    twin = copy.deepcopy(module).requires_grad_()
+    for part in twin.modules():
+        getattr(part, "reset_parameters", getattr(part, "_reset_parameters", lambda: None))()
+    return twin

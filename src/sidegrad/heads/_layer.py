@@ -1,0 +1,124 @@
+"""One layer of a head, which sizes itself on the first output that it sees."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sidegrad._layout import channels_first
+from sidegrad._masks import any_valid, valid_in, valid_mean, zeroed
+from sidegrad._resizing import MOST_AXES, keeping_only_shapes, pooled
+from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.precision import at_least_float32, for_weight
+from sidegrad._torch.randomness import private_generator, uniform
+from sidegrad._torch.sizing import SIZE_FIRST, Late, UnsizedParameter, fill, has_no_size
+
+_LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
+
+
+def head_maps(output: Tensor, channel_dim: int | None) -> Tensor:
+    """`channels_first`, for a head that pools or convolves."""
+    maps = channels_first(output, channel_dim)
+    if maps.ndim - 2 > MOST_AXES:
+        raise ValueError(
+            f"The default head pools at most {MOST_AXES} position axes, found an output of "
+            f"shape {tuple(output.shape)}. Pass a head of your own."
+        )
+    return maps
+
+
+def shrunk(output: Tensor, channel_dim: int | None, cells: int, mask: Any) -> tuple[Tensor, Any]:
+    """`output` and its mask after pooling, in its layout, if that makes it smaller."""
+    maps = head_maps(output, channel_dim)
+    grid, valid = [cells] * (maps.ndim - 2), valid_in(maps, mask)
+    if maps.shape[2:].numel() <= cells ** len(grid):
+        return output, mask
+    with keeping_only_shapes() if valid is None else nullcontext():
+        small = pooled(maps, grid, valid).view(*maps.shape[:2], *grid)
+    return small.movedim(1, channel_dim or 1), any_valid(valid)
+
+
+class Layer(Late):
+    """The weight and bias of one layer of a head. `stream` tells its random values from others'.
+
+    `rows` is the number of its outputs, if that does not depend on the input.
+    """
+
+    def __init__(
+        self,
+        stream: int,
+        rows: int | None = None,
+        *,
+        bias: bool = True,
+        constant: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.stream, self.rows, self.constant = stream, rows, constant
+        self.weight = UnsizedParameter()
+        self.bias = UnsizedParameter() if bias else None
+
+    def _rows_for(self, shape: tuple[int, ...]) -> int | None:
+        return self.rows
+
+    def size(self, shape: tuple[int, ...], like: Tensor) -> None:
+        """Give the weight `shape`, or check that it has it."""
+        if has_no_size(self.weight):
+            self._draw(shape, like)
+        elif self.weight.shape != shape:
+            raise ValueError(
+                f"The head was sized for a weight of {tuple(self.weight.shape)}, but an output of "
+                f"shape {tuple(like.shape)} needs {shape}. Use one objective for each width."
+            )
+
+    def size_for(self, maps: Tensor, outputs: int, inputs: int | None = None) -> None:
+        """Size a conv with kernels of 3 over the positions of `maps`; with none, a linear map."""
+        inputs = maps.shape[1] if inputs is None else inputs
+        self.size((outputs, inputs, *[3] * (maps.ndim - 2)), maps)
+
+    def transform(self, input: Tensor) -> Tensor:
+        options = {"padding": 1} if self.weight.ndim > 2 else {}
+        layer: Callable[..., Tensor] = _LAYERS[self.weight.ndim - 2]
+        return layer(for_weight(input, self.weight), self.weight, self.bias, **options)
+
+    def normalise(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
+        """BatchNorm on the batch's own statistics. A head serves training, and needs no others."""
+        if valid is None:
+            return F.batch_norm(input, None, None, self.weight, self.bias, training=True)
+        axes, shape = [0, *range(2, input.ndim)], (-1, *[1] * (input.ndim - 2))
+        input = at_least_float32(input)
+        centred = input - valid_mean(input, valid, axes)
+        normal = centred * (valid_mean(centred.square(), valid, axes) + 1e-5).rsqrt()
+        assert self.bias is not None
+        return zeroed(normal * self.weight.view(shape) + self.bias.view(shape), valid)
+
+    @uncompiled(SIZE_FIRST)
+    def _draw(self, shape: tuple[int, ...], like: Tensor) -> None:
+        generator = private_generator(purpose=self.stream)
+        bound = max(torch.Size(shape[1:]).numel(), 1) ** -0.5  # nn.Linear's distribution
+        for parameter, size, constant in (
+            (self.weight, shape, self.constant),
+            (self.bias, shape[:1], 0),
+        ):
+            if parameter is not None and self.constant is None:
+                fill(parameter, uniform(size, bound, generator), like)
+            elif parameter is not None:
+                fill(parameter, torch.full(size, constant or 0, device="cpu"), like)
+
+
+class Pointwise(Layer):
+    """A linear map of the channels at each position."""
+
+    def __init__(self, rows: int | None = None, stream: int = 11) -> None:
+        super().__init__(stream, rows)
+
+    def transform(self, input: Tensor) -> Tensor:
+        input = for_weight(input, self.weight)
+        if input.ndim == 2 or input.stride(1) == 1:  # the channels lie last in memory
+            return F.linear(input.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
+        assert self.bias is not None
+        weights = self.weight.expand(len(input), -1, -1)
+        found = torch.baddbmm(self.bias[:, None], weights, input.flatten(2))
+        return found.view(*found.shape[:2], *input.shape[2:])

@@ -1,0 +1,105 @@
+"""Heads of a few layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from sidegrad import _checks
+from sidegrad._layout import FollowsAxes
+from sidegrad._masks import valid_in, valid_mean, zeroed
+from sidegrad._resizing import pooled
+from sidegrad._torch.precision import at_least_float32
+from sidegrad.heads._layer import Layer, Pointwise, head_maps, shrunk
+
+
+class MLP(nn.Module, FollowsAxes):
+    """Pool each position axis to `cells`, then linear layers with ReLUs, to (samples, `outputs`).
+
+    With `cells=None` it works at each position and keeps the layout, as `Hint`,
+    `DenseCrossEntropy` and a decoder need. It sizes itself, and takes a mask.
+
+    >>> MLP(10)(torch.ones(4, 8, 5, 5)).shape, MLP(10, cells=None)(torch.ones(4, 8, 5, 5)).shape
+    (torch.Size([4, 10]), torch.Size([4, 10, 5, 5]))
+    """
+
+    def __init__(
+        self,
+        outputs: int,
+        hidden: Sequence[int] = (256,),
+        *,
+        cells: int | None = 3,
+        channel_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        hidden = [hidden] if isinstance(hidden, int) else hidden
+        widths = [*(_checks.count(n, "hidden") for n in hidden), _checks.count(outputs, "outputs")]
+        self.cells = None if cells is None else _checks.count(cells, "cells")
+        self.channel_dim = channel_dim
+        self.layers = nn.ModuleList(Pointwise(n, stream=20 + i) for i, n in enumerate(widths))
+
+    def forward(self, output: Tensor, mask: Any = None) -> Tensor:
+        axis = self._channel_dim(output)
+        maps = head_maps(output, axis)
+        valid = valid_in(maps, mask)
+        maps = self._features(zeroed(maps, valid), valid)
+        if self.cells is not None:
+            maps = pooled(maps, [self.cells] * (maps.ndim - 2), valid)
+        layers: Any = self.layers
+        for i, layer in enumerate(layers):
+            layer.size((layer.rows, maps.shape[1]), maps)
+            maps = layer.transform(maps.relu() if i else maps)
+        return maps.movedim(1, axis or 1) if maps.ndim > 2 else maps
+
+    def _features(self, maps: Tensor, valid: Tensor | None) -> Tensor:
+        return maps
+
+    @property
+    def pools_first(self) -> bool:
+        return self.cells is not None and type(self) is MLP
+
+    def shrunk(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
+        return shrunk(output, self._channel_dim(output), self.cells or 1, mask)
+
+
+class Conv(MLP):
+    """`convs` times a conv of kernel 3, a norm and a ReLU, and then the `MLP`.
+
+    The convs have `channels`, by default as many as the layer. Each sample is normalised by
+    itself, so a prediction never depends on its batch.
+
+    >>> Conv(10)(torch.ones(4, 8, 5, 5)).shape
+    torch.Size([4, 10])
+    """
+
+    def __init__(
+        self,
+        outputs: int,
+        hidden: Sequence[int] = (256,),
+        *,
+        convs: int = 1,
+        channels: int | None = None,
+        cells: int | None = 3,
+        channel_dim: int | None = None,
+    ) -> None:
+        super().__init__(outputs, hidden, cells=cells, channel_dim=channel_dim)
+        self.channels = None if channels is None else _checks.count(channels, "channels")
+        numbers = range(_checks.count(convs, "convs"))
+        self.convs = nn.ModuleList(Layer(100 + i, self.channels, bias=False) for i in numbers)
+        self.norms = nn.ModuleList(Layer(0, self.channels, constant=1) for _ in numbers)
+
+    def _features(self, maps: Tensor, valid: Tensor | None) -> Tensor:
+        layers: Any = zip(self.convs, self.norms, strict=True)
+        for conv, norm in layers:
+            conv.size_for(maps, self.channels or maps.shape[1])
+            norm.size((len(conv.weight),), maps)
+            maps = conv.transform(maps)
+            if valid is None:
+                maps = nn.functional.group_norm(maps.contiguous(), 1, norm.weight, norm.bias)
+            else:
+                axes, shape = list(range(1, maps.ndim)), (-1, *[1] * (maps.ndim - 2))
+                maps = at_least_float32(maps) - valid_mean(maps, valid, axes)
+                maps = maps * (valid_mean(maps.square(), valid, axes) + 1e-5).rsqrt()
+                maps = maps * norm.weight.view(shape) + norm.bias.view(shape)
+            maps = zeroed(maps.relu(), valid)
+        return maps

@@ -17,6 +17,9 @@ NAMES = (
     "spills",
     "step",
     "host",
+    "compiled",
+    "traffic",
+    "main_job",
     "growth",
     "shares",
     "exits",
@@ -51,7 +54,7 @@ def main():
         print(f"Running {name}", flush=True)
         flags = ["--device", args.device, "--plots", folder / "plots"]
         command, env = [HERE / f"{name}.py", *flags], os.environ
-        if name == "launches":
+        if name in ("launches", "traffic"):
             command = ["-m", "tests.standin", command[0], "--device", "gpu"]
             env = env | {"TRITON_INTERPRET": "1"}
         results = subprocess.check_output(

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sidegrad._torch import private
+from sidegrad._torch import compiling, private
 
 
 def test_backward_id():
@@ -120,13 +120,6 @@ def test_a_tensor_that_has_left_a_transform_is_unwrapped():
     assert private.unwrapped(left[0]) is x
 
 
-def test_the_compiler_is_seen_between_its_graphs():
-    torch.compiler.reset()
-    waiting = torch.compiler.disable(lambda: private._frame_callback(), recursive=False)
-    assert torch.compile(lambda x: waiting(), backend="eager")(torch.ones(())) is not None
-    assert private.compiler_is_off()
-
-
 def test_callbacks_and_the_running_node():
     x, seen = torch.ones((), requires_grad=True), []
     y = x.sin()
@@ -149,15 +142,36 @@ def test_a_checkpoint_shares_its_notes_with_its_recomputation():
     assert private.checkpoint_notes() == []
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_compiling_whole(fullgraph):
+def test_an_entry_point_is_traced_whole_or_finds_the_compiler_waiting():
+    @compiling.entry_point
+    def entry(x, breaks):
+        if torch.compiler.is_dynamo_compiling():
+            if breaks:
+                compiling.break_graph("")
+            return x + 1
+        compiler = compiling.set_compiler(None)
+        compiling.set_compiler(compiler)
+        return x + (2 if compiler is None else 3)
+
     torch.compiler.reset()
-    options = {"backend": "eager", "fullgraph": fullgraph}
-    assert (
-        torch.compile(lambda x: x + private.compiling_whole(), **options)(torch.zeros(()))
-        == fullgraph
-    )
-    assert not private.compiling_whole()
+    compiled, x = torch.compile(lambda x, b: entry(x, b), backend="eager"), torch.zeros(())
+    assert (compiled(x, False), entry(x, False), compiled(x, True)) == (1, 2, 3)
+
+
+def test_a_call_while_tracing_gets_zeros_and_runs_once():
+    seen = []
+
+    def note(values):
+        seen.append(values())
+
+    def function(x):
+        compiling.while_tracing(note, {"x": [x + 1], "n": 2})
+        return x * 2
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    compiled(torch.ones(3)), compiled(torch.ones(3))
+    torch.testing.assert_close(seen, [{"x": [torch.zeros(3)], "n": 2}])
 
 
 @pytest.mark.parametrize("written", [0, 1])

@@ -41,7 +41,7 @@ from sidegrad._reach.operators import Size
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.precision import autocast_dtype
-from sidegrad._torch.private import contents
+from sidegrad._torch.private import contents, copy_on_write
 
 __all__ = [
     "contrast_kernel",
@@ -222,9 +222,10 @@ def _layer(
         return tie(output, trigger(loss, seed(loss, *factors, layer)))
     parts, parameters, buffers = contents(*[objective] * isinstance(objective, torch.nn.Module))  # type: ignore[list-item]
     if injection.can_wait(term, held := (parts, parameters + buffers), local):
-        waiting = injection.Waiting(term, held, None, factors, _forget)
+        waiting = injection.Waiting(term, held, None, factors, _forget, injection.surroundings())
         return tie(output, waiting.token(local, layer_input))
     injection.save_as_token(local, layer_input)
+    local = copy_on_write(local)
     with unhooked():  # a checkpoint's recomputation may take the other path
         loss = evaluate_and_check(term, local, layer_input, None)[0]
     return tie(output, injection.token_of_loss(loss, seed(loss, *factors, layer), layer, _forget))

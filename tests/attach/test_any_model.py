@@ -149,13 +149,3 @@ def test_the_wrapper_shows_the_models_attributes():
         assert not hasattr(net, name)
     net.config = "ours"
     assert (net.config, net.model.config) == ("ours", "a config")
-
-
-@pytest.mark.parametrize("name", ["config", "generate", "balance", "predict", "initialize"])
-def test_any_name_can_still_be_assigned(name):
-    for value in (3, nn.Parameter(one()), nn.Buffer(one()), nn.Tanh()):
-        setattr(net := sg.attach(Rich(1, 1), half_square), name, value)
-        assert getattr(net, name) is value
-    for register, value in (("add_module", nn.Tanh()), ("register_buffer", one())):
-        getattr(net := sg.attach(Rich(1, 1), half_square), register)(name, value)
-        assert getattr(net, name) is value

@@ -29,6 +29,12 @@ def test_programs_with_rare_turns(seed):
     assert check(seed, ["cpu"]) == ("refused" if seed == 84081 else "exact")
 
 
+@pytest.mark.parametrize("seed", [0, 2, 3, 16, 18, 47, 54, 63, 79])
+def test_compiled_programs(seed):
+    """Among them are checkpoints between graphs, and kernels that overwrite what they saved."""
+    assert check(seed, ["cpu"], compiled=True) == "exact"
+
+
 def test_a_wrong_reach_is_caught(monkeypatch):
     """Of the two builds of each program, the oracle's gets other reaches."""
     built, draw = [], Program.__init__

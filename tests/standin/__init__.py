@@ -73,6 +73,7 @@ def _device_module():
     gpu.get_rng_state = lambda device=None: operators.rng_state(index(device))
     gpu.set_rng_state = lambda state, device=None: operators.set_rng_state(index(device), state)
     gpu.manual_seed_all = seed_all
+    gpu.is_current_stream_capturing = lambda: False  # it has no graphs; a test may pretend
     return gpu
 
 

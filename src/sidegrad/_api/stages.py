@@ -13,6 +13,7 @@ from sidegrad._engine.step import Stage, Step
 from sidegrad._isolation.plan import Plan
 from sidegrad._protocol import state_of
 from sidegrad._torch import trees
+from sidegrad._torch.private import copy_on_write
 from sidegrad._torch.sizing import has_no_size
 
 
@@ -26,7 +27,7 @@ class Predictions(Stage):
 
     def after(self, step: Step, run: Run) -> None:
         if run.local is not None and hasattr(run.site.objective, "predict"):
-            local = run.local.clone() if run.shrinks else run.local  # a head may work in place
+            local = copy_on_write(run.local)  # a head may work in place
             found = step.term_of(run.site, run.autocast)
             self.found[run.site.name] = term.predict(found, local, run.unpack)
 

@@ -57,7 +57,7 @@ class Tap:
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
         site, step = self.site, self.current.steps[-1]
-        in_step = isinstance(step, Step)
+        in_step = type(step) is Step
         in_part = is_dynamo_compiling() and not (in_step and step.is_traced)
         if in_part and torch.is_grad_enabled() and saving_is_hooked():
             break_graph(

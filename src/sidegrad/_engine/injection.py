@@ -56,75 +56,96 @@ def save_as_token(local: Tensor, layer_input: Tensor | None) -> None:
         _inject(None, local, layer_input, local.new_empty(0, requires_grad=True))
 
 
+def surroundings() -> tuple[contextvars.Context, torch.device | None]:
+    """The caller's context variables and default device, which a backward's own thread lacks."""
+    return contextvars.copy_context(), private.default_device()
+
+
 class Waiting:
     """A term that waits for backward, with what it would have found in forward.
 
-    On an accelerator, backward runs on another thread, which has neither the caller's context
-    variables nor its default device. A user's own attributes and closures are not kept.
+    A user's own attributes and closures are not kept.
     """
 
+    heads: Sequence[Tensor] = ()
+    settings: Sequence[tuple[nn.Module, str, Any]] = ()
+    stamps: Sequence[Any] = ()
+
     def __init__(
-        self, term: Term, contents: Contents, unpack: Unpack, factors: Any, write: Write
+        self,
+        term: Term,
+        contents: Contents,
+        unpack: Unpack,
+        factors: Any,
+        write: Write,
+        around: Any,
     ) -> None:
         self.term, self.unpack, self.write = term, unpack, write
         self.factors: tuple[Factor, Factor] = factors
-        self.variables, self.device = contextvars.copy_context(), private.default_device()
-        parts, tensors = contents
-        self.heads = [tensor for tensor in tensors if tensor.requires_grad] if parts else []
-        self.settings = [
-            (part, name, copy.copy(getattr(part, name)))
-            for part in parts
-            for name in ("training", *getattr(type(part), "scheduled", ()))
-        ]
-        self.stamps = self._stamps()
+        self.variables, self.device = around
+        if parts := contents[0]:
+            self.heads = [tensor for tensor in contents[1] if tensor.requires_grad]
+            self.settings = [
+                (part, name, copy.copy(getattr(part, name)))
+                for part in parts
+                for name in ("training", *getattr(type(part), "scheduled", ()))
+            ]
+        if term.target is not None or self.heads or term.keywords:
+            self.stamps = self._stamps()
 
     def token(self, local: Tensor, layer_input: Tensor | None) -> Tensor:
         # With nothing to train there would be no node, and then no logged loss.
         trains = local.requires_grad or self.heads
         anchor = None if trains else local.new_empty(0, requires_grad=True)
-        return _inject(self, local, layer_input, anchor, *self.heads)  # type: ignore[no-any-return]
+        return _inject(self, local, layer_input, anchor, *self.heads)[1]  # type: ignore[no-any-return]
 
     def grads(self, node: Any) -> Sequence[Tensor | None]:
         """For the output, and then for the heads."""
         term, heads, (local, layer_input) = self.term, self.heads, node.saved_tensors
-        _refuse_higher_order(term.origin.label)
+        layer, sends = term.origin.label, node.needs_input_grad[1]
+        if torch.is_grad_enabled():
+            _refuse_higher_order(layer)
         if self.stamps and self._stamps() != self.stamps:
             raise RuntimeError(
-                f"{term.origin.label}: the target or the objective's parameters changed in place "
-                "between forward and backward. Pass a copy of the target, and step optimizers "
-                "after backward."
+                f"{layer}: the target or the objective's parameters changed in place between "
+                "forward and backward. Pass a copy of the target, and step optimizers after "
+                "backward."
             )
-        leaf = local.detach()
-        if private.graph_is_retained():  # the objective may work in place
-            leaf = private.copy_on_write(leaf)
-            layer_input = None if layer_input is None else private.copy_on_write(layer_input)
-        wanted = [*heads]
+        leaf, edge = None, (node, 0)
         private.set_grad_enabled(True)
         try:
-            if node.needs_input_grad[1]:
-                local = private.writable_alias(leaf.requires_grad_())
-                wanted.insert(0, GradientEdge(*graph.edge_of(local)))  # type: ignore[arg-type]
+            if not sends:
+                local = local.detach()
+            elif heads:  # a pass that asks for them would go on through this node
+                local = private.writable_alias(leaf := local.detach().requires_grad_())
+                edge = graph.edge_of(local)
+            if private.graph_is_retained():  # the objective may work in place
+                local = private.copy_on_write(local)
+                layer_input = None if layer_input is None else private.copy_on_write(layer_input)
+            inputs = term, local, layer_input, self.unpack
+            if self.device is None and not self.settings:
+                loss, leaves = self.variables.copy().run(evaluate_and_check, *inputs)
             else:
-                local = leaf
-            loss, leaves = self._as_in_forward(term, local, layer_input, self.unpack)
+                loss, leaves = self._as_in_forward(*inputs)
         finally:
             private.set_grad_enabled(False)
-        known = {id(leaf), *map(id, heads)} if leaves else ()
-        strangers = [weakref.ref(tensor) for tensor in leaves if id(tensor) not in known]
-        grads: Sequence[Tensor | None] = [None] * len(wanted)
+        wanted = (GradientEdge(*edge), *heads) if sends else heads
         if wanted and loss.requires_grad:
-            start = seed(loss, *self.factors, term.origin.label)
-            grads = nested_grad([loss], wanted, [start], parameters=heads)
+            grads = nested_grad(
+                (loss,), wanted, (seed(loss, *self.factors, layer),), parameters=heads
+            )
+        else:
+            grads = (None,) * len(wanted)
         loss = loss.detach()
-        del local, leaves, wanted
-        if strangers:
-            _refuse_survivors(term.origin.label, strangers)
+        if leaves:
+            known = {id(leaf), *map(id, heads)}
+            strangers = [weakref.ref(tensor) for tensor in leaves if id(tensor) not in known]
+            del leaves, local, inputs
+            _refuse_survivors(layer, strangers)
         self.write(loss)
-        return grads if len(grads) > len(heads) else (None, *grads)
+        return grads if sends else (None, *grads)
 
     def _as_in_forward(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
-        if self.device is None and not self.settings:
-            return self.variables.copy().run(evaluate_and_check, *arguments)
         with ExitStack() as undo:
             if self.device is not None:
                 undo.enter_context(torch.device(self.device))
@@ -137,8 +158,6 @@ class Waiting:
     def _stamps(self) -> list[Any]:
         """Something that changes when the objective's other inputs do."""
         term = self.term
-        if term.target is None and not self.heads and not term.keywords:
-            return []
         inputs = (*trees.leaves(term.target), *term.keywords.values(), *self.heads)
         return [_stamp(leaf) for leaf in inputs]
 
@@ -147,14 +166,15 @@ class _Inject(torch.autograd.Function):
     """The heads are inputs, so their gradients travel through autograd, as DDP requires."""
 
     @staticmethod
-    def forward(ctx: Any, waiting: Waiting, local: Tensor, layer_input: Any, *_: Any) -> Tensor:
-        ctx.waiting = waiting
-        ctx.save_for_backward(local, layer_input)
+    def forward(ctx: Any, waiting: Waiting, local: Tensor, layer_input: Any, *_: Any) -> Any:
+        """A copy that outlasts in-place ops, and the token. The objective starts from the copy."""
+        ctx.waiting, kept = waiting, private.copy_on_write(local)
+        ctx.save_for_backward(kept, layer_input)
         ctx.set_materialize_grads(False)
-        return local.new_empty(0)
+        return kept, local.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: None, signal: Tensor | None) -> tuple[Tensor | None, ...]:
         if signal is None:
             return (None,) * len(ctx.needs_input_grad)
         h, *head_grads = ctx.waiting.grads(ctx)

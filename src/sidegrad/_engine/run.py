@@ -27,9 +27,8 @@ from sidegrad._torch.compiling import (
     undivided,
     works_in_place,
 )
-from sidegrad._torch.private import copy_on_write
 
-_SPLITS = {copies: Wiring(copies=copies) for copies in (False, True)}
+_SPLIT = Wiring()
 
 
 class Run:
@@ -39,7 +38,7 @@ class Run:
     picked: Tensor  # the tensor in `output` that the objective is about
     sources: list[Tensor]  # that one, or the several that it is packed from
     unpack: Callable[[Tensor], Any] | None = None
-    local: Tensor | None = None  # equals `picked`; its gradient goes where the reach says
+    local: Tensor | None = None  # an alias of `picked`, whose gradient goes where the reach says
     layer_input: Tensor | None = None
     backward_weight: BackwardWeight | None = None  # in place of the rule's own
     _entry: any_module.Entry | None = None
@@ -63,7 +62,6 @@ class Run:
         self.site, self.args, self.kwargs, self.follows_rule = site, args, kwargs, follows_rule
         self.stock = site.stock_route()
         self.confines = site.reach == "layer" and (self.stock is None or site.pick is not None)
-        # An objective that shrinks the output at once needs no copy that outlasts in-place ops.
         self.shrinks = hasattr(site.objective, "shrink_local")
         if site.replaces_weight and self.stock is None and site.projection_route() is None:
             raise TypeError(
@@ -93,8 +91,7 @@ class Run:
         matrix = self._backward_weight() if site.replaces_weight else None
         splits = site.reach == "layer" and not self.confines
         if self.stock is not None and (splits or matrix is not None):
-            copies = not self.shrinks or is_dynamo_compiling()
-            wiring = _SPLITS[copies] if matrix is None else Wiring(splits, matrix, copies)
+            wiring = _SPLIT if matrix is None else Wiring(splits, matrix)
             self.output, self.local = self.stock(site.module, wiring, *args, **kwargs)
             return self.leave()
         forward = site.forward
@@ -145,12 +142,11 @@ class Run:
                 site.check_axes(picked)
         else:
             self.picked, self.sources, self.unpack = packed(picked)
-        copies = not self.shrinks or is_dynamo_compiling()
         if self._entry is not None:
             parts = [site.module, *site.inner_rules]
-            self.local = any_module.leave(site, parts, self._entry, self.picked, copies)
+            self.local = any_module.leave(site, parts, self._entry, self.picked)
         elif self.local is None:  # upstream and isolated are ordinary autograd
-            self.local = copy_on_write(self.picked) if copies else self.picked
+            self.local = self.picked.clone() if is_dynamo_compiling() else self.picked
 
     def release(self) -> Any:
         """Return the output, and keep no more than the objective needs."""

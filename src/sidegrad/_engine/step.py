@@ -101,6 +101,7 @@ class Step:
         self.tokens: list[Tensor] = []
         self.joints: list[Any] = []
         self.gate = Gate()
+        self.surroundings = None if self.is_traced or not injects else injection.surroundings()
         self.factor: Factor | None = None
 
     def weight_of(self, site: Site) -> Any:
@@ -134,8 +135,8 @@ class Step:
     def enter(self, run: Run) -> None:
         if not self.is_traced and self.left is not _NO_RUN:
             self._collect()
-        weight = self.weight_of(run.site)
-        run.share = weight if isinstance(weight, Share) else None
+        if type(weight := self.weight_of(run.site)) is Share:
+            run.share = weight
         for stage in self.stages:
             stage.before(self, run)
 
@@ -154,11 +155,11 @@ class Step:
             output = stage.finish(self, output)
         self._check_attendance()
         share.refuse_changed(self.joints)
-        if self.injects and not self.is_traced:
-            for run in self.pending:
-                self.tokens.append(self._late_token(run))
-        else:
-            self.losses += [self.weighted_loss(run) for run in self.pending]
+        with unhooked():  # a checkpoint's recomputation need not repeat this
+            if self.injects and not self.is_traced:
+                self.tokens += [self._late_token(run) for run in self.pending]
+            else:
+                self.losses += [self.weighted_loss(run) for run in self.pending]
         if not self.injects:
             # Where the task's loss will be, so that the two can be added.
             beside = [*carriers(trees.tensors(output)), *self.losses, *trees.tensors(output)]
@@ -183,20 +184,16 @@ class Step:
         self.pending = [run for run in self.pending if run not in runs]
 
     def loss(self, run: Run) -> Tensor:
-        """The unweighted loss of a pending run, evaluated once, now."""
+        """The unweighted loss of a pending run, evaluated once, now. Call it under `unhooked`."""
         if run.loss is None:
             assert run.local is not None
             inputs = self._prepared(run), run.local, run.layer_input, run.unpack
             if self.is_traced:
                 run.loss = term.evaluate(*inputs)
+            elif self.compiler is None:
+                run.loss = term.evaluate_and_check(*inputs)[0]
             else:
-                with unhooked():  # a checkpoint's recomputation will not repeat this
-                    if self.compiler is None:
-                        run.loss = term.evaluate_and_check(*inputs)[0]
-                    else:
-                        run.loss = self.frames.call(
-                            self.compiler, run.site.kind, _evaluate, *inputs
-                        )
+                run.loss = self.frames.call(self.compiler, run.site.kind, _evaluate, *inputs)
         assert run.loss is not None
         return run.loss
 
@@ -224,6 +221,8 @@ class Step:
         return parts, parameters + buffers
 
     def _acts(self, site: Site) -> bool:
+        if self.weights is None and site.weight is not None:
+            return True
         changes = self.grad_enabled and site.changes_task_gradient
         return changes or self.weight_of(site) is not None
 
@@ -276,7 +275,9 @@ class Step:
             return
         self.count += 1
         run.slot = self.count, site.name
-        run.weight = 1.0 if run.share is not None else snapshot(weight)
+        run.weight = (
+            1.0 if run.share is not None else weight if type(weight) is float else snapshot(weight)
+        )
         if self.injects and (self.factor is None or run.autocast == torch.float16):
             self.factor = factor_of(self.scale, site.label, run.autocast)
         if run.joint is not None:
@@ -284,29 +285,27 @@ class Step:
             self.log.balances[site.name] = run.joint.balance, self.factor
         if getattr(site.objective, "sends_nothing", False):
             run.local = run.local.detach()
-        if not self.is_traced and run.loss is None:
-            self._shrink(run)
-        if self.injects and not self.is_traced and site.reach != "isolated":
-            self.gate.watch(run.sources, run.local, site.label)
-            run.token = None if run.term is None or run.loss is not None else self._waiting(run)
-        if run.token is None and not self.is_traced:
-            run.save_as_token()
-        if run.token is None or self.has_cuts:  # a later cut may take the run into its block
+        if self.is_traced:
             self.pending.append(run)
-        else:
-            self.tokens.append(run.token)
-
-    def _shrink(self, run: Run) -> None:
-        """Check the inputs if all are there, and keep no more of the output than is needed."""
-        site, whole = run.site, run.local
-        assert whole is not None
-        if not site.sources or self.call.missing(site.sources) is None:
+            return
+        whole = run.local
+        if run.loss is None and (not site.sources or self.call.missing(site.sources) is None):
             found = self._prepared(run)
             if run.shrinks and run.unpack is None:
                 with unhooked():
                     run.term, run.local = term.shrink(found, whole)
-        if run.shrinks and private.base(run.local) is private.base(whole):  # type: ignore[arg-type]
-            run.local = private.copy_on_write(run.local)  # type: ignore[arg-type]
+        if self.injects and site.reach != "isolated":
+            self.gate.watch(run.sources, whole, site.label)
+            if run.term is not None and (token := self._waiting(run)) is not None:
+                if not self.has_cuts:  # else a later cut may take the run into its block
+                    self.tokens.append(token)
+                    return
+                run.token = token
+        if run.token is None and private.saving_is_hooked():
+            run.save_as_token()
+        if run.local is whole or private.base(run.local) is private.base(whole):
+            run.local = private.copy_on_write(run.local)  # in-place ops must not reach it
+        self.pending.append(run)
 
     def _prepared(self, run: Run) -> Term:
         if run.term is None:
@@ -318,7 +317,8 @@ class Step:
                     "layer or a teacher, or use no cut there."
                 )
             run.term = self.term_of(site, run.autocast)
-            term.prepare(run.term, run.local, run.layer_input, run.unpack)  # type: ignore[arg-type]
+            if self.is_traced or hasattr(site.objective, "prepare_local"):
+                term.prepare(run.term, run.local, run.layer_input, run.unpack)  # type: ignore[arg-type]
         return run.term
 
     def _waiting(self, run: Run) -> Tensor | None:
@@ -329,7 +329,9 @@ class Step:
         if self.compiler is not None or not injection.can_wait(run.term, contents, run.local):
             return None
         factors, write = (run.weight, self.factor), partial(self.log.write, run.slot)
-        waiting = injection.Waiting(run.term, contents, run.unpack, factors, write)
+        waiting = injection.Waiting(
+            run.term, contents, run.unpack, factors, write, self.surroundings
+        )
         if not run.shrinks:
             return waiting.token(run.local, run.layer_input)
         with unhooked():  # a recomputation does not shrink
@@ -338,8 +340,7 @@ class Step:
     def _late_token(self, run: Run) -> Tensor:
         if run.token is None and run.loss is None:
             self._prepared(run)
-            with unhooked():
-                run.token = self._waiting(run)
+            run.token = self._waiting(run)
         if run.token is not None:
             return run.token
         loss, layer = self.loss(run), run.site.label

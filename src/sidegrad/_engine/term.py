@@ -1,13 +1,12 @@
 """An objective with all its inputs but the output, and the one function that evaluates it."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from sidegrad._engine.current import HEAD, Current, Serving
+from sidegrad._engine.current import HEAD, Current
 from sidegrad._protocol import (
     Objective,
     follows_autocast,
@@ -20,7 +19,7 @@ from sidegrad._text import add_context, describe
 from sidegrad._torch import graph
 from sidegrad._torch.compiling import traced_or_eager, while_tracing
 from sidegrad._torch.group_norm import mend
-from sidegrad._torch.precision import at_least_float32, autocast_to
+from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_to
 from sidegrad._torch.private import base, transforms_active
 from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.trial import trial
@@ -127,14 +126,22 @@ def _call(
     layer_input: Tensor | None,
 ) -> Any:
     """Call a method of the objective, in the precision that this asks for."""
+    objective, dtype = term.objective, term.autocast
     if layer_input is not None:
-        keywords = {**keywords, "layer_input": in_type_of(term.objective, layer_input)}
-    output = in_type_of(term.objective, output)
-    follows = follows_autocast(term.objective)
-    as_head = nullcontext() if term.current is None else Serving(term.current, HEAD)
-    with autocast_to(output, term.autocast if follows else None), as_head:
-        given = output if unpack is None else unpack(output)
-        return _explained(term, function, given, args, keywords)
+        keywords = {**keywords, "layer_input": in_type_of(objective, layer_input)}
+    if not follows_autocast(objective):
+        is_plain = output.dtype is torch.float32 and not isinstance(objective, nn.Module)
+        output, dtype = output if is_plain else in_type_of(objective, output), None
+    given = output if unpack is None else unpack(output)
+    steps = [] if term.current is None else term.current.steps
+    steps.append(HEAD)
+    try:
+        if dtype is None and autocast_dtype(output) is None:
+            return _explained(term, function, given, args, keywords)
+        with autocast_to(output, dtype):
+            return _explained(term, function, given, args, keywords)
+    finally:
+        steps.pop()
 
 
 def _explained(

@@ -18,6 +18,7 @@ from sidegrad._reach.merging import Merging, sum_of
 from sidegrad._text import add_context
 from sidegrad._torch import graph, private, trees
 from sidegrad._torch.compiling import break_graph, break_unless_repeatable, ddp_divides_graphs
+from sidegrad._torch.cutting import twin
 from sidegrad._torch.extra_passes import (
     ExtraPass,
     buffers_kept,
@@ -37,7 +38,6 @@ class _Module(NamedTuple):
     layer: str
     recomputable: nn.Module | None  # holds the buffers that a checkpoint may update once more
     edges: list[Edge]
-    copies: bool = True
 
 
 def enter(arguments: Any) -> Entry:
@@ -53,10 +53,8 @@ def enter(arguments: Any) -> Entry:
     return [graph.edge_of(t) for t in inputs if t.requires_grad]
 
 
-def leave(
-    site: Any, parts: Sequence[nn.Module], entry: Entry, output: Tensor, copies: bool
-) -> Tensor:
-    """A copy of `output` whose gradient goes to the parameters of `parts`, and not past `entry`.
+def leave(site: Any, parts: Sequence[nn.Module], entry: Entry, output: Tensor) -> Tensor:
+    """An alias of `output` whose gradient goes to the parameters of `parts`, and not past `entry`.
 
     The first part is the module that ran. `site` has its `label` and its `model`.
     """
@@ -73,13 +71,13 @@ def leave(
         )
     parameters = [p for p in parameters if not has_no_size(p)]
     if not any(p.requires_grad for p in parameters) and not private.transforms_active():
-        return private.copy_on_write(output.detach())
+        return twin(output.detach())
     if torch.compiler.is_dynamo_compiling():
         break_unless_repeatable(entry)  # type: ignore[arg-type]
         return _leave_in_graph(entry, output, parameters)
     recomputable = site.model if private.in_foreign_checkpoint() else parts[0] if buffers else None
     edges, marker = ([], entry) if isinstance(entry, Tensor) else (entry, None)
-    module = _Module(site.label, recomputable, edges, copies)
+    module = _Module(site.label, recomputable, edges)
     confine = _Confine.apply if private.transforms_active() else _confine
     local: Tensor = confine(module, 1, marker, private.unwrapped(output), *parameters)[0]
     return local
@@ -124,7 +122,7 @@ class _Entry(torch.autograd.Function):
 
 
 class _Confine(torch.autograd.Function):
-    """Copy the sources, and let the copies' gradients reach the targets only.
+    """Alias the sources, and let the aliases' gradients reach the targets only.
 
     The arguments are the entry if it is a tensor, then the sources, then the targets. As
     inputs, the sources make the outer backward wait, so their graph is whole for the nested pass.
@@ -132,9 +130,7 @@ class _Confine(torch.autograd.Function):
 
     @staticmethod
     def forward(module: _Module, count: int, entry: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(
-            map(private.copy_on_write if module.copies else Tensor.detach, tensors[:count])
-        )
+        return tuple(map(twin, tensors[:count]))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -201,7 +197,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     if create_graph and (reached := [grad for grad in found if grad is not None]):
         # The results depend on the module's input too, so they are confined in turn.
         tensors = (ctx.entry, *reached, *ctx.targets, *incoming)
-        confined = iter(_Confine.apply(module._replace(copies=True), len(reached), *tensors))
+        confined = iter(_Confine.apply(module, len(reached), *tensors))
         return [None if grad is None else next(confined) for grad in found]
     return found
 

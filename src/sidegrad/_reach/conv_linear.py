@@ -15,6 +15,7 @@ from torch import Tensor
 from sidegrad._reach.merging import Kept, sum_of
 from sidegrad._reach.operators import Conv, Linear, Op, Size, per_axis
 from sidegrad._torch import private
+from sidegrad._torch.cutting import twin
 from sidegrad._torch.precision import autocast, autocast_dtype
 
 BackwardWeight = Callable[[Tensor], Tensor]
@@ -29,7 +30,6 @@ class Wiring:
 
     local: bool = True  # whether it returns its output a second time, for an objective
     backward_weight: BackwardWeight | None = None  # maps the weight to what backward uses
-    copies: bool = True  # else the second output is an alias, which in-place ops would change
     parameters: frozenset[int] = frozenset()  # the ids of weight and bias, if `merging` may apply
 
 
@@ -155,7 +155,7 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     if frozen and wiring.backward_weight is None:
         output = op.forward(input, weight, bias)
-        return output, private.copy_on_write(output.detach()) if wiring.copies else output.detach()
+        return output, twin(output.detach())
     if not torch.compiler.is_dynamo_compiling():
         outputs = _split(
             op, wiring, private.unwrapped(input), private.unwrapped(weight), bias, matrix
@@ -188,7 +188,7 @@ class _Split(torch.autograd.Function):
             output = output.detach()
         if not wiring.local:
             return (output,)
-        return output, private.copy_on_write(output) if wiring.copies else output.detach()
+        return output, twin(output)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, h: Tensor | None = None) -> tuple[Tensor | None, ...]:

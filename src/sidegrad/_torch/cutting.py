@@ -30,3 +30,9 @@ class _DeadEnd(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, None]:
         return None, None
+
+
+def twin(tensor: Tensor) -> Tensor:
+    """The same values, for a Function's other output. The compiler would lose an alias's node."""
+    is_real = type(tensor) is Tensor and not torch.compiler.is_dynamo_compiling()
+    return tensor.detach() if is_real else tensor.clone()

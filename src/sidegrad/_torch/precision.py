@@ -13,11 +13,11 @@ from sidegrad._torch.trees import distinct
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
-    kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
-    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
-    if available and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return None
+    if tensor.is_cpu or tensor.is_cuda:
+        kind = "cpu" if tensor.is_cpu else "cuda"
+    elif not torch.amp.is_autocast_available(kind := tensor.device.type):
+        return None
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def autocast_off(tensor: Tensor) -> AbstractContextManager[Any]:

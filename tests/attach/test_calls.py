@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import sidegrad as sg
@@ -186,15 +187,16 @@ def test_a_step_is_freed_without_the_garbage_collector(way, backward, name):
 def test_a_checkpoint_drops_the_objectives_copy_too(name):
     storages = []
 
-    class Watching:
-        def prepare_local(self, output, target):
-            storages.append(weakref.ref(output.untyped_storage()))
-
-        def __call__(self, output, target):
-            return half_square(output, target)
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if operator is torch.ops.aten.clone.default:
+                storages.append(weakref.ref(result.untyped_storage()))
+            return result
 
     model = Wired(lambda self, x: checkpoint(self.f, x, use_reentrant=False), f=toy())
-    output = sg.attach(model, {name: Watching()})(one())
+    with Copies():
+        output = sg.attach(model, {name: half_square})(one())
     assert [ref() for ref in storages] == [None]
     output.backward()
     assert toy_grads(model)[1] == 14

@@ -221,7 +221,5 @@ def test_a_state_with_unsized_heads_loads_and_they_size_later():
 @pytest.mark.parametrize("name", ["", "1"])
 @pytest.mark.parametrize("strict", [False, True])
 def test_the_model_exports_while_attached(name, strict):
-    if strict and not name and torch.__version__ < "2.10":
-        pytest.skip("this torch cannot export a model whose own forward is replaced")
     model = sg.attach(toy(), {name: pytest.fail}).model
     assert torch.export.export(model, (one(),), strict=strict).module()(one()) == 6

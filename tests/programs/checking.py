@@ -30,7 +30,7 @@ def check(seed, devices, compiled=False):
         )
     error = None
     try:
-        _train(_compiled(net, ours) if compiled else net, ours)
+        _train(_compiled(net, net.model, seed) if compiled else net, ours)
     except RuntimeError:  # in torch 2.11, a traceback would keep a checkpoint's hooks in place
         error = RuntimeError(traceback.format_exc())
     matrices = {name: _twin(rule.backward_weight) for name, rule in net.feedback.items()}
@@ -48,6 +48,8 @@ def check(seed, devices, compiled=False):
             return "invalid"  # our backward visits that part, though it sends no gradient there
         if compiled and IN_PLACE in str(error) and "CopyBackwards" in str(error):
             return "refused by torch"  # a graph starts with an in-place op that needs its input
+        if compiled and _fails_when_bare(Program(seed, devices, compiled), error):
+            return "refused by torch"
         raise error
 
     found = _tensors(ours, [rule.backward_weight for rule in net.feedback.values()])
@@ -71,14 +73,24 @@ def _is_invalid_when_bare(program):
     return False
 
 
-def _compiled(net, program):
+def _compiled(net, model, seed):
     """The whole net, or each of its parts by itself."""
     torch.compiler.reset()
-    if program.seed % 4:
+    if seed % 4:
         return torch.compile(net, backend="aot_eager")
-    for part in net.model.parts:
+    for part in model.parts:
         part.compile(backend="aot_eager")
     return net
+
+
+def _fails_when_bare(program, error):
+    """Whether torch raises that error for the compiled model itself."""
+    model = _compiled(program.model, program.model, program.seed)
+    try:
+        sum(program.task(model(x.clone())) for x in program.inputs).backward()
+    except RuntimeError as bare:
+        return str(bare)[:60] in str(error)
+    return False
 
 
 def _train(net, program):

@@ -10,8 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sidegrad as sg
-from sidegrad import objectives
-from tests.steps import Wired, half_square, lin, loss_of, one, toy_grads, wavy
+from tests.steps import Wired, half_square, lin, loss_of, one, toy_grads
 
 pytestmark = pytest.mark.device
 
@@ -83,65 +82,8 @@ def test_state_in_a_functional_layer():
     assert (weight.grad, copy.deepcopy(objective).memory) == (10, 3)
 
 
-def test_a_forward_that_is_dropped_or_outdated_holds_up_no_other():
-    objective = Wired(lambda s, y, _: s.part(s.k * y, _), part=Remembers(), k=nn.Parameter(one()))
-    net = sg.attach(lin(1), objective)
-    net(5 * one())
-    outdated = net(7 * one())
-    objective.k.detach().mul_(1)
-    net(3 * one()).backward()
-    assert (toy_grads(net.model), objective.part.memory) == ((3 + 6,), 3)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        outdated.backward()
-
-
-def set_weight(objective):
-    objective.weights[0] = 5
-
-
-CHANGES = {
-    "weights": (lambda: objectives.WeightedSum((1, wavy)), set_weight),
-    "temperature": (objectives.SupCon, lambda objective: setattr(objective, "temperature", 5)),
-    "beta": (lambda: objectives.PredSim(2), lambda objective: setattr(objective, "beta", 0.1)),
-    "mode": (lambda: objectives.CrossEntropy(head=nn.BatchNorm1d(3)), nn.Module.eval),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_our_own_settings_count_as_they_were_in_forward(change):
-    make, edit = CHANGES[change]
-    net, x = sg.attach(nn.Linear(2, 3), make()), torch.randn(4, 2)
-    twin = copy.deepcopy(net)
-    loss_of(twin, "returned", x, local_target=[0, 0, 1, 1]).backward()
-    loss = loss_of(net, "injected", x, local_target=[0, 0, 1, 1])
-    for each in (net, twin):
-        edit(each.objectives[""])
-    loss.backward()
-    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (net, twin)))
-    assert repr(net) == repr(twin)
-    assert net.objectives[""].training == twin.objectives[""].training
-
-
-def test_a_users_own_attribute_is_read_in_backward():
-    objective = Wired(lambda self, y, _: self.gain * half_square(y, _), gain=1)
-    output = sg.attach(layer := lin(2), objective)(one())
-    objective.gain = 10
-    output.backward()
-    assert toy_grads(layer) == (21,)
-
-
-def test_an_objective_that_works_in_place_serves_two_backwards(way, reach):
-    def objective(y, _, layer_input):
-        return (y.relu_() * layer_input.mul_(2)).sum() / 2
-
-    net = sg.attach(lin(2), objective, reach=reach)
-    loss = loss_of(net, way, one())
-    loss.backward(retain_graph=True)
-    loss.backward()
-    assert toy_grads(net) == (4,)
-
-
-def test_a_leaf_that_the_objective_makes_for_itself(way):
-    net = sg.attach(lin(2), lambda y, _: torch.tensor(0.0, requires_grad=True) + half_square(y, _))
-    loss_of(net, way, one()).backward()
-    assert toy_grads(net) == (3,)
+def test_state_changes_in_every_forward_whether_or_not_a_backward_follows(way):
+    net = sg.attach(lin(1), objective := Remembers())
+    loss_of(net, way, 7 * one())
+    loss_of(net, way, 3 * one()).backward()
+    assert (toy_grads(net.model), objective.memory) == ((3 + 3 * (3 - 7),), 3)

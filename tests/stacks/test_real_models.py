@@ -108,7 +108,6 @@ def test_feedback_with_the_weights_themselves_is_backprop(make):
     torch.testing.assert_close(ours, plain)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="this torch cannot compile its attributes")
 def test_injection_compiles_whole_through_a_model_output():
     model, data, _, layers = resnet()
     net = sg.attach(model, dict.fromkeys(layers, wavy))

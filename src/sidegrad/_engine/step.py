@@ -404,7 +404,7 @@ def _whole_run(run: Run, call: Call, ready: Term | None) -> None:
         if run.site.reach == "isolated" and torch.float16 in (run.autocast, run.local.dtype):
             return
         sends = not getattr(ready.objective, "sends_nothing", False)
-        local = run.local if sends else run.local.detach()
+        local = (run.local if sends else run.local.detach()).clone()  # it may work in place
         run.loss = _evaluate(
             ready._replace(autocast=run.autocast), local, run.layer_input, run.unpack
         )

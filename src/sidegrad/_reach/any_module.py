@@ -73,7 +73,7 @@ def leave(site: Any, parts: Sequence[nn.Module], entry: Entry, output: Tensor) -
     if not any(p.requires_grad for p in parameters) and not private.transforms_active():
         return twin(output.detach())
     if torch.compiler.is_dynamo_compiling():
-        break_unless_repeatable(entry)  # type: ignore[arg-type]
+        break_unless_repeatable(entry, parameters)  # type: ignore[arg-type]
         return _leave_in_graph(entry, output, parameters)
     recomputable = site.model if private.in_foreign_checkpoint() else parts[0] if buffers else None
     edges, marker = ([], entry) if isinstance(entry, Tensor) else (entry, None)

@@ -99,13 +99,15 @@ def while_tracing(function: Callable[..., Any], *args: Any) -> None:
     comptime(_call_now)
 
 
-def break_unless_repeatable(start: Tensor) -> None:
-    """Break the graph if its part after `start` cannot take two backward passes."""
+def break_unless_repeatable(start: Tensor, parameters: list[Tensor]) -> None:
+    """Break the graph unless it takes two backward passes, back to `start` and `parameters`."""
     comptime(_check_repeatable)
 
 
 def _check_repeatable(context: Any) -> None:
-    node = _tracker(context, "start").as_proxy().node
+    parameters = [each.realize().as_proxy().node for each in _tracker(context, "parameters").items]
+    uses = [user for parameter in parameters for user in parameter.users]
+    node = min([_tracker(context, "start").as_proxy().node, *uses]).prev
     while (node := node.next).op != "root":
         name = getattr(node.target, "__name__", "")
         if name == "autograd_function_apply":

@@ -19,6 +19,7 @@ class MLP(nn.Module, FollowsAxes):
     With `cells=None` it works at each position and keeps the layout, as `Hint`,
     `DenseCrossEntropy` and a decoder need. It sizes itself, and takes a mask.
 
+    >>> import torch
     >>> MLP(10)(torch.ones(4, 8, 5, 5)).shape, MLP(10, cells=None)(torch.ones(4, 8, 5, 5)).shape
     (torch.Size([4, 10]), torch.Size([4, 10, 5, 5]))
     """
@@ -68,6 +69,7 @@ class Conv(MLP):
     The convs have `channels`, by default as many as the layer. Each sample is normalised by
     itself, so a prediction never depends on its batch.
 
+    >>> import torch
     >>> Conv(10)(torch.ones(4, 8, 5, 5)).shape
     torch.Size([4, 10])
     """

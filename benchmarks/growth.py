@@ -80,6 +80,25 @@ def predsim(size):
     return lambda: loss(rows, labels).backward()
 
 
+def windows(size):
+    net = sg.attach(linears(size), {nn.Linear: objective}, reach=sg.Isolated(window=2))
+    return partial(step, net)
+
+
+def splitting(size):
+    return partial(sg.split, linears(size), 8, torch.randn(8, 16))
+
+
+def relational(size):
+    rows, target = torch.randn(size, 64, requires_grad=True), torch.randn(size, 64)
+    return lambda: sg.objectives.Relational()(rows, target).backward()
+
+
+def soft_targets(size):
+    logits, target = torch.randn(1, size, 49_000, requires_grad=True), torch.randn(1, size, 49_000)
+    return lambda: sg.objectives.SoftTargets(channel_dim=-1)(logits, target).backward()
+
+
 JOBS = {
     '`reach="layer"` on a `GRUCell`, by its runs': (gru, 100),
     "The same on residual modules, by their number": (residual, 100),
@@ -88,6 +107,10 @@ JOBS = {
     "An objective on each coupling of a `Reversible`": (couplings, 50),
     "`audit`, by the number of layers": (auditing, 100),
     "`PredSim` on 256 features, by the batch": (predsim, 512),
+    "`window=2`, by the number of blocks": (windows, 100),
+    "`split`, by the number of layers": (splitting, 100),
+    "`Relational`, by the batch; its time is cubic": (relational, 64),
+    "`SoftTargets` on 49,000 logits, by the tokens": (soft_targets, 100),
 }
 
 

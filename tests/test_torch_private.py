@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from sidegrad._torch import compiling, private
+from sidegrad._torch import compiling, private, tracing
 
 
 def test_backward_id():
@@ -165,7 +165,7 @@ def test_a_call_while_tracing_gets_zeros_and_runs_once():
         seen.append(values())
 
     def function(x):
-        compiling.while_tracing(note, {"x": [x + 1], "n": 2})
+        tracing.while_tracing(note, {"x": [x + 1], "n": 2})
         return x * 2
 
     torch.compiler.reset()

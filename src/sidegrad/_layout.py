@@ -1,13 +1,95 @@
-"""The axes of a layer's output: its samples, its channels and its positions."""
+"""The axes of a layer's output and of its target, and the grids on which tokens lie."""
 
-import warnings
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from itertools import permutations
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sidegrad import _checks
 from sidegrad._masks import valid_in
+from sidegrad._resizing import MOST_AXES
+from sidegrad._torch.axis_tags import Tag, tag_of
+from sidegrad._torch.tracing import while_tracing
+
+Grid = Sequence[int] | None
+
+
+class Axial(nn.Module):
+    """An objective or a head that must know the axes of what it is given.
+
+    It settles them from the tags of its first call in a wrapper. Called by hand it finds no tags,
+    and takes axis 0 for the batch and, unless there are three axes, axis 1 for the channels.
+    """
+
+    channel_dim: int | None = None
+
+    def arrange_local(self, output: Tensor, role: str = "raw") -> Tensor:
+        """`output` with its samples on the first axis."""
+        batch = (self._axes(output, role) or (None, None))[0]
+        return output.movedim(batch, 0) if batch else output
+
+    @property
+    def is_settled(self) -> bool:
+        return self._has_tracked("output")
+
+    def _settle(self, output: Tensor) -> None:
+        """Note the axes, which may be needed only in backward."""
+        if (self._axes(output, "output") or (None, None))[0]:
+            raise ValueError(
+                f"The samples of an output of shape {tuple(output.shape)} are not on its first "
+                "axis. Move them there, as in output.transpose(0, 1)."
+            )
+
+    def _channel_dim(self, output: Tensor) -> int | None:
+        self._settle(output)
+        return self._found(output, "output", self.channel_dim, "channel_dim")
+
+    def _maps(self, output: Tensor) -> Tensor:
+        """`output` as (samples, channels, *positions)."""
+        return channels_first(output, self._channel_dim(output))
+
+    def _valid_beside(self, output: Tensor, mask: Any) -> Tensor | None:
+        """The user's `mask`, laid out to broadcast with `output` as that is."""
+        self._settle(output)
+        return None if mask is None else valid_beside(output, mask, self._channel_dim(output))
+
+    def _found(self, tensor: Tensor, role: str, stated: int | None, option: str) -> int | None:
+        """The channel axis. None leaves it to the default, where nothing was ever tracked."""
+        axes = self._axes(tensor, role)
+        if stated is not None or tensor.ndim < 3:
+            return stated
+        if axes is None and not self._has_tracked(role):
+            return None
+        if axes is None or not axes[1]:
+            raise ValueError(
+                f"No operator tells which axis of the {role} of shape {tuple(tensor.shape)} holds "
+                f"the channels. Pass {option}=1 for maps, or {option}=-1 for tokens. If the model "
+                "merges the channels with the samples there, select another layer."
+            )
+        return axes[1]
+
+    def _axes(self, tensor: Tensor, role: str) -> tuple[int | None, int | None] | None:
+        if torch.compiler.is_dynamo_compiling():
+            while_tracing(_note_axes, self, tensor, role)
+        elif (tag := tag_of(tensor)) is not None:
+            self._note_axes(tag, tensor.ndim, role)
+        return getattr(self, f"_{role}_axes_{tensor.ndim}", None)
+
+    def _note_axes(self, tag: Tag, rank: int, role: str) -> None:
+        """An attribute for each, since the compiler would not see a change to a dict."""
+        vars(self).setdefault(f"_{role}_axes_{rank}", (None, 1) if rank < 3 else tag[:2])
+        vars(self)[f"_{role}_is_tracked"] = True
+
+    def _has_tracked(self, role: str) -> bool:
+        return hasattr(self, f"_{role}_is_tracked")
+
+
+def _note_axes(part: Callable[[], Axial], tensor: Callable[[], Tensor], role: Any) -> None:
+    if (tag := tag_of(given := tensor())) is not None:
+        part()._note_axes(tag, given.ndim, role())
 
 
 def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:
@@ -32,7 +114,7 @@ def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:
             f"Expected channel_dim to name an axis after the batch axis, found {channel_dim} for "
             f"an output of shape {shape}. Conv maps have channel_dim=1 and tokens channel_dim=-1."
         )
-    return output.movedim(channel_dim, 1)
+    return output if channel_dim == 1 else output.movedim(channel_dim, 1)
 
 
 def samples_of(output: Tensor) -> int:
@@ -45,76 +127,84 @@ def valid_beside(output: Tensor, mask: Any, channel_dim: int | None) -> Tensor |
     if mask is None:
         return None
     if channel_dim is None and output.ndim == 3:  # the mask's length tells, unless both fit
-        fits = [
-            axis for axis in (1, -1) if torch.as_tensor(mask).shape[1:] != (output.shape[axis],)
-        ]
+        shape = torch.as_tensor(mask).shape[1:]
+        fits = [axis for axis in (1, -1) if shape != (output.shape[axis],)]
         channel_dim = fits[0] if fits else None
     valid = valid_in(channels_first(output, channel_dim), mask)
     return None if valid is None else valid.movedim(1, channel_dim or 1)
 
 
-_CHANNELS_FIRST = ("out_channels", "num_features", "num_channels")
-_CHANNELS_LAST = ("out_features", "embedding_dim", "embed_dim", "hidden_size", "nf")
-_SEQUENCES = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.MultiheadAttention)
-_STACKS = (nn.TransformerEncoder, nn.TransformerDecoder)
+def checked_grid(grid: Grid, what: str) -> Grid:
+    if grid is None:
+        return None
+    if not isinstance(grid, tuple | list) or not 0 < len(grid) <= MOST_AXES:
+        raise ValueError(f"{what} must be a tuple such as (14, 14), found {grid!r}.")
+    return tuple(size if size == -1 else _checks.count(size, what) for size in grid)
 
 
-@dataclass(frozen=True)
-class Axes:
-    """The widths of the layers in a module, by where those put their channels."""
-
-    first: tuple[int, ...]
-    last: tuple[int, ...]
-    is_linear: bool
-    sequence_first: bool
-
-    @staticmethod
-    def of(module: nn.Module) -> "Axes":
-        parts = [vars(part) for part in module.modules()]
-        first = [part.get(name) for part in parts for name in _CHANNELS_FIRST]
-        last = [part.get(name) for part in parts for name in _CHANNELS_LAST]
-        shapes = [part.get("normalized_shape") for part in parts]
-        last += [shape[-1] for shape in shapes if isinstance(shape, tuple) and shape]
-        last += [2 * m.hidden_size for m in module.modules() if isinstance(m, nn.RNNBase)]
-        sequences = isinstance(module, (*_SEQUENCES, *_STACKS, nn.RNNBase))
-        batch_first = any(part.get("batch_first") for part in parts)
-        a, b = (tuple({w for w in each if isinstance(w, int)}) for each in (first, last))
-        return Axes(a, b, isinstance(module, nn.Linear), sequences and not batch_first)
-
-    def channel_dim(self, output: Tensor) -> int | None:
-        """1 or -1, or None where the module does not tell."""
-        if output.ndim < 3:
-            return None
-        if self.is_linear:
-            return -1
-        if any(output.shape[1] == width for width in self.first):
-            return 1
-        return -1 if any(output.shape[-1] == width for width in self.last + self.first) else None
-
-    def warn(self, layer: str, output: Tensor, assumes_first: bool) -> None:
-        shape = tuple(output.shape)
-        if self.sequence_first and output.ndim == 3:
-            warnings.warn(
-                f"{layer} has batch_first=False, so the batch axis of its output {shape} is 1, "
-                "but its objective takes axis 0 for the samples. Put the batch first with a "
-                "function as pick, such as pick=lambda y: y.transpose(0, 1).",
-                stacklevel=2,
-            )
-        elif assumes_first and output.ndim > 3 and self.channel_dim(output) == -1:
-            warnings.warn(
-                f"{layer} seems to put the channels of its output {shape} last, but its objective "
-                "takes axis 1 for them. Give the objective channel_dim=-1, or channel_dim=1 if "
-                "that is right.",
-                stacklevel=2,
-            )
+def without_prefix(maps: Tensor, prefix: int, option: str) -> Tensor:
+    """Channels-first tokens, without class tokens, registers and their like."""
+    if prefix and (maps.ndim != 3 or maps.shape[2] <= prefix):
+        raise ValueError(
+            f"{option}={prefix} needs more tokens than that, found the positions "
+            f"{tuple(maps.shape[2:])}."
+        )
+    return maps[:, :, prefix:] if prefix else maps
 
 
-class FollowsAxes:
-    """A part of an objective whose channel axis, unless stated, is the one its layer suggests."""
+def on_one_grid(ours: Tensor, theirs: Tensor, grids: tuple[Grid, Grid]) -> tuple[Tensor, Tensor]:
+    """View two batches of channels-first maps or tokens with equally many position axes."""
+    a, b = _laid(ours, grids[0], "grid"), _laid(theirs, grids[1], "target_grid")
+    if a.shape[2:] == b.shape[2:]:
+        return a, b
+    a = a if grids[0] else _like(a, b)
+    b = b if grids[1] else _like(b, a)
+    are_lines = a.ndim == 3 and not (grids[0] or grids[1])
+    if a.ndim != b.ndim or are_lines or a.ndim - 2 > MOST_AXES:
+        raise ValueError(
+            f"The output's positions {tuple(a.shape[2:])} do not fit the target's "
+            f"{tuple(b.shape[2:])}. Drop any class token, registers or virtual tokens with "
+            "prefix_tokens= or target_prefix_tokens=, and say how the rest lie with grid=(h, w) "
+            "and target_grid=(h, w). For a signal that may be averaged along its one axis, pass "
+            "grid=(-1,)."
+        )
+    refuse_transposed(a.shape[2:], b.shape[2:])
+    return a, b
 
-    channel_dim: int | None = None
-    _axes: Axes | None = None
 
-    def _channel_dim(self, output: Tensor) -> int | None:
-        stated = self.channel_dim is not None or self._axes is None
-        return self.channel_dim if stated else self._axes.channel_dim(output)  # type: ignore[union-attr]
+def refuse_transposed(ours: Sequence[int], theirs: Sequence[int]) -> None:
+    """Refuse a target whose axes are in proportion to ours only in another order."""
+
+    def is_in_proportion(sizes: Sequence[int]) -> bool:
+        pairs = list(zip(ours, sizes, strict=True))
+        return all(a * d == b * c for a, b in pairs for c, d in pairs)
+
+    if not is_in_proportion(theirs) and any(map(is_in_proportion, permutations(theirs))):
+        raise ValueError(
+            f"The target's positions {tuple(theirs)} are in proportion to the output's "
+            f"{tuple(ours)} only if they are transposed. Put its axes in the output's order; if "
+            "they are, resize it yourself."
+        )
+
+
+def _laid(maps: Tensor, grid: Grid, option: str) -> Tensor:
+    if grid is None:
+        return maps
+    cells, count = abs(math.prod(grid)), maps.shape[2:].numel()
+    if maps.ndim != 3 or (count % cells if -1 in grid else count != cells):
+        raise ValueError(
+            f"{option}={grid} does not fit the positions {tuple(maps.shape[2:])}. It is for "
+            "tokens, and counts those that are left after the prefix."
+        )
+    return maps.unflatten(2, grid)
+
+
+def _like(tokens: Tensor, other: Tensor) -> Tensor:
+    """Tokens stand for a map if they fill a grid of the same proportions."""
+    if tokens.ndim != 3 or other.ndim < 4 or not other.shape[2:].numel():
+        return tokens
+    sizes, count = [int(size) for size in other.shape[2:]], int(tokens.shape[2])
+    ratio = (count / math.prod(sizes)) ** (1 / len(sizes))
+    grid = [round(size * ratio) for size in sizes]
+    fits = all(a * sizes[0] == b * grid[0] for a, b in zip(grid, sizes, strict=True))
+    return tokens.unflatten(2, grid) if fits and math.prod(grid) == count else tokens

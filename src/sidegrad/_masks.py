@@ -6,6 +6,29 @@ import torch
 from torch import Tensor
 
 from sidegrad._text import describe
+from sidegrad._torch.private import check
+
+_NO_FLAGS = (
+    "A mask must hold booleans, or zeros and ones with 1 for valid. Pass labels != -100 for "
+    "labels, arange(length) < lengths[:, None] for lengths, or mask == 0 for an additive mask."
+)
+
+
+def flags_of(mask: Any, may_wait: bool = False) -> Tensor:
+    """`mask` as booleans. On a device, other values stop it, unless the host `may_wait`."""
+    mask = mask if isinstance(mask, Tensor) else torch.as_tensor(mask, device="cpu")
+    if mask.dtype == torch.bool:
+        return mask  # type: ignore[no-any-return]
+    flags: Tensor = mask != 0
+    check((mask == flags).all(), _NO_FLAGS, may_wait)
+    return flags
+
+
+def advanced(flags: Tensor, shift: int) -> Tensor:
+    """Each position gets the flag of the one `shift` further on."""
+    if not shift:
+        return flags
+    return torch.cat([flags[:, :, shift:], torch.zeros_like(flags[:, :, :shift])], 2)
 
 
 def valid_in(maps: Tensor, mask: Any) -> Tensor | None:
@@ -13,7 +36,7 @@ def valid_in(maps: Tensor, mask: Any) -> Tensor | None:
     if mask is None:
         return None
     shape = (len(maps), *maps.shape[2:])
-    mask = mask if isinstance(mask, Tensor) else torch.as_tensor(mask, device="cpu")
+    mask = flags_of(mask)
     if mask.ndim == maps.ndim and mask.shape[1] == 1:
         mask = mask[:, 0]
     if mask.ndim == 1 and len(mask) == len(maps):  # one flag for each whole sample
@@ -21,9 +44,9 @@ def valid_in(maps: Tensor, mask: Any) -> Tensor | None:
     if mask.shape != shape:
         raise ValueError(
             f"Expected a mask of shape {shape}, the output's samples and positions, found "
-            f"{describe(mask)}. Nonzero means valid. Check channel_dim too."
+            f"{describe(mask)}. True means valid. Check channel_dim too."
         )
-    valid: Tensor = (mask != 0).to(maps.device, non_blocking=mask.is_cpu)
+    valid: Tensor = mask.to(maps.device, non_blocking=mask.is_cpu)
     return valid[:, None]
 
 
@@ -59,5 +82,5 @@ def count_of(mask: Any, per_position: bool) -> Tensor | None:
     """How many positions, or how many samples, a mask leaves. None for no mask."""
     if mask is None:
         return None
-    valid = torch.as_tensor(mask) != 0
+    valid = flags_of(mask)
     return (valid if per_position or valid.ndim == 1 else valid.flatten(1).any(1)).sum()

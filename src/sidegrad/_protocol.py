@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 
-from sidegrad._torch.precision import type_for
-from sidegrad._torch.private import has_buffers
+from sidegrad._torch.precision import autocast_off, type_for
+from sidegrad._torch.private import copy_on_write, has_buffers
+from sidegrad._torch.trees import map_tensors, tensors
 
 Objective = Callable[..., Tensor]
 Pick = int | str | Callable[[Any], Any] | tuple[Any, ...]
@@ -71,6 +73,22 @@ def follows_autocast(objective: object) -> bool:
 def in_type_of(objective: Objective, tensor: Tensor) -> Tensor:
     """`tensor` as the objective takes it: as it is, or else in at least float32."""
     return tensor if follows_autocast(objective) else type_for(objective, tensor)
+
+
+def arranged(objective: object, output: Any) -> Any:
+    """`output` with its axes in the order that the objective asks for."""
+    arrange = getattr(objective, "arrange_local", None) if isinstance(output, Tensor) else None
+    return output if arrange is None else arrange(output)
+
+
+def call_in_precision(
+    objective: Objective, method: Callable[..., Any], output: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a method of an objective within another as the engine would, on a copy it may edit."""
+    output = arranged(objective, output)
+    output = map_tensors(lambda tensor: in_type_of(objective, copy_on_write(tensor)), output)
+    with nullcontext() if follows_autocast(objective) else autocast_off(tensors(output)[0]):
+        return method(output, *args, **kwargs)
 
 
 def count_of(objective: Objective, target: Any, mask: Any) -> Any:

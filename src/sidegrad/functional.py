@@ -14,15 +14,17 @@ output. In backward it evaluates `objective(output, target)`, and adds the gradi
 (tensor([[14.]]), tensor([3.]))
 """
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidegrad._engine import injection
+from sidegrad._engine.loop import ScaleWatch
 from sidegrad._engine.scale import (
     Factor,
     Scale,
@@ -33,7 +35,7 @@ from sidegrad._engine.scale import (
     snapshot,
 )
 from sidegrad._engine.term import Term, evaluate, evaluate_and_check, prepare
-from sidegrad._engine.ties import tie, trigger
+from sidegrad._engine.ties import Gate, tie, trigger
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
 from sidegrad._protocol import Objective, check_objective, wants_layer_input
 from sidegrad._reach import conv_linear
@@ -220,15 +222,20 @@ def _layer(
     if torch.compiler.is_dynamo_compiling():
         loss = evaluate(term, local, layer_input, None)
         return tie(output, trigger(loss, seed(loss, *factors, layer)))
-    parts, parameters, buffers = contents(*[objective] * isinstance(objective, torch.nn.Module))  # type: ignore[list-item]
+    gate = Gate()
+    if scale is None:
+        watch = ScaleWatch(partial(list, [t for t in args[1:3] if t is not None and t.is_leaf]))
+        gate.first = partial(watch.check, layer, threading.get_ident(), has_history=False)
+    parts, parameters, buffers = contents(*[objective] if isinstance(objective, nn.Module) else [])
     if injection.can_wait(term, held := (parts, parameters + buffers), local):
         waiting = injection.Waiting(term, held, None, factors, _forget, injection.surroundings())
-        return tie(output, waiting.token(local, layer_input))
+        return tie(output, gate.bundle([waiting.token(local, layer_input)]))
     injection.save_as_token(local, layer_input)
     local = copy_on_write(local)
     with unhooked():  # a checkpoint's recomputation may take the other path
         loss = evaluate_and_check(term, local, layer_input, None)[0]
-    return tie(output, injection.token_of_loss(loss, seed(loss, *factors, layer), layer, _forget))
+    token = injection.token_of_loss(loss, seed(loss, *factors, layer), layer, _forget)
+    return tie(output, gate.bundle([token]))
 
 
 class _Origin(NamedTuple):

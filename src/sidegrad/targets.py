@@ -4,7 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,9 @@ from sidegrad._engine.sources import Call, LocalTarget, Source
 from sidegrad._protocol import Pick, check_pick
 from sidegrad._text import add_context, describe, label, nearest
 from sidegrad._torch import trees
+from sidegrad._torch.axis_tags import is_sequence_first
 from sidegrad._torch.private import ForwardHooks, copy_on_write
+from sidegrad._torch.tracing import mark
 
 __all__ = ["Argument", "Layer", "LocalTarget", "Source", "Teacher"]
 
@@ -61,6 +63,8 @@ class _Argument(Source):
             return call.captured(self, call.args[self.position])
         if self.keyword is not None and self.keyword in call.kwargs:
             return call.captured(self, call.kwargs[self.keyword])
+        if self.keyword is not None and self.keyword in call.withheld:
+            return call.captured(self, call.withheld[self.keyword])
         raise TypeError(
             f"{call.user(self)} takes {self}, which this call lacks. Pass it, or call net.model "
             "to run without objectives."
@@ -105,8 +109,9 @@ class Teacher(Source):
 
     `layer` is a name, or a mapping from our names to the teacher's; the default is the same name.
     The teacher gets the call's arguments, or what `inputs(*args, **kwargs)` returns: a tuple of
-    arguments, a dict of keywords, or one argument. It is never copied, trained or saved. An
-    `AveragedModel` serves as a moving average, with the names of the model inside it.
+    arguments, a dict of keywords, or one argument. A `LocalTarget` as `inputs` gives it that part
+    of `local_target` instead. It gets copies of all these, and is itself never copied, trained or
+    saved. An `AveragedModel` serves as a moving average, with the names of the model inside it.
 
     >>> import sidegrad as sg
     >>> student, teacher = nn.Sequential(nn.Linear(2, 3)), nn.Sequential(nn.Linear(2, 8))
@@ -120,14 +125,16 @@ class Teacher(Source):
         layer: str | Mapping[str, str] | None = None,
         *,
         pick: Pick | None = None,
-        inputs: Callable[..., Any] | None = None,
+        inputs: Callable[..., Any] | LocalTarget | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Expected an nn.Module as the teacher, found {describe(model)}.")
         if not (layer is None or isinstance(layer, str | Mapping)):
             raise TypeError(f"Expected layer as a name or a mapping, found {describe(layer)}.")
-        if not (inputs is None or callable(inputs)):
-            raise TypeError(f"Expected inputs as a function, found {describe(inputs)}.")
+        if not (inputs is None or callable(inputs) or isinstance(inputs, LocalTarget)):
+            raise TypeError(
+                f"Expected inputs as a function or a LocalTarget, found {describe(inputs)}."
+            )
         check_pick(pick, "The pick of a Teacher")
         self.model, self.layers, self.pick, self.inputs = model, layer, pick, inputs
         self._lock = _Lock()
@@ -140,7 +147,7 @@ class Teacher(Source):
             theirs = theirs.get(name, name)
         bound = _Taught(self.model, theirs, self.pick, self.inputs, self._lock)
         bound.module(label(name))
-        return bound
+        return replace(bound, sequence_first=is_sequence_first(bound.inner, theirs))
 
 
 class _Lock:
@@ -158,16 +165,20 @@ class _Taught(Source):
     teacher: nn.Module
     theirs: str
     pick: Pick | None = None
-    inputs: Callable[..., Any] | None = None
+    inputs: Callable[..., Any] | LocalTarget | None = None
     lock: _Lock = field(default_factory=_Lock, compare=False)
+    sequence_first: bool = False
 
     @property
     def models(self) -> Sequence[nn.Module]:  # type: ignore[override]
         return [self.teacher]
 
+    @property
+    def inner(self) -> nn.Module:
+        return self.teacher.module if isinstance(self.teacher, AveragedModel) else self.teacher
+
     def module(self, user: str) -> nn.Module:
-        inner = self.teacher.module if isinstance(self.teacher, AveragedModel) else self.teacher
-        return _module(inner, self.theirs, f"{user} takes its target from {self}")
+        return _module(self.inner, self.theirs, f"{user} takes its target from {self}")
 
     def value(self, call: Call) -> Any:
         """One forward gives the values of all the call's sources that share it."""
@@ -197,29 +208,46 @@ class _Taught(Source):
     def _teach(self, call: Call) -> None:
         modules = list(self.teacher.modules())
         modes, cached = [module.training for module in modules], torch.is_autocast_cache_enabled()
-        args, kwargs = trees.map_tensors(copy_on_write, (call.args, call.kwargs))
+        # Their fast path would hand their layers nested tensors.
+        nesting = [m for m in modules if getattr(m, "use_nested_tensor", False) is True]
         try:
             if any(modes):
                 self.teacher.eval()
             # A cast that is cached without grad would cut a weight that the student shares.
             torch.set_autocast_cache_enabled(False)
+            for module in nesting:
+                module.use_nested_tensor = False  # type: ignore[assignment]
             with torch.no_grad():
-                if self.inputs is not None:
-                    given = self.inputs(*args, **kwargs)
-                    args = given if isinstance(given, tuple) else (given,)
-                    args, kwargs = ((), dict(given)) if isinstance(given, Mapping) else (args, {})
+                args, kwargs = self._arguments(call)
                 self.teacher(*args, **kwargs)
         except Exception as error:
             add_context(error, f"Raised by the teacher of {call.user(self)}.")
             raise
         finally:
             torch.set_autocast_cache_enabled(cached)
+            for module in nesting:
+                module.use_nested_tensor = True  # type: ignore[assignment]
             for module, mode in zip(modules, modes, strict=True) if any(modes) else ():
                 module.training = mode
 
+    def _arguments(self, call: Call) -> tuple[Any, Any]:
+        """Copies, since a model may change what it is given, as it fills a cache."""
+        if isinstance(self.inputs, LocalTarget):
+            given = trees.map_tensors(copy_on_write, self.inputs.value(call), copies_all=True)
+            if given is None:
+                raise TypeError("The teacher's input is local_target, and this call has none.")
+        else:
+            args, kwargs = trees.map_tensors(copy_on_write, (call.args, call.kwargs), True)
+            if self.inputs is None:
+                return args, kwargs
+            given = self.inputs(*args, **kwargs)
+        if isinstance(given, Mapping):
+            return (), dict(given)
+        return given if isinstance(given, tuple) else (given,), {}
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Taught":
         teacher = memo.get(id(self.teacher), self.teacher)  # a model may teach itself
-        return _Taught(teacher, self.theirs, self.pick, self.inputs, self.lock)
+        return replace(self, teacher=teacher)
 
     def __str__(self) -> str:
         return f"the teacher's {label(self.theirs) if self.theirs else 'output'}"
@@ -230,10 +258,13 @@ def _thread() -> int | None:
 
 
 def _capture(
-    call: Call, source: Source, thread: int | None, found: list[Any], *module_and_io: Any
+    call: Call, source: _Taught, thread: int | None, found: list[Any], *module_and_io: Any
 ) -> None:
     if is_dynamo_compiling() or thread in (None, threading.get_ident()):
-        found.append(call.captured(source, module_and_io[2]))
+        output = module_and_io[2]
+        for tensor in trees.tensors(output) if call.tracks else ():
+            mark(tensor, source.sequence_first, None)
+        found.append(call.captured(source, output))
 
 
 def _module(model: nn.Module, name: str, need: str) -> nn.Module:

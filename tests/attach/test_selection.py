@@ -142,7 +142,6 @@ def test_models_that_cannot_be_entered(make, key, message):
         sg.attach(make(), {key: wavy})
 
 
-def test_an_objective_that_can_train_nothing_warns():
-    with pytest.warns(UserWarning, match='layer "1" has no parameters.*upstream') as caught:
+def test_an_objective_that_can_train_nothing_is_refused():
+    with pytest.raises(ValueError, match=r'layer "1" has no parameters.*upstream.*Probe'):
         sg.attach(nn.Sequential(nn.Linear(1, 1), nn.ReLU()), {"1": wavy})
-    assert caught[0].filename == __file__

@@ -14,7 +14,6 @@ from tests.builtins import OBJECTIVES, RULES
 from tests.steps import conv_block, loss_of, task
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("accelerator")]
-pytestmark += [pytest.mark.filterwarnings("ignore:.*seems to put the channels")]
 
 REACHES = ["layer", "upstream", "isolated"]
 ROUTES = [*((reach, "injected") for reach in REACHES), ("layer", "returned")]
@@ -26,7 +25,7 @@ def build(case, reach):
     """A net on the host, with a conv, a block and a linear layer selected, and its batch."""
     torch.manual_seed(0)
     with torch.device("cpu"):
-        model = nn.Sequential(conv_block()[:3], conv_block()[:3], nn.Linear(5, 2))
+        model = nn.Sequential(conv_block()[:3], conv_block()[:3], nn.Linear(5, 6))
         x, labels = torch.randn(4, 3, 5, 5), torch.tensor([0, 0, 1, 1])
         objective = OBJECTIVES.get(case, OBJECTIVES["supcon"])()
         rules = {"1.0": RULES[case](), "2": RULES[case]()} if case in RULES else None

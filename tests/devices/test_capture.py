@@ -14,7 +14,6 @@ from tests.devices.test_accelerator import CASES, SAMPLING, build, no_stalls, st
 from tests.steps import conv_block
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("accelerator")]
-pytestmark += [pytest.mark.filterwarnings("ignore:.*seems to put the channels")]
 pytestmark += [pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")]
 
 

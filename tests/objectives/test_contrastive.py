@@ -61,12 +61,9 @@ def test_feature_map_options(positives, channel_dim):
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (4, 3, 1, 1)])
-def test_maps_of_one_position_warn(shape):
-    output = torch.randn(shape)
-    with pytest.warns(UserWarning, match="zero gradient"):
-        loss = FeatureMapContrast()(output)
-    expected = oracles.contrast(output.reshape(12, 1), torch.arange(12) // 3, 0.1)
-    torch.testing.assert_close(loss, expected)
+def test_maps_of_one_position_are_refused(shape):
+    with pytest.raises(ValueError, match="zero gradient"):
+        FeatureMapContrast()(torch.randn(shape))
 
 
 def lazy_head():
@@ -134,8 +131,6 @@ def test_sampling_resumes_from_a_state_or_a_copy():
         (lazy_head, (4, 3), None, "found None"),
         (lambda: FeatureMapContrast(positives="class"), (4, 2, 2, 3), None, "found None"),
         (SupCon, (3,), LABELS, "batch axis"),
-        (SupCon, (4, 2, 3), LABELS, "channel_dim=1 .* channel_dim=-1"),
-        (FeatureMapContrast, (4, 2, 3), None, "channel_dim=1 .* channel_dim=-1"),
         (lambda: SupCon(channel_dim=0), (4, 2, 3), LABELS, "after the batch axis"),
         (lambda: SupCon(channel_dim=-3), (4, 2, 3), LABELS, "after the batch axis"),
         (SupCon, (4, 1, 1, 1, 1, 3), LABELS, "head of your own"),

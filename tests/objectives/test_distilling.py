@@ -57,9 +57,9 @@ def hint(cosine, output, target, form, head):
 def attention(output, target, form, _):
     def a(sample):
         if sample.ndim == 1:
-            energy = on_grid(sample.square()[None], (4,))
+            energy = on_grid(sample[None], (4,)).square()
         else:
-            energy = on_grid(sample.square().mean(0, keepdim=True), FORMS[form][3])
+            energy = on_grid(sample, FORMS[form][3]).square().mean(1)
         return energy / energy.norm()
 
     return torch.stack([(a(s) - a(t)).square() for s, t in pairs(output, target, form)]).mean()

@@ -107,44 +107,11 @@ def test_a_head_with_a_feedback_rule_keeps_it(way):
     assert not model[0].weight.grad.any()
 
 
-def test_channels_last_is_warned_of_until_it_is_stated():
-    x, labels = torch.randn(4, 8, 8, 3), torch.tensor([0, 1, 0, 1])
-    with pytest.warns(UserWarning, match=r"the model itself seems.*channel_dim=-1"):
-        sg.attach(nn.Linear(3, 12), o.SupCon())(x, local_target=labels)
-    layer, losses = nn.Sequential(nn.Linear(3, 12), nn.LayerNorm(12)), []
-    for objective, pick in (
-        (o.SupCon(channel_dim=-1), None),
-        (o.SupCon(), lambda y: y.movedim(-1, 1)),
-    ):
-        net = sg.attach(layer, objective, pick=pick)
-        losses.append(net(x, local_target=labels, return_local_loss=True)[1])
-        net.remove()
-    torch.testing.assert_close(*losses)
-
-
 @pytest.mark.parametrize(("layer", "channels"), [(nn.Linear(5, 7), 7), (nn.Conv1d(6, 2, 1), 2)])
 def test_new_objectives_take_the_axis_from_their_layer(layer, channels):
     net = sg.attach(layer.to(torch.empty(0)), o.Probe(3))
     assert net.predict(torch.ones(4, 6, 5))[""].shape == (4, 3)
     assert net.objectives[""].head.weight.shape == (3, channels)
-
-
-def test_sequence_first_is_warned_of_until_it_is_stated():
-    layer, x = nn.TransformerEncoderLayer(4, 1, 4, dropout=0), torch.randn(6, 4, 4)
-    net = sg.attach(layer, o.NTXent(channel_dim=-1))
-    with pytest.warns(UserWarning, match=r"batch axis of its output \(6, 4, 4\) is 1.*transpose"):
-        net(x)
-    net = sg.attach(net.remove(), o.NTXent(channel_dim=-1), pick=lambda y: y.transpose(0, 1))
-    loss = net(x, return_local_loss=True)[1]
-    torch.testing.assert_close(loss, net.objectives[""](layer(x).transpose(0, 1)))
-
-
-def test_a_stage_of_swin_is_warned_of():
-    timm = pytest.importorskip("timm")
-    sizes = {"img_size": 16, "window_size": 2, "embed_dim": 6, "depths": (1,), "num_heads": (1,)}
-    net = sg.attach(timm.models.SwinTransformer(**sizes), {"layers.0": o.SupCon()})
-    with pytest.warns(UserWarning, match=r'layer "layers.0" seems.*channel_dim=-1'):
-        net(torch.randn(2, 3, 16, 16), local_target=[0, 0])
 
 
 def test_views_on_their_own_axis_are_mentioned():

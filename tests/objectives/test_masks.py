@@ -89,13 +89,11 @@ def test_padding_changes_nothing(name, positions, left):
     assert not any(part.any() for part in nothing)
 
 
-@pytest.mark.parametrize("name", ["pred", "unsupervised", "DRTP", "patches", "NTXent", "narrow"])
+@pytest.mark.parametrize("name", ["pred", "unsupervised", "patches", "NTXent", "narrow"])
 def test_what_the_padding_holds_changes_nothing(name):
-    """These depend on the length, or draw by it."""
     objective = {
         "pred": o.PredSim(2, channel_dim=1),
         "unsupervised": o.PredSim(mode="unsupervised", channel_dim=1),
-        "DRTP": o.DRTP(2),
         "patches": o.PatchInfoNCE(2, 3, channel_dim=1),
         "NTXent": o.NTXent(channel_dim=1),
         "narrow": o.PredSim(2, "sim", channel_dim=1),

@@ -6,8 +6,8 @@ python -m tests.standin tests/programs/checking.py 0 10000 --devices gpu:0 gpu:1
 """
 
 import argparse
+import re
 import traceback
-import warnings
 from collections import Counter
 
 import torch
@@ -17,22 +17,26 @@ from tests.programs.drawing import Program
 from tests.programs.oracle import Oracle
 
 IN_PLACE = "modified by an inplace operation"
+IDLE = re.compile(r'Error: .*?(?:layer "(.*?)"|the model itself) (?:has no param|trains nothing)')
 CLOSE = {"rtol": 1e-7, "atol": 1e-9, "check_device": False}
 
 
-def check(seed, devices, compiled=False):
+def check(seed, devices, compiled=False, idle=()):
     """Returns "exact", "refused" or "invalid", and fails if a gradient or a refusal is wrong."""
     ours, plain = (Program(seed, devices, compiled) for _ in range(2))
     rules = {name: getattr(sg.feedback, rule)() for name, rule in ours.rules.items()}
-    with warnings.catch_warnings(action="ignore"):  # of layers that have nothing to train
+    for name in idle:
+        ours.weights[name] = plain.weights[name] = 0.0
+    error = None
+    try:
         net = sg.attach(
             ours.model, ours.objectives, weight=ours.weights, reach=ours.reaches, feedback=rules
         )
-    error = None
-    try:
         _train(_compiled(net, net.model, seed) if compiled else net, ours)
-    except RuntimeError:  # in torch 2.11, a traceback would keep a checkpoint's hooks in place
+    except (RuntimeError, ValueError):  # in torch 2.11, a traceback would keep a checkpoint's hooks
         error = RuntimeError(traceback.format_exc())
+    if found := IDLE.search(str(error)):  # as a user would, switch that objective off
+        return check(seed, devices, compiled, (*idle, found[1] or ""))
     matrices = {name: _twin(rule.backward_weight) for name, rule in net.feedback.items()}
     oracle = Oracle(plain, matrices)
     try:

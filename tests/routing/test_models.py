@@ -165,6 +165,12 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_gradients(case, way, reach):
     make, shape, names = CASES[case]
+    if reach == "layer" and case in ("frozen layer", "frozen block"):
+        with pytest.raises(
+            RuntimeError, match=r'layer "1" has no parameter to train.*upstream.*Probe'
+        ):
+            loss_of(sg.attach(make(), {"1": wavy}), way, torch.randn(shape))
+        return
     assert_matches_oracle(make(), dict.fromkeys(names, wavy), torch.randn(shape), way, reach=reach)
 
 
@@ -178,6 +184,8 @@ def test_mixed_reaches(way, outer, inner):
 @pytest.mark.parametrize("middle", [dense, mlp, lambda: frozen(dense()), lambda: frozen(mlp())])
 def test_heads_train(middle, way, reach):
     model, x = between(middle()), torch.randn(VECTORS)
+    model[0].requires_grad_(reach != "layer" or any(p.requires_grad for p in model[1].parameters()))
+    model[2:].requires_grad_(next(model[0].parameters()).requires_grad)
     net = assert_matches_oracle(model, {"1": Probe(3)}, x, way, reach=reach)
     assert net.objectives["1"].head.weight.grad.any()
     assert all((p.grad is not None) == p.requires_grad for p in model.parameters())

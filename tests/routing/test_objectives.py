@@ -66,12 +66,15 @@ def test_a_target_that_needs_grad_gets_it(way):
     assert (toy_grads(net), target.grad, net.losses) == ((3, 12), 6, {"1": 60})
 
 
-def test_a_layer_with_nothing_to_train_still_logs(way):
+def test_a_frozen_layer_is_refused_unless_its_weight_is_zero(way):
     model = toy()
     model[1].requires_grad_(False)
     net = sg.attach(model, {"1": half_square})
+    with pytest.raises(RuntimeError, match='layer "1" has no parameter to train'):
+        loss_of(net, way, one())
+    net.weights = 0
     loss_of(net, way, one()).backward()
-    assert (toy_grads(model), net.losses) == ((3, None), {"1": 18})
+    assert toy_grads(model) == (3, None)
 
 
 @pytest.mark.parametrize("around", ["layer", "wrapper"])

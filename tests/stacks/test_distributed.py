@@ -201,6 +201,30 @@ def growing():
     assert toy_grads(model) == (None, 1.5)
 
 
+def gathering_other_shapes_is_refused():
+    maps = torch.randn(2, 2, 3 + dist.get_rank(), 3)
+    for gather in (True, 4):
+        with pytest.raises(ValueError, match="one shape for a sample on all ranks"):
+            sg.objectives.FeatureMapContrast(gather=gather)(maps)
+
+
+def a_head_of_the_model_under_fsdp(units, way):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 3))
+    net = sg.attach(model, {"0": sg.objectives.CrossEntropy(head=model[2])})
+    with pytest.raises(RuntimeError, match=r'head of layer "0" is a part of the model.*FSDP'):  # noqa: PT012
+        for module in (*(model[i] for i in units), net):
+            fully_shard(module, mesh=init_device_mesh(torch.get_default_device().type, (2,)))
+        loss_of(net, way, torch.randn(2, 4), local_target=[0, 1]).backward()
+
+
+REFUSALS = [gathering_other_shapes_is_refused]
+REFUSALS += [
+    partial(a_head_of_the_model_under_fsdp, *c)
+    for c in [((0, 1), "injected"), ((0, 2), "returned")]
+]
+
+
 def jobs():
     yield from (partial(toy_case, way) for way in WAYS)
     for way in WAYS:
@@ -225,6 +249,8 @@ def jobs():
 
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_on_two_ranks(device, subtests):
-    for name, error in ranks.outcomes({repr(job): job for job in jobs()}, device).items():
+    for name, error in ranks.outcomes(
+        {repr(job): job for job in (*jobs(), *REFUSALS)}, device
+    ).items():
         with subtests.test(name):
             ranks.reraise(error)

@@ -102,6 +102,22 @@ def a_failure_stops_every_rank(failing, step):
     dist.barrier()  # the failed rank's process lives on, and the default group still works
 
 
+def what_would_hang_or_never_train_is_refused():
+    with pytest.raises(ValueError, match="follows the last cut, so with no task_loss"):
+        Pipeline(build())
+    net = build()
+    next(iter(net.objectives.values())).gather = True
+    with pytest.raises(ValueError, match="only one rank has that layer"):
+        Pipeline(net, task_loss)
+
+
+def every_type_travels():
+    x, y = next(iter(batches()))[0], torch.arange(3)
+    target = {"small": y.short(), "flags": y > 0, "one": y[0]}
+    found = Pipeline(build(), task_loss).evaluate([(x, target)], lambda _, target: target)
+    torch.testing.assert_close(found, [target], check_device=False)
+
+
 def refusals():
     tied, hidden = build(), Wired(lambda self, x: self.f(x), f=nn.Linear(1, 1))
     tied.model[3][0].weight = tied.model[0][0][0].weight
@@ -125,6 +141,7 @@ def refusals():
 @pytest.mark.parametrize("count", [2, 4])
 def test_on_ranks(count, device, subtests):
     jobs = [training_evaluating_and_resuming, the_first_rank_runs_only_so_far_ahead, refusals]
+    jobs += [what_would_hang_or_never_train_is_refused, every_type_travels]
     jobs += [partial(a_failure_stops_every_rank, *at) for at in ((0, 3), (1, 0), (-1, 19))]
     for name, error in ranks.outcomes({repr(job): job for job in jobs}, device, count).items():
         with subtests.test(name):

@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -192,15 +193,15 @@ def test_a_checkpoint_loads_without_sidegrad(tmp_path):
     assert float(found) == pytest.approx(trainer.model.lm_head.weight.abs().sum().item())
 
 
-def test_the_stock_trainer_is_warned_of(tmp_path):
+def test_the_stock_trainer_is_refused_when_it_accumulates(tmp_path):
     net = sg.attach(tiny_gpt2(), {"transformer.h.0": half_square})
     options = ACCUMULATING | {"remove_unused_columns": False}
-    with pytest.warns(UserWarning, match=r"4 times too large\. Use sidegrad\.integrations"):
+    with pytest.raises(RuntimeError, match=r"being accumulated.*sidegrad\.integrations"):
         trainer_for(net, tmp_path, kind=transformers.Trainer, **options).train()
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_lightning_is_warned_of(tmp_path):
+def test_lightning_is_refused_when_it_accumulates(tmp_path):
     lightning = pytest.importorskip("lightning")
 
     class Module(lightning.LightningModule):
@@ -216,6 +217,133 @@ def test_lightning_is_warned_of(tmp_path):
     )
     module.net = sg.attach(nn.Linear(1, 1), half_square)
     trainer = lightning.Trainer(max_steps=1, accumulate_grad_batches=2, **quiet)
-    with pytest.warns(UserWarning) as caught:  # noqa: PT030
-        trainer.fit(module, [torch.ones(1, 1)] * 2)
-    assert any("2 times too large. Pass local_scale" in str(each.message) for each in caught)
+    with pytest.raises(RuntimeError, match=r"being accumulated.*local_scale"):
+        trainer.fit(module, torch.utils.data.DataLoader(torch.ones(2, 1)))
+
+
+def own_loss(outputs, labels, num_items_in_batch=None):
+    return F.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:])
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("loss", ["smoothing", "function"])
+def test_a_loss_of_the_trainers_own(loss, lora, tmp_path):
+    """The task's loss is the bare Trainer's, and the objectives still find the labels."""
+    options = {"label_smoothing_factor": 0.1} if loss == "smoothing" else {}
+    losses = []
+    for net, kind in ((build(lora), None), (build(lora).remove(), transformers.Trainer)):
+        trainer = trainer_for(net, tmp_path, kind=kind, **options)
+        trainer.compute_loss_func = own_loss if loss == "function" else None
+        trainer.train()
+        losses.append(trainer.state.log_history[0])
+    assert losses[0]["loss"] == pytest.approx(losses[1]["loss"], rel=1e-5)
+    assert losses[0]["local_loss/" + "base_model.model." * lora + "transformer.h.0"] > 0
+
+
+def stepping():
+    reach = sg.Isolated(optimizer=partial(torch.optim.Adam, lr=0.01))
+    model = tiny_gpt2().eval()  # as from_pretrained gives it
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+    objectives = {"transformer.h.0": o.DenseCrossEntropy(16, shift=1)}
+    return sg.attach(model, objectives, reach=reach, target=Argument("labels"))
+
+
+def test_blocks_with_their_own_optimizers_resume(tmp_path):
+    options = {"batch": 2, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    unbroken, resumed = (trainer_for(stepping(), tmp_path / name, **options) for name in "ab")
+    unbroken.net.weights = 0.5
+    unbroken.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-2"))
+    torch.testing.assert_close(resumed.net.state_dict(), unbroken.net.state_dict(), rtol=0, atol=0)
+    assert dict(resumed.net.weights) == {"transformer.h.0": 0.5}
+    with pytest.raises(ValueError, match=r"h.0.* would step on each accumulated batch"):
+        trainer_for(stepping(), tmp_path, **ACCUMULATING).train()
+
+
+def test_a_checkpoint_without_the_training_file_resumes(tmp_path):
+    """Those of sidegrad 0.1 have none."""
+    options = {"batch": 2, "max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    unbroken, resumed = (trainer_for(build(), tmp_path / name, **options) for name in "ab")
+    unbroken.train()
+    (tmp_path / "a/checkpoint-1/sidegrad_training.pt").unlink()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-1"))
+    torch.testing.assert_close(resumed.net.state_dict(), unbroken.net.state_dict(), rtol=0, atol=0)
+
+
+def test_an_interrupted_save_leaves_the_older_file(tmp_path, monkeypatch):
+    (trainer := trainer_for(build(), tmp_path)).train()
+    trainer.save_model()
+    before, save = (tmp_path / "sidegrad.pt").read_bytes(), torch.save
+
+    def interrupted(state, path):
+        if "sidegrad" in str(path).rpartition("/")[2]:
+            path.write_bytes(b"cut")
+            raise KeyboardInterrupt
+        save(state, path)
+
+    monkeypatch.setattr(torch, "save", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.save_model()
+    assert (tmp_path / "sidegrad.pt").read_bytes() == before
+
+
+def test_an_optimizer_without_the_heads_is_refused(tmp_path):
+    trainer = trainer_for(net := build(), tmp_path)
+    trainer.optimizer = torch.optim.SGD(net.model.parameters())
+    with pytest.raises(ValueError, match=r"lacks the head of layer.*net\.parameters"):
+        trainer.train()
+
+
+def test_a_forward_that_is_replaced_after_attach(tmp_path):
+    """As Liger's kernels do when training starts."""
+    trainer = trainer_for(net := build(), tmp_path)
+    for layer in net.model.transformer.h:
+        layer.forward = MethodType(lambda s, *a, **k: type(s).forward(s, *a, **k), layer)
+    trainer.train()
+    assert len(net.losses) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_trl(tmp_path):
+    trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
+    words = pytest.importorskip("tokenizers").models.WordLevel({str(i): i for i in range(16)}, "0")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=pytest.importorskip("tokenizers").Tokenizer(words), eos_token="0"
+    )
+    data = datasets.Dataset.from_list([{"input_ids": row["input_ids"].tolist()} for row in rows()])
+
+    class Ours(integration.TrainerMixin, trl.SFTTrainer):
+        pass
+
+    def train(kind, layer="transformer.h.0", **options):
+        net = sg.attach(tiny_gpt2(), {layer: half_square})
+        args = trl.SFTConfig(str(tmp_path), max_steps=1, use_cpu=True, bf16=False, report_to=[])
+        kind(net, args, train_dataset=data, processing_class=tokenizer, **options).train()
+        return net
+
+    assert len(train(Ours).losses) == 1
+    with pytest.raises(ValueError, match="get_peft_model, and then attach"):
+        train(Ours, peft_config=peft.LoraConfig("CAUSAL_LM", fan_in_fan_out=True))
+    with pytest.raises(RuntimeError, match=r'layer "transformer.h.0" never runs.*TrainerMixin'):
+        train(trl.SFTTrainer)
+    with pytest.raises(RuntimeError, match=r'layer "lm_head".*Select the last norm'):
+        train(Ours, "lm_head")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_average_with_unsized_heads(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def training_step(self, x):
+            return self.net(x, local_target=[0, 1]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    module, average = Module(), lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.5)
+    module.net = sg.attach(nn.Linear(1, 1), o.CrossEntropy(2))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(max_steps=3, accelerator="cpu", callbacks=[average], **quiet)
+    trainer.fit(module, torch.utils.data.DataLoader(torch.ones(6, 1), 2))
+    assert module.net.objectives[""].head.weight.shape == (2, 1)

@@ -74,13 +74,10 @@ def test_any_scale_and_norms_of_zero(objective, loss, expected, way):
     assert all(value.isfinite() and not value.requires_grad for value in net.balance["1"])
 
 
-def test_with_no_task_gradient_only_the_head_learns(way):
+def test_a_share_of_no_task_gradient_is_refused(way):
     model = Wired(lambda self, x: self.b(self.a(x).detach()), a=lin(2), b=lin(3))
-    net = sg.attach(model, {"a": Probe(1)}, weight=sg.Share(1))
-    loss_of(net, way, one()).backward()
-    assert toy_grads(model) == (None, 2)
-    assert net.objectives["a"].head.weight.grad.any()
-    assert net.balance["a"].task_norm == 0
+    with pytest.raises(RuntimeError, match=r'layer "a" has a Share.*one backward'):
+        loss_of(sg.attach(model, {"a": Probe(1)}, weight=sg.Share(1)), way, one()).backward()
 
 
 def test_the_rounding_of_an_opposed_gradient_is_not_scaled_up():

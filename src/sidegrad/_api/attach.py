@@ -1,7 +1,6 @@
 """`attach`: check everything first, and change the model last."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,13 +10,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sidegrad import _checks
 from sidegrad._api.binding import Binding
-from sidegrad._api.heads import one_per_layer, place_unsized, read_axes
+from sidegrad._api.exits import check_exits, output_layer
+from sidegrad._api.heads import for_picks, note_padding, one_per_layer, place_unsized
 from sidegrad._api.mappings import Weight, Weights
+from sidegrad._api.padding import Padding, is_padding
 from sidegrad._api.rules import attention_around, check_rule, fit_rule
 from sidegrad._api.selection import select
 from sidegrad._api.tap import Tap, own_forward
 from sidegrad._api.wrapper import Attached
 from sidegrad._engine.site import REACHES, Site
+from sidegrad._engine.step import SENDS_NOTHING
 from sidegrad._isolation.options import Isolated
 from sidegrad._isolation.plan import Plan
 from sidegrad._protocol import (
@@ -30,6 +32,7 @@ from sidegrad._protocol import (
 )
 from sidegrad._reach.rule import Rule
 from sidegrad._text import label
+from sidegrad._torch.axis_tags import is_sequence_first
 
 _CANNOT_ENTER = {
     torch.jit.ScriptModule: "TorchScript runs no Python. Attach to the unscripted model.",
@@ -71,7 +74,8 @@ def attach(
         weight     a number, a scalar tensor, or a `Share` of g
         pick       an index, a key or a function that chooses from the output; a tuple for several
         target     a part of `local_target`, chosen likewise, or a source from `sidegrad.targets`
-        mask       the same; the objective gets it as the keyword `mask`
+        mask       the same; the objective gets it as the keyword `mask`. By default it is the
+                   call's attention_mask or padding mask, where that fits; False gives none
         may_skip   whether a call in which the module does not run is in order
 
     `feedback` selects modules in the same way, and gives each a copy of a rule from
@@ -93,7 +97,9 @@ def attach(
         )
     modules = dict(model.named_modules(remove_duplicate=False))
     _check_open(modules, "")
-    chosen, rules = select(modules, _keyed(objectives)), select(modules, _keyed(feedback))
+    chosen, rules = (
+        select(modules, _keyed(each), outermost=True) for each in (objectives, feedback)
+    )
     names = {id(modules[name]): name for name in chosen}  # a module may have several
     rules = {names.get(id(modules[name]), name): rule for name, rule in rules.items()}
     for name, objective in chosen.items():
@@ -125,10 +131,13 @@ def attach(
     isolated = {name: Isolated() if r == "isolated" else r for name, r in reaches.items()}
     isolated = {name: cut for name, cut in isolated.items() if isinstance(cut, Isolated)}
     reaches |= dict.fromkeys(isolated, "isolated")
+    weights = _per_layer(trained, weight, 1.0)
+    check_exits(model, chosen)
     for name, objective in chosen.items():
-        _check_reach(name, modules[name], objective, reaches[name])
+        _check_reach(name, modules[name], objective, reaches[name], weights[name])
         _check_skip(name, objective, skips[name])
-    chosen = one_per_layer(chosen, model)
+    chosen = {n: for_picks(each, picks[n]) for n, each in one_per_layer(chosen, model).items()}
+    last = output_layer(model)
     rules = {name: copy.deepcopy(rule) for name, rule in rules.items()}
     by_module = {modules[name]: rule for name, rule in rules.items()}
     sites, own = [], {id(tensor) for tensor in state_of(model)}
@@ -139,6 +148,9 @@ def attach(
             *(picks[name], targets.get(name), masks.get(name), feeds.get(name, [])),
             wants_input=name in chosen and wants_layer_input(chosen[name]),
             may_skip=skips[name],
+            mask_is_optional=isinstance(masks.get(name), Padding),
+            sequence_first=is_sequence_first(model, name),
+            is_output_layer=module is last,
             rule=rules.get(name),
             calls_out_proj=module in opened.values(),
             inner_rules=[by_module[inner] for inner in module.modules() if inner in by_module],
@@ -149,9 +161,9 @@ def attach(
             fit_rule(site, rules[name])
     for site in sites:
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
-        read_axes(chosen.get(site.name), site)
-    weights = Weights(_per_layer(trained, weight, 1.0), sites)
-    return Attached(model, sites, weights, Plan(isolated))
+        if is_padding(site.mask):
+            note_padding(site.objective)
+    return Attached(model, sites, Weights(weights, sites), Plan(isolated))
 
 
 def _keyed(values: Any) -> dict[Any, Any]:
@@ -192,14 +204,11 @@ def _per_layer(selected: Mapping[str, nn.Module], option: Any, default: Any) -> 
     return dict.fromkeys(selected, default) | select(selected, option, "layer with an objective")
 
 
-def _check_reach(name: str, module: nn.Module, objective: Objective, reach: str) -> None:
+def _check_reach(name: str, module: nn.Module, objective: Any, reach: str, weight: Any) -> None:
     _checks.one_of(reach, REACHES, f"The reach of {label(name)}")
-    if reach == "layer" and not list(module.parameters()) and not state_of(objective):
-        warnings.warn(
-            f'{label(name)} has no parameters, so with reach="layer" its objective trains nothing. '
-            'Select the module around it, or pass reach="upstream".',
-            stacklevel=3,
-        )
+    is_idle = not isinstance(weight, torch.Tensor) and weight == 0
+    if reach == "layer" and not (is_idle or state_of(module) or state_of(objective)):
+        raise ValueError(f"{label(name)} has no parameters, {SENDS_NOTHING}")
 
 
 def _check_skip(name: str, objective: Objective, may_skip: object) -> None:

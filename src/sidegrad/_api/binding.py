@@ -1,11 +1,13 @@
 """Turn the `target` and `mask` of `attach` into sources."""
 
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
+from sidegrad._api.padding import Inverted, Paddings, is_inverted
 from sidegrad._engine.sources import LocalTarget, Source, Sources
-from sidegrad._protocol import Objective, takes_mask
+from sidegrad._protocol import Objective, keywords_of, takes_mask
 from sidegrad._text import describe, label
 
 
@@ -23,12 +25,24 @@ class Binding:
         return self.sources.setdefault(source, source)
 
     def mask(self, value: Any, name: str, objective: Objective) -> Sources:
-        if value is not None and not takes_mask(objective):
+        if value is False:
+            return None
+        if value is None:
+            padding = self.paddings.of(name) if "mask" in keywords_of(objective) else None
+            return self.bound(padding, name, "mask")
+        if not takes_mask(objective):
             raise TypeError(
                 f"{label(name)} has a mask, but its objective takes none, and would read the "
                 "padding. Give the objective, and each term and head of it, a keyword `mask`."
             )
-        return self.bound(value, name, "mask")
+        found = self.bound(value, name, "mask")
+        if isinstance(found, Source) and is_inverted(getattr(found, "keyword", None)):
+            return self.bound(Inverted(found), name, "mask")
+        return found
+
+    @cached_property
+    def paddings(self) -> Paddings:
+        return Paddings(self.model)
 
 
 def _source(value: Any, what: str) -> Source:

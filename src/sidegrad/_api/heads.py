@@ -3,15 +3,14 @@
 import copy
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from sidegrad._engine.site import Site
-from sidegrad._layout import Axes, FollowsAxes
 from sidegrad._torch.sizing import adopt, converted, unsized_in
 
 
@@ -50,27 +49,23 @@ def place_unsized(part: object, owner: str, site: Site, of_model: set[int]) -> N
             return tensor
         return tensor.to(layer.device, torch.promote_types(layer.dtype, tensor.dtype))
 
+    for inner in part.modules() if unsized else ():  # type: ignore[attr-defined]
+        if isinstance(inner, nn.Linear) or hasattr(inner, "kernel_size"):
+            for weight in filter(is_lazy, [getattr(inner, "weight", None)]):
+                weight.rank = 2 + len(getattr(inner, "kernel_size", ()))
     for tensor in unsized:
         if id(tensor) not in of_model:
             adopt(tensor, owner)
         converted(tensor, beside_layer)
 
 
-def read_axes(objective: object, site: Site) -> None:
-    """Tell built-in objectives how their layer lays out its output, or have the site warn."""
-    parts = objective.modules() if isinstance(objective, nn.Module) else ()
-    ours = [
-        part
-        for part in parts
-        if type(part).__module__.startswith(("sidegrad.objectives", "sidegrad.heads"))
-    ]
-    if not ours:
-        return
-    axes, stated = Axes.of(site.module), callable(site.pick)
-    for part in ours:
-        if isinstance(part, FollowsAxes):
-            part._axes = axes
-    released = [part for part in ours if not isinstance(part, FollowsAxes)]
-    assumes_first = any(vars(part).get("channel_dim", 1) is None for part in released)
-    if not stated and (axes.sequence_first or assumes_first):
-        site.check_axes = partial(axes.warn, site.label, assumes_first=assumes_first)
+def for_picks(objective: Any, pick: Any) -> Any:
+    """An objective for one tensor may have a form for the several that `pick` chooses."""
+    several = isinstance(pick, tuple) and hasattr(objective, "for_several")
+    return objective.for_several(pick) if several else objective
+
+
+def note_padding(objective: object) -> None:
+    for part in objective.modules() if isinstance(objective, nn.Module) else ():
+        if hasattr(part, "mask_is_padding"):
+            part.mask_is_padding = True  # type: ignore[assignment]

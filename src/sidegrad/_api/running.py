@@ -9,12 +9,13 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from sidegrad._api.mappings import ByLayer, Weights
+from sidegrad._api.selection import around
 from sidegrad._api.sequentials import LooseRuns, is_plain_sequential
 from sidegrad._api.stages import Idle, Sizing
 from sidegrad._api.tap import SequenceTap, Tap, own_forward
-from sidegrad._api.trainers import warn_of_accumulation
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.log import Latest, Log
+from sidegrad._engine.loop import Loop
 from sidegrad._engine.scale import checked_scale
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call
@@ -24,11 +25,13 @@ from sidegrad._isolation.stage import Isolation
 from sidegrad._protocol import state_of
 from sidegrad._text import label
 from sidegrad._torch import private
+from sidegrad._torch.axis_tags import Tracking
 from sidegrad._torch.compiling import (
     Compiler,
     Frames,
     break_graph,
     entry_point,
+    never_compiled,
     set_compiler,
 )
 from sidegrad._torch.sizing import has_no_size
@@ -59,18 +62,22 @@ class Runner(nn.Module):
         self._rules = {site.module: site.rule for site in sites if site.rule is not None}
         # A Sequential within nothing but Sequentials is always called whole.
         modules = dict(model.named_modules(remove_duplicate=False))
-        self._outer = list({modules[name]: None for site in sites for name in _around(site.name)})
+        self._outer = list({modules[name]: None for site in sites for name in around(site.name)})
         self._loose = [
             site
             for site in sites
             if is_plain_sequential(site.module)
             and site.own_forward is None
-            and not all(is_plain_sequential(modules[outer]) for outer in _around(site.name))
+            and not all(is_plain_sequential(modules[outer]) for outer in around(site.name))
+        ]
+        own = set(map(id, model.parameters()))
+        self._sharing = [
+            n for n, o in objectives.items() if not own.isdisjoint(map(id, state_of(o)))
         ]
         self._install()
 
     @entry_point
-    def _forward(self, args: Any, kwargs: Any, target: Any, *options: Any) -> Any:
+    def _forward(self, args: Any, kwargs: Any, given: Any, *options: Any) -> Any:
         """One graph holds the whole step, or else the step is eager and compiles the model."""
         if is_dynamo_compiling():
             if self._plan.cuts and torch.is_grad_enabled():
@@ -78,10 +85,10 @@ class Runner(nn.Module):
                     f"{label(next(iter(self._plan.cuts)))} is isolated, and so runs its backward "
                     "during forward, between graphs. Use fullgraph=False."
                 )
-            return self._run(Call(args, kwargs, target), None, *options)
+            return self._run(Call(args, kwargs, *given), None, *options)
         compiler = set_compiler(None)
         try:
-            return self._run(Call(args, kwargs, target), compiler, *options)
+            return self._run(Call(args, kwargs, *given), compiler, *options)
         finally:
             set_compiler(compiler)
 
@@ -94,12 +101,29 @@ class Runner(nn.Module):
         may_idle = ddp is not None and (self._may_skip or not all(self._weights._flags()))
         if may_idle and not ddp.find_unused_parameters:  # type: ignore[union-attr]
             stages.append(Idle(self._sites, self._plan))
-        if scale is None and injects and not is_dynamo_compiling() and any(self._weights._flags()):
-            warn_of_accumulation()
-        if self._plan.cuts and self.training and torch.is_grad_enabled() and not self._is_rehearsed:
+        if not is_dynamo_compiling():
+            self._refuse_sharded_heads()
+            self._loop.heads.check()
+            if self._has_compiled_parts() and any(
+                s.untracked and s.weight is not None for s in self._sites
+            ):
+                self._initialize(call)  # a checkpoint's recomputation would not be eager too
+        if (
+            self._plan.cuts
+            and self.model.training
+            and torch.is_grad_enabled()
+            and not self._is_rehearsed
+        ):
             self._initialize(call)  # any refusal then precedes all steps
         return self._step(
-            call, stages, self._latest, compiler, injects=injects, scale=scale, portions=portions
+            call,
+            stages,
+            self._latest,
+            compiler,
+            injects=injects,
+            scale=scale,
+            portions=portions,
+            loop=self._loop,
         )
 
     def _step(
@@ -113,14 +137,24 @@ class Runner(nn.Module):
     ) -> Any:
         """A step with these stages, and those that the net's own cuts and rules need."""
         stages = list(stages)
+        if not is_dynamo_compiling():
+            self._renew_taps()
         if torch.is_grad_enabled() and self._plan.cuts:
-            live = self.training if latest is self._latest else None
+            live = self.model.training if latest is self._latest else None
             stages.append(Isolation(self, self._plan, call, live, options.get("scale")))
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
         step = Step(
             self._sites, call, Log(latest), self._current, self._rules, stages, compiler, **options
         )
+        if step.is_traced or not step.tracks:
+            return self._take(step)
+        step.compiler = None  # the axes show only in an eager run
+        with never_compiled(), Tracking():
+            return self._take(step)
+
+    def _take(self, step: Step) -> Any:
+        call, compiler = step.call, step.compiler
         call.fetch(compiler, self._current.frames)
         with Serving(self._current, step):
             if step.is_traced and all(layer.training for layer in self._fusing):
@@ -154,9 +188,30 @@ class Runner(nn.Module):
             return self.model(*call.args, **call.kwargs)
         return self._current.frames.call(compiler, None, _call, self.model, call.args, call.kwargs)
 
+    def _has_compiled_parts(self) -> bool:
+        is_new = any(site.untracked for site in self._sites)
+        return is_new and private.is_compiled(list(self.model.modules()))
+
+    def _refuse_sharded_heads(self) -> None:
+        for name in (
+            self._sharing
+            if self._sharing and any(map(private.is_fsdp_unit, self.modules()))
+            else ()
+        ):
+            raise RuntimeError(
+                f"The head of {label(name)} is a part of the model, which FSDP gathers only while "
+                "the model itself runs it. Give the head a copy of that part, or use DDP."
+            )
+
+    def _renew_taps(self) -> None:
+        """Libraries of fused kernels replace a module's forward, and with it the tap."""
+        for i, tap in enumerate(self._taps):
+            if vars(tap.site.module).get("forward") is not tap and tap.is_replaced():
+                self._taps[i] = tap.renewed()
+
     def _prepare_for_parts(self) -> None:
         """Get ready for a model whose parts are compiled one by one."""
-        names = {outer for name in self._plan.cuts for outer in _around(name)}
+        names = {outer for name in self._plan.cuts for outer in around(name)}
         with_cuts = set(map(self.model.get_submodule, (*names, *self._plan.cuts)))
         for name in names:
             module = self.model.get_submodule(name)
@@ -177,7 +232,7 @@ class Runner(nn.Module):
             weights = {name: 1.0 for name in self.objectives if name in names}
             weights = weights if self._is_rehearsed else dict.fromkeys(self.objectives, 1.0)
             with trial(self, (call.args, call.kwargs), evaluating) as (args, kwargs):
-                copy = Call(args, kwargs, call.local_target)
+                copy = Call(args, kwargs, call.local_target, call.withheld)
                 self._step(copy, [Sizing()], Latest(), weights=weights)
         if not self._is_rehearsed:
             self._plan.build_optimizers(self._plan.groups(self, self.objectives))
@@ -195,16 +250,18 @@ class Runner(nn.Module):
         self._sites = [site for site in self._sites if site.module in modules]
         self._loose = [site for site in self._loose if site.module in modules]
         self._fusing = [layer for layer in self._fusing if layer in modules]
+        self._loop = Loop(self, self.model, self._sites)
         self._outer = [module for module in self._outer if module in modules]
 
     def _install(self) -> None:
         self._current, self._latest = Current(Frames()), Latest()
         self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
         self._compiles_in_parts = False
+        self._loop = Loop(self, self.model, self._sites)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        rebuilt = ("_current", "_latest", "_taps")
+        rebuilt = ("_current", "_latest", "_taps", "_loop")
         return {key: value for key, value in state.items() if key not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -218,8 +275,3 @@ def _call(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
 
 def _nothing(*_: Any) -> None:
     pass
-
-
-def _around(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[:depth]) for depth in range(len(parts))]

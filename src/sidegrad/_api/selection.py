@@ -13,15 +13,19 @@ T = TypeVar("T")
 
 
 def select(
-    modules: Mapping[str, nn.Module], mapping: Mapping[Any, T], among: str = "module"
+    modules: Mapping[str, nn.Module],
+    mapping: Mapping[Any, T],
+    among: str = "module",
+    outermost: bool = False,
 ) -> dict[str, T]:
     """Give each module that a key matches that key's value, in the order of `modules`.
 
-    A module that has several names appears once, under the first that matched.
+    A module that has several names appears once, under the first that matched. With `outermost`, a
+    glob leaves out what lies within another of its matches.
     """
     claims: dict[int, tuple[str, Any]] = {}
     for key in mapping:
-        for name in _matches(modules, key, among):
+        for name in _matches(modules, key, among, outermost):
             _, first = claims.setdefault(id(modules[name]), (name, key))
             if first is not key:
                 raise ValueError(
@@ -32,12 +36,15 @@ def select(
     return {name: mapping[keys[name]] for name in modules if name in keys}
 
 
-def _matches(modules: Mapping[str, nn.Module], key: object, among: str) -> list[str]:
+def _matches(
+    modules: Mapping[str, nn.Module], key: object, among: str, outermost: bool
+) -> list[str]:
     if isinstance(key, str):
         names = [key] if key in modules else [n for n in modules if n and fnmatchcase(n, key)]
         if not names:
             raise ValueError(f'"{key}" matches no {among}. Nearest names: {nearest(key, modules)}.')
-        return names
+        found = set(names) if outermost else set()
+        return [name for name in names if found.isdisjoint(around(name))]
     if isinstance(key, type) and issubclass(key, nn.Module):
         names = [name for name, module in modules.items() if isinstance(module, key)]
         if not names:
@@ -48,12 +55,14 @@ def _matches(modules: Mapping[str, nn.Module], key: object, among: str) -> list[
         by_identity = {id(module): name for name, module in reversed(list(modules.items()))}
         known = [by_identity[id(part)] for part in key if id(part) in by_identity]
         others = [part for part in key if id(part) not in by_identity]
-        return known + [name for part in others for name in _matches(modules, part, among)]
+        return known + [
+            name for part in others for name in _matches(modules, part, among, outermost)
+        ]
     if isinstance(key, re.Pattern):
         if names := [name for name in modules if name and key.fullmatch(name)]:
             return names
-        found = nearest(str(key.pattern), modules)
-        raise ValueError(f"{key!r} matches no {among} in full. Nearest names: {found}.")
+        near = nearest(str(key.pattern), modules)
+        raise ValueError(f"{key!r} matches no {among} in full. Nearest names: {near}.")
     if isinstance(key, nn.Module):
         if names := [name for name, module in modules.items() if module is key]:
             return names
@@ -64,6 +73,12 @@ def _matches(modules: Mapping[str, nn.Module], key: object, among: str) -> list[
         "Expected a name, a glob, a module type, a module, a compiled regular expression or a "
         f"tuple of these as a key, found {describe(key)}. model.named_modules() lists the names."
     )
+
+
+def around(name: str) -> list[str]:
+    """The names of the modules that hold this one, outermost first."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:depth]) for depth in range(len(parts))]
 
 
 def _shown(key: Any) -> str:

@@ -1,5 +1,6 @@
 """`split`: find where a model can be cut, and choose cuts that share its memory evenly."""
 
+from bisect import bisect_left
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -113,17 +114,28 @@ def _first_uses(nodes: list[Any]) -> list[int]:
 
 def _evenly(memory: Any, counts: Any, depths: Any, blocks: int) -> list[int]:
     """The places that make the largest block smallest, and then the sum of squares."""
-    sizes = np.where(counts[None] > counts[:, None], memory[None] - memory[:, None], np.inf)
-    largest = sizes[0]
-    for _ in range(blocks - 1):
-        largest = np.maximum(largest[:, None], sizes).min(0)
-    costs = np.where(sizes <= largest[-1], sizes**2, np.inf)
-    best, choices = costs[0], []
-    for _ in range(blocks - 1):
-        sums = best[:, None] + costs
+    ends = np.searchsorted(counts, counts)  # a block that ends at a place begins before this one
+
+    def reachable(largest: int) -> list[Any]:
+        """Where each number of blocks can end."""
+        starts, found = np.searchsorted(memory, memory - largest), [np.arange(len(memory)) == 0]
+        for _ in range(blocks):
+            sums = np.concatenate([[0], found[-1].cumsum()])
+            found.append(sums[ends] > sums[starts])
+        return found
+
+    largest = bisect_left(range(int(memory[-1]) + 1), True, key=lambda n: reachable(n)[-1][-1])
+    before, best, steps = np.array([0]), np.zeros(1), []
+    for done, reached in enumerate(reachable(largest)[1:], start=1):
+        here = np.flatnonzero(reached & (memory[-1] - memory <= largest * (blocks - done)))
+        sizes = memory[here] - memory[before, None]
+        fits = (sizes <= largest) & (counts[here] > counts[before, None])
+        sums = best[:, None] + np.where(fits, sizes**2, np.inf)
         best = sums.min(0)
-        choices.append(np.where(sums == best, depths[:, None], np.inf).argmin(0))  # the outermost
+        choice = np.where(sums == best, depths[before, None], np.inf).argmin(0)  # the outermost
+        steps.append(dict(zip(here, before[choice], strict=True)))
+        before = here
     chosen = [len(memory) - 1]
-    for choice in choices[::-1]:
-        chosen.append(int(choice[chosen[-1]]))
+    for step in steps[:0:-1]:
+        chosen.append(int(step[chosen[-1]]))
     return chosen[:0:-1]

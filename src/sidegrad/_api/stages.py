@@ -27,9 +27,10 @@ class Predictions(Stage):
 
     def after(self, step: Step, run: Run) -> None:
         if run.local is not None and hasattr(run.site.objective, "predict"):
-            local = copy_on_write(run.local)  # a head may work in place
-            found = step.term_of(run.site, run.autocast)
+            local = copy_on_write(run.for_objective())  # a head may work in place
+            found = step.term_of(run.site, run.autocast, local)
             self.found[run.site.name] = term.predict(found, local, run.unpack)
+        run.site.untracked.discard("predict")
 
 
 class Sizing(Stage):
@@ -39,7 +40,9 @@ class Sizing(Stage):
         sized = {
             run
             for run in step.pending
-            if run.term is not None and not any(map(has_no_size, state_of(run.site.objective)))
+            if run.term is not None
+            and run.site.is_settled()
+            and not any(map(has_no_size, state_of(run.site.objective)))
         }
         step.pending = [run for run in step.pending if run not in sized]
         return output

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import groupby
 from types import CodeType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,12 +24,34 @@ from sidegrad._torch.compiling import (
 from sidegrad._torch.private import saving_is_hooked
 
 
+class Bypass(NamedTuple):
+    """In place of a step: a method of the model has been called through the wrapper."""
+
+    name: str
+
+
 class Tap:
     """Stands in for `module.forward`. Outside a call of the wrapper it changes no result."""
 
     def __init__(self, site: Site, current: Current) -> None:
         self.site, self.current = site, current
         vars(site.module)["forward"] = self
+
+    def is_replaced(self) -> bool:
+        """Whether the module has another forward, which its objective can simply follow."""
+        site = self.site
+        is_plain = site.rule is None and not site.calls_out_proj and type(self) is Tap
+        return is_plain and own_forward(site.module) is not self and not site.has_new_parameters()
+
+    def renewed(self) -> "Tap":
+        """A tap around the new forward. If that still calls this one, it gets the old forward."""
+        site, current = self.site, self.current
+        self.site, self.current = (
+            Site(site.name, site.module, site.model, site.own_forward),
+            current,
+        )
+        site.own_forward = own_forward(site.module)
+        return Tap(site, current)
 
     def share_graphs(self) -> None:
         """torch ties a graph to the very object that is a forward, but not to a method's `self`."""
@@ -63,6 +85,17 @@ class Tap:
             break_graph(
                 f"{site.label} is in a checkpoint, whose recomputation must take the same graph. "
                 "Use fullgraph=False."
+            )
+        if (
+            type(step) is Bypass
+            and site.module.training
+            and site.is_attached
+            and torch.is_grad_enabled()
+        ):
+            raise RuntimeError(
+                f"net.{step.name} is the model's own method, so it would train with no objective "
+                f"on {site.label}. Call the net itself, or attach to a module whose forward calls "
+                f"that method. To run without objectives, call net.model.{step.name}."
             )
         if in_step and step.wants(site):
             return step.run(Run(site, args, kwargs), compiler)

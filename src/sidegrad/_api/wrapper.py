@@ -1,6 +1,8 @@
 """The module that `attach` returns."""
 
 from collections.abc import Mapping
+from functools import wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,9 +14,12 @@ from sidegrad._api.mappings import Weight, Weights
 from sidegrad._api.running import Runner
 from sidegrad._api.selection import select
 from sidegrad._api.stages import Predictions
+from sidegrad._api.tap import Bypass
+from sidegrad._engine.current import Serving
 from sidegrad._engine.log import Latest
 from sidegrad._engine.scale import Scale
 from sidegrad._engine.share import Balance, Share, balance_of
+from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call, Source
 from sidegrad._isolation.stepping import ONE_OPTIMIZER
 from sidegrad._protocol import Objective, count_of, state_of
@@ -45,6 +50,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         local_scale: Scale | None = None,
         return_local_loss: bool = False,
         local_portions: Mapping[str, Any] | None = None,
+        local_arguments: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Call the model with `args` and `kwargs`; the objectives get `local_target`.
@@ -56,9 +62,12 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         that weighted sum to your loss.
 
         `local_portions` multiplies each layer's gradient by this batch's portion of an accumulated
-        step, which is its share of what `count_local` gives.
+        step, which is its share of what `count_local` gives. `local_arguments` are keywords that
+        `Argument` may read, but that the model does not get.
         """
         self._check_attached()
+        if "_is_reached" in self.__dict__:
+            self._is_reached = True
         if return_local_loss and local_scale is not None:
             raise ValueError(
                 "local_scale applies to injection only, found it with return_local_loss=True. "
@@ -67,7 +76,12 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         if torch.compiler.is_dynamo_compiling():
             id(self)  # or another wrapper would inherit a break in this one's graph
         return self._forward(
-            args, kwargs, local_target, not return_local_loss, local_scale, local_portions
+            args,
+            kwargs,
+            (local_target, local_arguments),
+            not return_local_loss,
+            local_scale,
+            local_portions,
         )
 
     @uncompiled(_EAGER)
@@ -91,7 +105,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         call = Call(args, kwargs, local_target)
         call.fetch_at_hand(self.local_sources)
         return {
-            s.name: count_of(s.objective, call.read(s.target), s.mask and call.read(s.mask))
+            s.name: count_of(s.objective, call.read(s.target), _mask_of(s, call))
             for s in self._sites
             if s.objective is not None
         }
@@ -111,7 +125,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         self._check_attached()
         for option in ("local_scale", "return_local_loss", "local_portions"):
             kwargs.pop(option, None)
-        self._initialize(Call(args, kwargs, local_target))
+        self._initialize(Call(args, kwargs, local_target, kwargs.pop("local_arguments", None)))
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -165,6 +179,11 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         """The optimizers of blocks that have their own, after `initialize` or the first step."""
         return self._plan.optimizers
 
+    @property
+    def steps_in_forward(self) -> list[str]:
+        """The layers whose blocks have an optimizer of their own, or are to get one."""
+        return self._plan.stepping()
+
     def remove(self) -> nn.Module:
         """Restore the model and return it. The wrapper cannot be called afterwards."""
         for tap in self._taps:
@@ -178,6 +197,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
 
     def _after_converting(self) -> None:
         self._weights._follow_model()
+        self._loop.follow(next(self.model.parameters(), None))
 
     def __getattr__(self, name: str) -> Any:
         """Public names go on to the model, except for its parameters, buffers and modules."""
@@ -189,7 +209,37 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
             held = any(name in registry for registry in private.registries(self.model))
             if held or not hasattr(self.model, name):
                 raise
-        return getattr(self.model, name)
+        value = getattr(self.model, name)
+        if not isinstance(value, MethodType):
+            return value
+
+        @wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            with Serving(self._current, Bypass(name)):
+                return value(*args, **kwargs)
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        model = private.child(self, "model") if "_taps" in vars(self) else None
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if model is not None and not is_own:
+            held = any(name in each for each in (vars(model), *private.registries(model)))
+            fixes = ["net.weights for the objectives"] * (name == "weight")
+            if fixes := fixes + [f"net.model.{name} for the model"] * held:
+                raise AttributeError(
+                    f"Assigning to net.{name} would change nothing. Set {', or '.join(fixes)}."
+                )
+        super().__setattr__(name, value)
+        if name == "forward" and model is not None:
+            if "_is_reached" not in vars(self):
+                self.register_forward_hook(_refuse_unreached)
+            self._is_reached = False
+
+    def _get_name(self) -> str:
+        """Trainers read this to learn what kind of model they have."""
+        inner = getattr(self.model, "get_base_model", lambda: self.model)()  # under an adapter
+        return str(inner._get_name())
 
     def _before_ddp(self) -> None:
         for name in self._plan.stepping():
@@ -231,6 +281,21 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
             rows.append((site.name or "(model)", *local, rule))
         removed = ", removed" if self._removed else ""
         return f"Attached({type(self.model).__name__}{removed})\n{table(rows)}"
+
+
+def _refuse_unreached(net: Attached, *_: Any) -> None:
+    """Trainers wrap a model's forward, which is fine, or put their own in its place."""
+    if not net._is_reached and torch.is_grad_enabled() and len(net.objectives):
+        raise RuntimeError(
+            "Something has replaced the wrapper's forward with one that goes straight to the "
+            f"model, so the objective of {label(next(iter(net.objectives)))} never runs. With a "
+            "trainer of TRL, put sidegrad.integrations.transformers.TrainerMixin before it."
+        )
+
+
+def _mask_of(site: Site, call: Call) -> Any:
+    serves = site.mask is not None and (site.mask_fitted or not site.mask_is_optional)
+    return call.read(site.mask) if serves else None
 
 
 def _title(objective: Objective) -> str:

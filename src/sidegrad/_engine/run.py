@@ -13,6 +13,7 @@ from sidegrad._engine.log import Slot
 from sidegrad._engine.scale import Factor
 from sidegrad._engine.site import Site
 from sidegrad._engine.term import Term
+from sidegrad._protocol import arranged
 from sidegrad._reach import any_module
 from sidegrad._reach.conv_linear import BackwardWeight, Wiring
 from sidegrad._reach.intercepting import intercepting
@@ -27,6 +28,7 @@ from sidegrad._torch.compiling import (
     undivided,
     works_in_place,
 )
+from sidegrad._torch.tracing import mark
 
 _SPLIT = Wiring()
 
@@ -49,7 +51,9 @@ class Run:
     share: Any = None
     joint: Any = None  # where g and h meet, if it has a Share
     autocast: torch.dtype | None = None
+    tracks = False  # whether the axes are being tracked
     had_grad = True
+    is_cut_off = False  # whether its output has a graph that `local` does not lead into
     captured: list[Any]  # for each source that the site feeds
     term: Term | None = None
     loss: Tensor | None = None  # with its graph, if the term was evaluated in forward
@@ -115,6 +119,13 @@ class Run:
             with undivided():
                 frames.call(compiler, self.site.kind, _route, self, self.args, self.kwargs)
 
+    def for_objective(self) -> Tensor:
+        """`local`, as the objective asks for it."""
+        objective, local = self.site.objective, self.local
+        assert local is not None
+        local = local.detach() if getattr(objective, "sends_nothing", False) else local
+        return arranged(objective, local) if self.site.needs_axes and self.unpack is None else local  # type: ignore[no-any-return]
+
     def save_as_token(self) -> None:
         if self.local is not None and not self.shrinks:
             injection.save_as_token(self.local, self.layer_input)
@@ -133,13 +144,15 @@ class Run:
 
     def leave(self) -> None:
         site = self.site
+        if self.tracks and (site.needs_axes or site.feeds):
+            input = trees.tensors((self.args, self.kwargs))[0] if self.stock is not None else None
+            for tensor in trees.tensors((self.output, self.local)):
+                mark(tensor, site.sequence_first, input)
         if site.reach is None:
             return
         picked = self.output if self.local is not None else site.picked(self.output, several=True)
         if isinstance(picked, Tensor):
             self.picked, self.sources = picked, [picked]
-            if site.check_axes is not None and not is_dynamo_compiling():
-                site.check_axes(picked)
         else:
             self.picked, self.sources, self.unpack = packed(picked)
         if self._entry is not None:

@@ -174,17 +174,14 @@ class _Joint:
             vars(self.balance)["written_in"] = private.backward_id()
             self.balance.copy_(torch.stack(values))
 
-    def mix(self, g: Tensor | None, u: Tensor) -> Tensor | None:
-        if g is not None and self.view is not None:
-            g = self.view(g)
+    def mix(self, g: Tensor, u: Tensor) -> Tensor:
+        g = g if self.view is None else self.view(g)
         order = list(u.dim_order())  # as it lies in memory
-        task, local = (_flat(torch.zeros_like(u) if t is None else t, order) for t in (g, u))
+        task, local = (_flat(t, order) for t in (g, u))
         product, task_norm, norm = task @ local, (task @ task).sqrt(), (local @ local).sqrt()
         lengths = task_norm * norm
         cosine = (product / lengths).where(lengths != 0, 0)
         self.write(task_norm, norm, cosine)
-        if g is None:
-            return None
         alive = lengths != 0
         if self.conflict == "project":
             along = (product / task_norm.square()).where(product < 0, 0)
@@ -219,6 +216,11 @@ class _Join(torch.autograd.Function):
 def _mixed(joint: _Joint, g: Tensor | None, u: Tensor) -> Tensor | None:
     if torch.is_grad_enabled():
         raise RuntimeError(f"{joint.layer}: a Share cannot serve create_graph=True. {_FIXED}")
+    if g is None:
+        raise RuntimeError(
+            f"{joint.layer} has a Share of the task's gradient, but this backward brings it none. "
+            f"Send the task's loss and the local one into one backward. With no task loss: {_FIXED}"
+        )
     with autocast_off(u):
         return joint.mix(g, u)
 

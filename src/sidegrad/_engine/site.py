@@ -39,10 +39,18 @@ class Site:
     inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
     weight: Any = None  # None while it is zero
     balance: Tensor | None = None  # where a compiled Share writes how g and h compare
-    check_axes: Callable[[Tensor], None] | None = None
+    mask_is_optional: bool = False  # it is the call's own, and serves only where it fits
+    mask_fitted: bool | None = None  # in the latest run; None until a mask has been checked
+    sequence_first: bool = False
+    is_output_layer: bool = False  # of a language model
 
     def __post_init__(self) -> None:
         self.label, self.sources = label(self.name), each_of((self.target, self.mask))
+        parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()
+        self.needs_axes = any(hasattr(part, "is_settled") for part in parts)
+        # What has yet to run while the axes are tracked.
+        self.untracked = {"loss", "predict"} if self.needs_axes else set()
+        self.is_attached = self.reach is not None or self.rule is not None
         self.replaces_weight = self.rule is not None and self.rule._replaces_weight
         path, _, self._key = self.name.rpartition(".")
         self._parent = self.model.get_submodule(path) if self.name else None
@@ -61,6 +69,10 @@ class Site:
         """Sites of one kind can share their compiled graphs."""
         return repr((self.module, self.objective, self.reach, self.pick, self.rule))
 
+    def is_settled(self) -> bool:
+        parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()
+        return all(getattr(part, "is_settled", True) for part in parts)
+
     def stock_route(self) -> Callable[..., Any] | None:
         """The route of a conv or linear layer with torch's own forward, if this is one."""
         return stock_route(self.module) if self.own_forward is None else None
@@ -73,6 +85,9 @@ class Site:
         if self.own_forward is not None:
             return self.own_forward(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
+
+    def has_new_parameters(self) -> bool:
+        return not self._known.issuperset(dict(self.module.named_parameters()))
 
     def refuse_adapters(self) -> None:
         """Refuse a layer that has gained trainable parts around its tap, which `h` would miss."""

@@ -1,6 +1,6 @@
 """Where targets and masks come from, and the call that they are read from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,8 +72,12 @@ def each_of(sources: Sources) -> list[Source]:
 class Call:
     """The arguments of one call of the wrapper, and what its sources have given."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], local_target: Any) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], local_target: Any, withheld: Any = None
+    ) -> None:
         self.args, self.kwargs, self.local_target = args, kwargs, local_target
+        self.withheld: Mapping[str, Any] = withheld or {}  # for the sources, and not the model
+        self.tracks = False  # whether the axes are being tracked
         self.wanted: dict[int, tuple[Source, str]] = {}  # by id, each with a layer that takes it
         self.values: dict[int, Any] = {}
 
@@ -83,7 +87,7 @@ class Call:
 
     def fetch(self, compiler: Compiler, frames: Frames) -> None:
         """Read the wanted sources that are known before the model runs."""
-        for key, (source, _) in self.wanted.items():
+        for key, (source, _) in list(self.wanted.items()):
             if source.layer is None and key not in self.values:
                 if compiler is not None and source.models:
                     self.values[key] = frames.call(

@@ -1,5 +1,6 @@
 """One call of the wrapper, and the interface of its optional stages."""
 
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -11,16 +12,20 @@ from torch.compiler import is_dynamo_compiling
 
 from sidegrad._engine import injection, share, term
 from sidegrad._engine.current import Current
-from sidegrad._engine.log import Log
+from sidegrad._engine.log import Log, Slot
+from sidegrad._engine.loop import Delivered, Loop
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, Scale, factor_of, seed, snapshot, times
 from sidegrad._engine.share import Share
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call
 from sidegrad._engine.term import Term
-from sidegrad._engine.ties import Gate, tied, total, trigger
+from sidegrad._engine.ties import Gate, carriers_in, tie, total, trigger
+from sidegrad._masks import flags_of
 from sidegrad._protocol import has_state
+from sidegrad._text import add_context
 from sidegrad._torch import private, trees
+from sidegrad._torch.capture import is_capturing
 from sidegrad._torch.compiling import (
     Compiler,
     break_graph,
@@ -32,6 +37,10 @@ from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.precision import autocast_dtype, carriers
 from sidegrad._torch.sizing import has_no_size
 
+SENDS_NOTHING = (
+    'so with reach="layer" the model would get nothing from its objective. Pass reach="upstream", '
+    "or select the module around it. To measure the layer and not train it, use a Probe."
+)
 _NO_RUN = object.__new__(Run)  # of one type with what follows it, or torch would compile again
 
 
@@ -80,6 +89,7 @@ class Step:
         injects: bool = False,
         scale: Scale | None = None,
         portions: Mapping[str, Any] | None = None,
+        loop: Loop | None = None,
     ) -> None:
         self.call, self.log, self.rules, self.stages = call, log, rules, stages
         self.weights, self.injects, self.scale, self.portions = weights, injects, scale, portions
@@ -100,17 +110,27 @@ class Step:
         self.losses: list[Tensor] = []  # weighted; a stage adds those of the runs that it takes
         self.tokens: list[Tensor] = []
         self.joints: list[Any] = []
-        self.gate = Gate()
+        self.gate, self.loop = Gate(), loop
+        self.notes, self.earlier = None, {}
+        if not self.is_traced and private.saving_is_hooked():
+            self.notes, self.earlier = _losses_of_checkpoint(current)
+        self.tracks = call.tracks = self.is_traced or any(
+            ("predict" if self.sees_all else "loss") in site.untracked
+            for site in (sites if self.sees_all else self.sites)
+            if self.sees_all or self.weight_of(site) is not None
+        )
         self.surroundings = None if self.is_traced or not injects else injection.surroundings()
         self.factor: Factor | None = None
 
     def weight_of(self, site: Site) -> Any:
         """None if the site has no objective in this step."""
-        return site.weight if self.weights is None else self.weights.get(site.name)
+        if self.weights is None or not site.is_attached:
+            return site.weight
+        return self.weights.get(site.name)
 
     def wants(self, site: Site) -> bool:
         # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
-        selected = self._acts(site) or self.sees_all or bool(site.feeds)
+        selected = self._acts(site) or (self.sees_all and site.is_attached) or bool(site.feeds)
         return selected and private.backward_id() in (None, self.backward_id)
 
     def run(self, run: Run, compiler: Compiler) -> Any:
@@ -137,6 +157,7 @@ class Step:
             self._collect()
         if type(weight := self.weight_of(run.site)) is Share:
             run.share = weight
+        run.tracks = self.tracks
         for stage in self.stages:
             stage.before(self, run)
 
@@ -160,19 +181,36 @@ class Step:
                 self.tokens += [self._late_token(run) for run in self.pending]
             else:
                 self.losses += [self.weighted_loss(run) for run in self.pending]
+        for site in self.sites if self.tracks and not self.is_traced else ():
+            if site.name in self.ran and self.weight_of(site) is not None:
+                site.untracked.clear()
         if not self.injects:
             # Where the task's loss will be, so that the two can be added.
             beside = [*carriers(trees.tensors(output)), *self.losses, *trees.tensors(output)]
-            return output, total(self.losses, beside[0].device if beside else None)
-        layer = self.sites[0].label if self.sites else ""
+            loss = total(self.losses, beside[0].device if beside else None)
+            if self.is_traced and self.loop and self.loop.has_heads and loss.requires_grad:
+                (loss,) = Delivered.apply("", self.loop.handle, None, None, loss)
+            return output, loss
+        layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
         if self.losses:
             loss = total(self.losses, self.losses[-1].device)
             start = seed(loss, 1.0, 1.0 if self.factor is None else self.factor, layer)
+            if self.is_traced:
+                return self._delivered(output, loss, start, layer)
             self.tokens.append(trigger(loss, start))
         if not self.tokens:
             return output
-        token = self.tokens[0] if self.is_traced else self.gate.bundle(self.tokens)
-        return tied(output, token, None if self.factor is None else layer)
+        if self.loop and self.scale is None and self.factor is not None:
+            self.gate.first = partial(self.loop.scale.check, layer, threading.get_ident())
+        token = self.gate.bundle(self.tokens)
+        found = carriers_in(output, None if self.factor is None else layer)
+        return trees.replaced(output, found, [tie(tensor, token) for tensor in found])
+
+    def _delivered(self, output: Any, loss: Tensor, start: Tensor, layer: str) -> Any:
+        found = carriers_in(output, None if self.factor is None else layer)
+        unscaled = layer if self.scale is None and self.factor is not None else ""
+        handle = self.loop.handle if self.loop and (unscaled or self.loop.has_heads) else None
+        return trees.replaced(output, found, Delivered.apply(unscaled, handle, start, loss, *found))
 
     def take(self, runs: Collection[Run]) -> None:
         """Leave these pending runs to the calling stage. State still changes in their order."""
@@ -190,10 +228,14 @@ class Step:
             inputs = self._prepared(run), run.local, run.layer_input, run.unpack
             if self.is_traced:
                 run.loss = term.evaluate(*inputs)
+            elif run.slot in self.earlier:
+                run.loss = self.earlier[run.slot].clone().requires_grad_()
             elif self.compiler is None:
                 run.loss = term.evaluate_and_check(*inputs)[0]
             else:
                 run.loss = self.frames.call(self.compiler, run.site.kind, _evaluate, *inputs)
+            if self.notes is not None:
+                self.notes[run.slot] = run.loss.detach()  # type: ignore[union-attr]
         assert run.loss is not None
         return run.loss
 
@@ -203,10 +245,10 @@ class Step:
         self.log.write(run.slot, loss.detach())
         return times(loss, run.weight, run.site.label)
 
-    def term_of(self, site: Site, autocast: torch.dtype | None) -> Term:
+    def term_of(self, site: Site, autocast: torch.dtype | None, local: Tensor | None) -> Term:
         call, objective = self.call, site.objective
         assert objective is not None
-        keywords = {} if site.mask is None else {"mask": call.read(site.mask)}
+        keywords = {} if site.mask is None else _mask_for(site, call.read(site.mask), local)
         portion = None if self.portions is None else self.portions.get(site.name)
         target = call.read(site.target)
         return Term(site, objective, target, keywords, autocast, self.current, portion)
@@ -283,17 +325,17 @@ class Step:
         if run.joint is not None:
             self.joints.append((site.label, run.joint))
             self.log.balances[site.name] = run.joint.balance, self.factor
-        if getattr(site.objective, "sends_nothing", False):
-            run.local = run.local.detach()
+        if not run.local.requires_grad and run.had_grad:
+            self._refuse_idle(run)
+        whole, run.local = run.local, run.for_objective()
         if self.is_traced:
             self.pending.append(run)
             return
-        whole = run.local
         if run.loss is None and (not site.sources or self.call.missing(site.sources) is None):
             found = self._prepared(run)
             if run.shrinks and run.unpack is None:
                 with unhooked():
-                    run.term, run.local = term.shrink(found, whole)
+                    run.term, run.local = term.shrink(found, run.local)
         if self.injects and site.reach != "isolated":
             self.gate.watch(run.sources, whole, site.label)
             if run.term is not None and (token := self._waiting(run)) is not None:
@@ -316,7 +358,7 @@ class Step:
                     "isolated block is differentiated at its cut. Take the target from an earlier "
                     "layer or a teacher, or use no cut there."
                 )
-            run.term = self.term_of(site, run.autocast)
+            run.term = self.term_of(site, run.autocast, run.local)
             if self.is_traced or hasattr(site.objective, "prepare_local"):
                 term.prepare(run.term, run.local, run.layer_input, run.unpack)  # type: ignore[arg-type]
         return run.term
@@ -326,6 +368,8 @@ class Step:
         assert run.term is not None
         assert run.local is not None
         contents = self.contents(run.site.objective)
+        if self.tracks and run.site.untracked and not run.site.is_settled():
+            return None
         if self.compiler is not None or not injection.can_wait(run.term, contents, run.local):
             return None
         factors, write = (run.weight, self.factor), partial(self.log.write, run.slot)
@@ -353,12 +397,31 @@ class Step:
         site = run.site
         if self.weight_of(site) is None or self.call.missing(site.sources) is not None:
             return None
+        if site.mask_is_optional and self.call.read(site.mask) is not None:
+            return None  # the output's shape decides
         if any(map(has_no_size, self.contents(site.objective)[1])):
             return None
         overtakes = self._is_stateful(run) and any(
             self._is_stateful(other) and other.loss is None for other in self.pending
         )
-        return None if overtakes else self.term_of(site, None)
+        return None if overtakes else self.term_of(site, None, None)
+
+    def _refuse_idle(self, run: Run) -> None:
+        """Refuse an objective that sends its layer nothing, unless that is plainly meant."""
+        site = run.site
+        if getattr(site.objective, "sends_nothing", False) or private.transforms_active():
+            return
+        site.refuse_adapters()
+        if run.is_cut_off and any(p.requires_grad for p in site.model.parameters()):
+            raise RuntimeError(f"{site.label} has no parameter to train, {SENDS_NOTHING}")
+        heads = site.objective.parameters() if isinstance(site.objective, nn.Module) else ()
+        targets = trees.tensors(self.call.read(site.target))
+        if not any(tensor.requires_grad for tensor in (*heads, *targets)):
+            raise RuntimeError(
+                f"The objective of {site.label} trains nothing: all that it reaches is frozen, "
+                "and it has no head. Unfreeze that, or set its weight to zero until you do. With "
+                'reach="upstream" it reaches earlier layers; to measure a layer, use a Probe.'
+            )
 
     def _is_stateful(self, run: Run) -> bool:
         return any(map(has_state, self.contents(run.site.objective)[0]))
@@ -368,6 +431,13 @@ class Step:
         for site in self.sites:
             site.refuse_adapters()
             needed = site.rule is not None or self.weight_of(site) is not None
+            if needed and site.name not in self.ran and site.is_output_layer and not site.may_skip:
+                raise RuntimeError(
+                    f"{site.label} has {site.attachment} but never ran in this call. A trainer "
+                    "may fuse the output layer into its loss, as TRL and Liger do. Select the last "
+                    "norm, and pass this layer as the objective's head=, as in "
+                    "SoftTargets(head=model.lm_head)."
+                )
             if needed and site.name not in self.ran and not site.may_skip:
                 raise RuntimeError(
                     f"{site.label} has {site.attachment} but never ran in this call. If its parent "
@@ -384,6 +454,38 @@ class Step:
                 )
 
 
+def _losses_of_checkpoint(owner: Current) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
+    """In a checkpoint around the wrapper: where to note this call's losses, or those to repeat.
+
+    An objective that draws, or has state, must not run again in the recomputation.
+    """
+    for notes in private.checkpoint_notes()[-1:]:
+        calls = notes.setdefault(id(owner), [])
+        if private.backward_id() is None:
+            calls.append({})
+            return calls[-1], {}
+        taken = notes.setdefault((id(owner), private.backward_id()), iter(calls))
+        return None, next(taken, {})
+    return None, {}
+
+
+def _mask_for(site: Site, mask: Any, local: Tensor | None) -> dict[str, Any]:
+    """The keyword `mask`, if the site's serves this output."""
+    if site.mask_is_optional:
+        shape = () if local is None or local.ndim != 3 else local.shape
+        pairs = [shape[:2], shape[::2], shape[1::-1]] if shape else []
+        mask = mask if mask is not None and any(mask.shape == pair for pair in pairs) else None
+    try:
+        for part in trees.tensors(mask):
+            flags_of(part, may_wait=not site.mask_fitted and not is_capturing(part))
+    except ValueError as error:
+        add_context(error, f"It is the mask of {site.label}, from {site.mask}.")
+        raise
+    if not is_dynamo_compiling():
+        site.mask_fitted = mask is not None
+    return {} if mask is None and site.mask_is_optional else {"mask": mask}
+
+
 def _note(run: Run, call: Call) -> None:
     """What follows a module's run at once, and in the same graph."""
     run.had_grad = torch.is_grad_enabled()
@@ -391,6 +493,7 @@ def _note(run: Run, call: Call) -> None:
         run.captured = [call.captured(source, run.output) for source in run.site.feeds]
     if run.local is not None:
         run.autocast = autocast_dtype(run.local)
+        run.is_cut_off = run.picked.requires_grad and not run.local.requires_grad
         if run.share is not None:
             share.join(run)
 
@@ -403,8 +506,7 @@ def _whole_run(run: Run, call: Call, ready: Term | None) -> None:
         # An isolated block in float16 has to find its scale between the two.
         if run.site.reach == "isolated" and torch.float16 in (run.autocast, run.local.dtype):
             return
-        sends = not getattr(ready.objective, "sends_nothing", False)
-        local = (run.local if sends else run.local.detach()).clone()  # it may work in place
+        local = run.for_objective().clone()  # it may work in place
         run.loss = _evaluate(
             ready._replace(autocast=run.autocast), local, run.layer_input, run.unpack
         )

@@ -17,11 +17,13 @@ from sidegrad._protocol import (
 )
 from sidegrad._text import add_context, describe
 from sidegrad._torch import graph
-from sidegrad._torch.compiling import traced_or_eager, while_tracing
+from sidegrad._torch.axis_tags import Tracking
+from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_to
 from sidegrad._torch.private import base, transforms_active
 from sidegrad._torch.sizing import has_no_size
+from sidegrad._torch.tracing import while_tracing
 from sidegrad._torch.trial import trial
 
 Unpack = Callable[[Tensor], Any] | None  # gives back the several tensors that were packed into one
@@ -97,7 +99,7 @@ def _size(*inputs: Callable[[], Any]) -> None:
         return
     output, target, keywords, layer_input = (each() for each in inputs[1:])
     term = Term(None, objective, target, keywords, None, None)
-    with trial(objective, output):
+    with Tracking(), trial(objective, output) as output:
         getattr(objective, "prepare_local", lambda *_: None)(output, target)
         if any(map(has_no_size, state_of(objective))):
             _call(term, objective, output, None, (target,), keywords, layer_input)

@@ -29,15 +29,15 @@ def tie(output: Tensor, *tokens: Tensor) -> Tensor:
     return tied
 
 
-def tied(output: Any, token: Tensor, layer: str | None) -> Any:
-    """Make a backward through any tensor in `output` run the token's node, for `layer`."""
+def carriers_in(output: Any, layer: str | None) -> list[Tensor]:
+    """The tensors of the model's output through which a backward may come for `layer`."""
     found = carriers(trees.tensors(output))
     if not found and layer is not None:
         raise TypeError(
             "Expected a floating-point tensor in the model's output to carry the gradient of "
             f"{layer}, found {describe(output)}. {OTHER_WAY}"
         )
-    return trees.replaced(output, found, [tie(tensor, token) for tensor in found])
+    return found
 
 
 def total(losses: list[Tensor], device: torch.device | None) -> Tensor:
@@ -60,6 +60,7 @@ class Gate:
 
     def __init__(self) -> None:
         self.armed = False
+        self.first: Callable[[], None] | None = None  # a check, before any gradient is sent
         self.node: Callable[[], Any] = lambda: None
 
     def watch(self, outputs: Sequence[Tensor] | None, local: Tensor, layer: str) -> None:
@@ -100,6 +101,8 @@ class _Bundle(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, ...]:
         if signal is not None:
+            if ctx.gate.first is not None:
+                ctx.gate.first()
             ctx.gate.armed = False
             return None, *ctx.tokens
         if not in_second_pass():

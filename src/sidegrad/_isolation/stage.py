@@ -106,7 +106,7 @@ class Isolation(Stage):
         kept = None
         if self.widest > 1 and block.ends:
             mend(block.nodes)
-            held = recomputable or site.model
+            held = site.model if recomputable or private.has_packed_tensors(block.nodes) else None
             kept = KeptBlock(number, site.label, self.window, block, outputs, held)
         self.cuts.trace([r.local for r in inside if r is not run and r.local is not None], block)
         nodes = list(block.nodes)  # the objectives add theirs, which nothing else can reach

@@ -73,8 +73,13 @@ class Stepping:
         if not {id(p) for group in optimizer.param_groups for p in group["params"]} >= kept.keys():
             add_new_parameters(optimizer, nn.ParameterList(parameters))
         optimizer.zero_grad()
+        is_finite = _is_finite([grad for _, grad in kept.values()])
+        if is_finite.is_cpu and not is_finite:
+            return
         while kept:
             parameter, grad = kept.popitem()[1]
+            if not is_finite.is_cpu:  # to skip the step, the host would have to wait
+                grad = grad.where(is_finite.to(grad.device), 0) if not grad.is_sparse else grad
             if (
                 private.is_hooked(parameter)
                 or grad.is_sparse
@@ -99,3 +104,9 @@ class Stepping:
             f"{label(name)} has an optimizer that steps in forward, which {what} cannot serve. "
             f"{ONE_OPTIMIZER}"
         )
+
+
+def _is_finite(grads: list[Tensor]) -> Tensor:
+    """One bad batch must not ruin the weights before the user has seen a loss."""
+    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    return torch.nn.utils.get_total_norm(values, torch.inf).isfinite()

@@ -1,4 +1,4 @@
-"""The cross-entropy of a linear layer's logits, a few rows at a time."""
+"""The cross-entropy or the KL divergence of many logits, a few rows at a time."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad._kernels.labels import IGNORED_LABEL
+from sidegrad._kernels.rows import divergences, is_rounding
 from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_off
 from sidegrad._torch.private import graph_is_retained, transforms_active
 
@@ -14,64 +15,107 @@ _LOGITS_AT_ONCE = 2**24
 _BOOST = 2.0**8  # keeps the chances of a large vocabulary within float16's normal numbers
 
 
-def linear_cross_entropy(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor
+def mean_logit_loss(
+    rows: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    labels: Tensor,
+    teacher: Tensor | None = None,
+    temperature: float = 1.0,
 ) -> Tensor:
-    """The mean over the rows whose label is not -100, and zero if there is none.
+    """The mean loss of `linear(rows, weight, bias)`, over the rows whose label is not -100.
 
-    Products are in the type of autocast, or else of the weight. Sums are in at least float32.
+    It is the cross-entropy, or with a `teacher`'s logits the KL divergence from those. Without a
+    weight, the rows are the logits. Products are in the type of autocast, or else of the weight,
+    and sums in at least float32.
     """
     count = (labels != IGNORED_LABEL).sum().clamp(min=1)
-    if len(rows) * len(weight) <= _LOGITS_AT_ONCE or transforms_active():
-        return _total(rows, weight, bias, labels) / count
-    dtype = autocast_dtype(rows) if weight.dtype != torch.float64 else None
-    wanted = [
-        torch.is_grad_enabled() and t is not None and t.requires_grad for t in (rows, weight, bias)
-    ]
-    total: Tensor = _InChunks.apply(rows, weight, bias, labels, dtype or weight.dtype, wanted)
+    classes = rows.shape[1] if weight is None else len(weight)
+    if len(rows) * classes <= _LOGITS_AT_ONCE or transforms_active():
+        return _total(rows, weight, bias, labels, teacher, temperature) / count
+    dtype = rows.dtype if weight is None else weight.dtype
+    if weight is not None and dtype != torch.float64:
+        dtype = autocast_dtype(rows) or dtype
+    inputs = rows, weight, bias
+    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in inputs]
+    total: Tensor = _InChunks.apply(*inputs, labels, teacher, float(temperature), dtype, wanted)
     return total / count
 
 
-def _total(rows: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-    return F.cross_entropy(at_least_float32(F.linear(rows, weight, bias)), labels, reduction="sum")
+def _total(
+    rows: Tensor, weight: Any, bias: Any, labels: Tensor, teacher: Any, temperature: float
+) -> Tensor:
+    kept = (labels != IGNORED_LABEL)[:, None]
+    rows = rows if teacher is None else rows.where(kept, 0)
+    logits = at_least_float32(rows if weight is None else F.linear(rows, weight, bias))
+    if teacher is None:
+        return F.cross_entropy(logits, labels, reduction="sum")
+    goal = teacher.where(kept, 0).to(logits.dtype)
+    return divergences(logits / temperature, goal / temperature).where(kept, 0).sum()
 
 
-def _results(rows: Tensor, weight: Tensor, wanted: list[bool]) -> list[Tensor]:
+def _results(rows: Tensor, weight: Tensor | None, wanted: list[bool]) -> list[Tensor]:
     """Zeros for the total, and for the gradients of rows, weight and bias."""
-    shapes = zip((rows.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
-    dtype = torch.promote_types(weight.dtype, torch.float32)
+    like = rows if weight is None else weight
+    shapes = zip((rows.shape, like.shape, like.shape[:1]), wanted, strict=True)
+    dtype = torch.promote_types(like.dtype, torch.float32)
     return [rows.new_zeros(s, dtype=dtype) for s in ((), *(s if w else (0,) for s, w in shapes))]
 
 
 def _in_chunks(
     rows: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     labels: Tensor,
+    teacher: Tensor | None,
+    temperature: float,
     dtype: torch.dtype,
     wanted: list[bool],
 ) -> list[Tensor]:
     total, for_rows, for_weight, for_bias = results = _results(rows, weight, wanted)
-    step, boost = max(1, _LOGITS_AT_ONCE // len(weight)), _BOOST if dtype == torch.float16 else 1
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    boost = _BOOST if dtype == torch.float16 else 1
+    weight, bias = (None if t is None else t.to(dtype) for t in (weight, bias))
+    step = _rows_at_once(rows, weight, teacher)
     with autocast_off(rows):
-        for start in range(0, len(rows), step):
-            x, y = rows[start : start + step].to(dtype), labels[start : start + step]
-            logs = at_least_float32(F.linear(x, weight, bias))
-            torch.log_softmax(logs, 1, out=logs)
-            total += F.nll_loss(logs, y, reduction="sum")
-            if not any(wanted):
-                continue
-            kept = (y != IGNORED_LABEL)[:, None].to(logs.dtype) * boost
-            errors = logs.exp_().mul_(kept).scatter_add_(1, y[:, None].clamp(min=0), -kept)
+        for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+            x, y, goal = (
+                rows[part].to(dtype),
+                labels[part],
+                None if teacher is None else teacher[part],
+            )
+            x = x.where((y != IGNORED_LABEL)[:, None], 0)  # a copy, and with no NaN of the padding
+            logits = x if weight is None else F.linear(x, weight, bias)
+            loss, errors = _errors(logits, y, goal, temperature, boost)
+            total += loss
             if wanted[2]:
-                for_bias.add_(errors.sum(0), alpha=1 / boost)
-            errors = errors.to(dtype)
+                for_bias.add_(errors.sum(0, dtype=for_bias.dtype), alpha=1 / boost)
+            errors = errors if weight is None else errors.to(dtype)
             if wanted[0]:
-                for_rows[start : start + step].add_(errors @ weight, alpha=1 / boost)
+                for_rows[part].add_(errors if weight is None else errors @ weight, alpha=1 / boost)
             if wanted[1]:
                 _add_product(for_weight, errors, x, boost)
     return results
+
+
+def _rows_at_once(rows: Tensor, weight: Tensor | None, teacher: Tensor | None) -> int:
+    logits = _LOGITS_AT_ONCE if teacher is None else _LOGITS_AT_ONCE // 8  # it has more copies
+    return max(1, logits // (rows.shape[1] if weight is None else len(weight)))
+
+
+def _errors(
+    logits: Tensor, labels: Tensor, teacher: Tensor | None, temperature: float, boost: float
+) -> tuple[Tensor, Tensor]:
+    """The summed loss of a chunk, and its gradient times `boost`. This overwrites `logits`."""
+    logs, kept = at_least_float32(logits), (labels != IGNORED_LABEL)[:, None]
+    factor = kept.to(logs.dtype) * (boost / temperature)
+    if teacher is None:
+        torch.log_softmax(logs, 1, out=logs)
+        loss = F.nll_loss(logs, labels, reduction="sum")
+        return loss, logs.exp_().mul_(factor).scatter_add_(1, labels[:, None].clamp(min=0), -factor)
+    logs, goal = logs.div_(temperature), teacher.where(kept, 0).to(logs.dtype).div_(temperature)
+    loss = divergences(logs, goal).where(kept, 0).sum()
+    factor *= ~is_rounding(logs, goal)
+    return loss, logs.softmax(1).sub_(goal.softmax(1)).mul_(factor)
 
 
 def _add_product(total: Tensor, errors: Tensor, x: Tensor, boost: float) -> None:
@@ -83,9 +127,8 @@ def _add_product(total: Tensor, errors: Tensor, x: Tensor, boost: float) -> None
     else:  # a power of two on x keeps the sum over its rows within float16
         largest = x.abs().max().float().clamp(min=2.0**-14)
         scale = (largest * (len(x) * boost / 2**15)).log2().ceil().exp2()
-        total.addcmul_(
-            errors.T @ (x.float() / scale).to(x.dtype), scale.view(1, 1), value=1 / boost
-        )
+        product = errors.T @ (x.float() / scale).to(x.dtype)
+        total.addcmul_(product, scale.view(1, 1), value=1 / boost)
 
 
 # torch.compile would unroll the loop, and keep every chunk for backward.
@@ -97,28 +140,26 @@ class _InChunks(torch.autograd.Function):
     """The gradients are taken along with the loss, so no logits outlive their chunk."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Any, labels: Tensor, *how: Any
-    ) -> Any:
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
         run = _chunks_op if torch.compiler.is_compiling() else _in_chunks
-        total, *grads = run(rows, weight, bias, labels, *how)
-        ctx.save_for_backward(rows, weight, bias, labels, *grads)
-        ctx.dtype, ctx.wanted = how
+        total, *grads = run(*inputs)
+        ctx.save_for_backward(*inputs[:5], *grads)
+        ctx.temperature, ctx.dtype, ctx.wanted = inputs[5:]
         return total
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, bias, labels, *grads = ctx.saved_tensors
+        rows, weight, bias, labels, teacher, *grads = ctx.saved_tensors
         inputs = list(zip((rows, weight, bias), grads, ctx.wanted, strict=True))
         if torch.is_grad_enabled():  # create_graph: the gradients need a graph of their own
-            cast = [None if t is None else t.to(ctx.dtype) for t, _, _ in inputs]
+            cast: Any = [None if t is None else t.to(ctx.dtype) for t, _, _ in inputs]
+            total = _total(cast[0], cast[1], cast[2], labels, teacher, ctx.temperature)
             wanted = [tensor for tensor, _, asked in inputs if asked]
-            total = _total(*cast, labels)  # type: ignore[arg-type, call-arg]
             found = iter(torch.autograd.grad(total, wanted, factor, create_graph=True))
-            return *(next(found) if asked else None for asked in ctx.wanted), None, None, None
+            return *(next(found) if asked else None for asked in ctx.wanted), *[None] * 5
         keeps = torch.compiler.is_dynamo_compiling() or graph_is_retained()
         scaled = [
             (grad * factor if keeps else grad.mul_(factor)).to(tensor.dtype) if asked else None
             for tensor, grad, asked in inputs
         ]
-        return *scaled, None, None, None
+        return *scaled, *[None] * 5

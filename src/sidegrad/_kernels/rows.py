@@ -1,7 +1,9 @@
-"""Rows of length one."""
+"""Arithmetic on rows, along axis 1."""
 
 import torch
 from torch import Tensor
+
+_ROUNDINGS = 8
 
 
 def unit_rows(rows: Tensor) -> Tensor:
@@ -22,3 +24,27 @@ def gradient_before_scaling(gradient: Tensor, rows: Tensor, units: Tensor) -> Te
 def scores_at_once(rows: Tensor) -> int:
     """A host wants work that stays in cache; an accelerator wants few launches."""
     return 8 * 320**2 if rows.is_cpu else 2**24
+
+
+def is_rounding(found: Tensor, goal: Tensor) -> Tensor:
+    """Which rows differ by no more than a few roundings. A share would magnify their gradient."""
+    if not goal.shape[1]:
+        return goal.new_zeros(len(goal), 1, dtype=torch.bool)
+    found, goal = (t.detach().nan_to_num(torch.nan, 0, 0) for t in (found, goal))
+    gap, size = (t.abs().amax(1, keepdim=True) for t in (found - goal, goal))
+    return gap <= _ROUNDINGS * torch.finfo(goal.dtype).eps * size
+
+
+def beyond_rounding(found: Tensor, goal: Tensor) -> Tensor:
+    """`found - goal`, with the value zero in the rows where that is only rounding."""
+    errors = found - goal
+    return errors - errors.detach().where(is_rounding(found, goal), 0)
+
+
+def divergences(logits: Tensor, goal: Tensor) -> Tensor:
+    """Each row's KL(softmax(goal), softmax(logits)). Equal rows give exactly zero gradient."""
+    logs, wanted = logits.log_softmax(1), goal.log_softmax(1)
+    # A class that the teacher rules out adds nothing, even where the student rules it out too.
+    gaps = (wanted - logs).where(wanted > -torch.inf, 0)
+    terms = (wanted.exp() * gaps + (logs.exp() - wanted.exp())).sum(1, keepdim=True)
+    return terms.where(~is_rounding(logits, goal), 0)

@@ -17,7 +17,7 @@ from sidegrad._reach.intercepting import lifted_by
 from sidegrad._reach.merging import Merging, sum_of
 from sidegrad._text import add_context
 from sidegrad._torch import graph, private, trees
-from sidegrad._torch.compiling import break_graph, break_unless_repeatable, ddp_divides_graphs
+from sidegrad._torch.compiling import break_graph, ddp_divides_graphs
 from sidegrad._torch.cutting import twin
 from sidegrad._torch.extra_passes import (
     ExtraPass,
@@ -29,6 +29,7 @@ from sidegrad._torch.graph import Edge
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.precision import can_have_gradient
 from sidegrad._torch.sizing import has_no_size
+from sidegrad._torch.tracing import break_unless_repeatable
 
 # The edges of a module's arguments. Under torch.func and the compiler, a tensor that has them.
 Entry = list[Edge] | Tensor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad._text import describe
-from sidegrad._toolkit.coupling import Stream, joined
+from sidegrad._toolkit.coupling import Coupling, Stream, joined
 from sidegrad._toolkit.tape import Tape
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_dtype
@@ -16,10 +16,10 @@ from sidegrad._torch.private import transforms_active
 class Reversible(nn.Module):
     """Run `layers` in order, and keep only the last output. Backward rebuilds the rest from it.
 
-    A layer is any module that maps a tensor to a tensor and has a method `inverse`. `check=True`
-    inverts each layer during forward, and raises if that does not give its input back.
+    A layer is any module that maps a tensor to a tensor and has a method `inverse`. The first call
+    inverts each layer during forward, and raises if that does not give its input back. With
+    `check=True`, every call does.
 
-    >>> from sidegrad import Coupling
     >>> stack = Reversible(*(Coupling(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(3)))
     >>> stack(torch.randn(5, 4)).sum().backward()
     >>> stack[0].f.weight.grad.shape
@@ -28,7 +28,7 @@ class Reversible(nn.Module):
 
     def __init__(self, *layers: nn.Module, check: bool = False) -> None:
         super().__init__()
-        self.check, self._length = check, len(layers)
+        self.check, self._length, self._is_checked = check, len(layers), False
         for i, layer in enumerate(layers):
             if not isinstance(layer, nn.Module) or not callable(getattr(layer, "inverse", None)):
                 raise TypeError(
@@ -58,11 +58,18 @@ class Reversible(nn.Module):
 
     @uncompiled("Reversible runs outside compiled graphs. Use fullgraph=False.")
     def _taped(self, input: Tensor) -> Tensor:
-        tape = Tape(self.check)
+        tape = Tape(
+            self.check or not (self._is_checked or input.is_meta or self._has_only_couplings())
+        )
         stream: Stream = (input,)
         for layer in self:
             stream = tape.run(layer, stream)
+        self._is_checked = True
         return joined(stream)
+
+    def _has_only_couplings(self) -> bool:
+        """Their inverse is ours."""
+        return all(type(layer) is Coupling for layer in self)
 
     def __iter__(self) -> Iterator[nn.Module]:
         return (self[i] for i in range(len(self)))

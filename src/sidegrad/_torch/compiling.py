@@ -5,21 +5,18 @@ eagerly. Then it pauses the compiler, and hands it only the user's own code.
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
-from torch._dynamo import variables
-from torch._dynamo.comptime import comptime
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch import nn
+from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
+from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 
 F = TypeVar("F", bound=Callable[..., Any])
 Compiler = Any  # what waits to compile the next Python frame; None if nothing does
 
-_WRITERS = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
 _frames: Any = torch._C._dynamo.eval_frame
 
 # Returns the one before. A helper around this would itself be compiled.
@@ -91,45 +88,6 @@ class Frames:
         return resumed(compiler, self.copies[function, kind], *args)
 
 
-def while_tracing(function: Callable[..., Any], *args: Any) -> None:
-    """Call `function` now, outside the graph. Each argument comes as a function that gives it.
-
-    A tensor is given as zeros of its form. If the call fails, tracing goes on.
-    """
-    comptime(_call_now)
-
-
-def break_unless_repeatable(start: Tensor, parameters: list[Tensor]) -> None:
-    """Break the graph unless it takes two backward passes, back to `start` and `parameters`."""
-    comptime(_check_repeatable)
-
-
-def _check_repeatable(context: Any) -> None:
-    parameters = [each.realize().as_proxy().node for each in _tracker(context, "parameters").items]
-    uses = [user for parameter in parameters for user in parameter.users]
-    node = min([_tracker(context, "start").as_proxy().node, *uses]).prev
-    while (node := node.next).op != "root":
-        name = getattr(node.target, "__name__", "")
-        if name == "autograd_function_apply":
-            backward = _tracer(context).output.nn_modules[node.args[1].target]
-            name = "writes" if any(map(_writes, backward.graph.nodes)) else name
-        if name in ("writes", "tag_activation_checkpoint"):
-            context.graph_break(
-                'With reach="layer", a module that holds a checkpoint, or a Function whose '
-                "backward works in place, needs fullgraph=False."
-            )
-
-
-def _writes(node: Any) -> bool:
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    in_place = name.endswith(("_", "mutation")) or name in _WRITERS or "out" in node.kwargs
-    return bool(in_place or getattr(getattr(node.target, "_schema", None), "is_mutable", False))
-
-
-def _tracer(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-
-
 @torch.compiler.assume_constant_result
 def ddp_divides_graphs() -> bool:
     return torch._dynamo.utils.get_optimize_ddp_mode().startswith("ddp_optimizer")
@@ -147,31 +105,3 @@ def undivided() -> AbstractContextManager[Any]:
     if torch.nn.parallel.DistributedDataParallel._active_ddp_module is None:
         return nullcontext()
     return torch._dynamo.config.patch(optimize_ddp=False)  # type: ignore[no-any-return]
-
-
-def _call_now(context: Any) -> None:
-    function, args = (_tracker(context, name) for name in ("function", "args"))
-    with suppress(Exception):  # the graph then breaks, and the eager call meets any real error
-        function.get_function()(*(partial(_real, each) for each in args.items))
-
-
-def _tracker(context: Any, name: str) -> Any:
-    return context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
-
-
-def _real(tracker: Any) -> Any:
-    tracker = tracker.realize()
-    if isinstance(tracker, variables.TensorVariable):
-        form = tracker.as_proxy().node.meta["example_value"]
-        shape = [size if isinstance(size, int) else size.node.hint for size in form.shape]
-        return torch.zeros(shape, dtype=form.dtype, device=form.device)
-    if isinstance(tracker, variables.SymNodeVariable):
-        return tracker.sym_num.node.hint
-    if isinstance(tracker, variables.BaseListVariable):
-        kind, items = tracker.python_type(), map(_real, tracker.items)
-        return getattr(kind, "_make", kind)(items)
-    if isinstance(tracker, variables.ConstDictVariable):
-        return {_real(key.vt): _real(value) for key, value in tracker.items.items()}
-    if isinstance(tracker, variables.UserDefinedObjectVariable):
-        return tracker.value
-    return tracker.as_python_constant()

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import sys
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
@@ -53,6 +56,22 @@ def in_foreign_checkpoint() -> bool:
     """Whether those hooks are not ours, so that reading a saved tensor may run modules again."""
     hooks = _autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") != "sidegrad._toolkit.tape"
+
+
+def has_packed_tensors(nodes: Iterable[Any]) -> bool:
+    """Whether hooks took a tensor that one of `nodes` saved, so that its backward may recompute."""
+    for node in nodes:
+        for name in _saved_names(type(node)):  # type: ignore[arg-type]
+            saved = getattr(node, name)
+            for each in saved if isinstance(saved, tuple | list) else [saved]:
+                if each.unpack_hook is not None:
+                    return True
+    return False
+
+
+@functools.lru_cache(1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def run_backward(
@@ -240,6 +259,39 @@ class ForwardHooks:
                 )  # torch would make it a plain dict
             else:
                 each.remove()
+
+
+def check(holds: Tensor, message: str, may_wait: bool) -> None:
+    """Raise unless the scalar `holds`. Where the host must not wait, the device asserts it."""
+    if is_dynamo_compiling() or not (holds.is_cpu or may_wait) or type(holds) is not Tensor:
+        torch._assert_async(holds, message)
+    elif not (transforms_active() or holds.is_meta or holds):
+        raise ValueError(message)
+
+
+def is_alias(first: Tensor, second: Tensor) -> bool:
+    return second._base is not None or bool(torch._C._is_alias_of(first, second))
+
+
+def backward_call(thread: int) -> tuple[list[Any], bool, bool]:
+    """The nodes that the running backward starts from, whether the user has given its gradients,
+    and whether it writes to `.grad`. A device's own thread finds the call on `thread`.
+    """
+    for ident in dict.fromkeys((threading.get_ident(), thread)):
+        is_own = ident == threading.get_ident()
+        frame = sys._getframe(1) if is_own else sys._current_frames().get(ident)
+        while frame is not None and frame.f_code is not _engine_run_backward.__code__:
+            frame = frame.f_back
+        if frame is not None and frame.f_back is not None:
+            call, caller = frame.f_locals, frame.f_back.f_locals
+            roots = [getattr(t, "grad_fn", None) for t in call["t_outputs"]]
+            is_seeded = caller.get("grad_tensors") is not None
+            return roots, is_seeded, bool(call["kwargs"].get("accumulate_grad"))
+    return [], False, False
+
+
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    return bool(scaler._enabled) and scaler._scale is not None
 
 
 def scaler_factor(scaler: torch.amp.GradScaler) -> Any:

@@ -21,6 +21,14 @@ INITIALIZE = "Call net.initialize(x, local_target=y)"
 
 class _Unsized:
     owner = "A head or feedback matrix"
+    rank = 1  # what is known of its axes, for optimizers that treat biases apart
+
+    @property
+    def ndim(self) -> int:
+        return self.rank
+
+    def dim(self) -> int:
+        return self.rank
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,6 +48,7 @@ class _Unsized:
 
     def materialize(self, *args: Any, **kwargs: Any) -> None:
         vars(self).pop("owner", None)
+        vars(self).pop("rank", None)
         super().materialize(*args, **kwargs)  # type: ignore[misc]
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
@@ -148,6 +157,11 @@ def _take_stored_sizes(module: nn.Module, state: dict[str, Any], prefix: str, *_
     for name, buffer in module.named_buffers(recurse=False):
         if buffer.shape == (0, 0) and prefix + name in state:  # a matrix that was not needed yet
             setattr(module, name, unsized_buffer(buffer.dtype, buffer.device))
+    for name, unused in module.named_parameters(recurse=False):
+        stored = state.get(prefix + name)
+        is_empty = not is_lazy(unused) and unused.shape == (0,)  # the stored net had use for it
+        if is_empty and isinstance(stored, Tensor) and not is_lazy(stored) and stored.numel():
+            unused.requires_grad_().data = unused.new_empty(stored.shape)
     for key, tensor in list(unsized_in(module, prefix)):
         if isinstance(stored := state.get(key), Tensor) and is_lazy(tensor):
             if is_lazy(stored) or stored.shape == (0,):

@@ -6,6 +6,7 @@ A model may return anything, and torch's own pytrees see only registered types.
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
 from types import ModuleType
 from typing import Any
 
@@ -39,8 +40,11 @@ def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """Replace each tensor by `fn(tensor)`. Holders of a changed tensor are copied, not edited."""
+def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any, copies_all: bool = False) -> Any:
+    """Replace each tensor by `fn(tensor)`. Holders of a changed tensor are copied, not edited.
+
+    With `copies_all`, so is every other holder, and nothing that is done to the result shows.
+    """
     if isinstance(tree, Tensor):
         return fn(tree)
     done: dict[int | None, tuple[Any, bool]] = {}  # each node's result, and whether it is new
@@ -51,14 +55,15 @@ def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
         key = _identity(node)
         if children is not None:
             attributes, items = [_changes(names, results) for names in children[::-1]]
-            changed = bool(items or attributes)
+            changed = copies_all or bool(items or attributes)
             done[key] = _updated(node, items, attributes) if changed else node, changed
         elif isinstance(node, Tensor) and (key is None or key not in done):
             done[key] = (new := fn(node)), new is not node
         elif key is None or key not in done:
             done[key] = node, False  # this also ends a cycle
             children = _items(node), _attributes(node)
-            if below := [*children[0].values(), *children[1].values()]:
+            below = [*children[0].values(), *children[1].values()]
+            if below or (copies_all and _can_change(node)):
                 stack.extend([(node, children)] + [(child, None) for child in below[::-1]])
                 continue
         results.append(done[key])
@@ -96,6 +101,14 @@ def _changes(children: dict[Any, Any], results: list[tuple[Any, bool]]) -> dict[
     return {name: value for name, (value, is_new) in taken[::-1] if is_new}
 
 
+def _can_change(node: Any) -> bool:
+    if type(node) in (list, tuple, dict):
+        return type(node) is not tuple
+    if node is None or isinstance(node, (ModuleType, Enum, int, float, str)) or callable(node):
+        return False
+    return isinstance(node, (list, dict, set, deque)) or hasattr(node, "__dict__")
+
+
 def _identity(node: Any) -> int | None:
     """The compiler would tie its graph to the very object whose `id` is taken."""
     return None if torch.compiler.is_dynamo_compiling() else id(node)
@@ -108,9 +121,9 @@ def _items(node: Any) -> dict[Any, Any]:
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    if isinstance(node, (Tensor, ModuleType, int, float, str)) or callable(node):
-        return {}
     if node is None or type(node) in (list, tuple, dict):
+        return {}
+    if isinstance(node, (Tensor, ModuleType, Enum, int, float, str)) or callable(node):
         return {}
     classes = type(node).__mro__ if hasattr(node, "__slots__") else ()
     slots = [name for cls in classes for name in vars(cls).get("__slots__", ())]

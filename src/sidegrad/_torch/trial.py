@@ -33,7 +33,7 @@ def trial(net: nn.Module, arguments: Any, evaluating: bool = False) -> Iterator[
             Moment(net, devices).revisited(),
             never_compiled(),
         ):
-            yield trees.map_tensors(lambda t: t.detach().clone(), arguments)
+            yield trees.map_tensors(lambda t: t.detach().clone(), arguments, copies_all=True)
     finally:
         for module, losses in logs:
             module.losses = losses

@@ -11,18 +11,36 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sidegrad._text import add_context
 from sidegrad._torch import trees
 
 _HEADER_BYTES = 2**14
+_INTERFACE = "On several machines, set GLOO_SOCKET_IFNAME to the interface that joins them."
 
 
 class Links:
-    """Headers go by a gloo group of their own, so that reading one never waits for a device."""
+    """Headers go by a gloo group of their own, so that reading one never waits for a device.
+
+    NCCL takes a group's messages in order, so a rank's two links lie in different groups.
+    """
 
     def __init__(self, device: torch.device, depth: int, timeout: timedelta) -> None:
         self.device, self.depth, self.rank = device, depth, dist.get_rank()
-        self.control: Any = dist.new_group(timeout=timeout, backend="gloo")
-        self.data: Any = self.control if device.type == "cpu" else dist.new_group(timeout=timeout)
+        try:
+            self.control: Any = dist.new_group(timeout=timeout, backend="gloo")
+        except RuntimeError as error:
+            add_context(error, _INTERFACE)
+            raise
+        self.groups = [self.control] * 2
+        if device.type != "cpu":
+            backend = dist.Backend.default_device_backend_map.get(device.type)
+            if backend in (None, "gloo") or not dist.is_backend_available(backend):
+                raise ValueError(
+                    f"This torch has no backend that sends tensors on {device.type}. Use "
+                    'device="cpu", or a build with NCCL.'
+                )
+            self.groups = [dist.new_group(timeout=timeout, backend=backend) for _ in range(2)]
+        self.outgoing, self.incoming = self.groups[self.rank % 2], self.groups[1 - self.rank % 2]
         self.sending: deque[list[Any]] = deque()
 
     def send(self, tree: Any) -> None:
@@ -41,7 +59,7 @@ class Links:
         copies = [tensor.detach().to(self.device, **form) for tensor in tensors]
         with self._explained():
             works = [dist.isend(header, self.rank + 1, self.control, tag=1)]
-            works += [dist.isend(copy, self.rank + 1, self.data) for copy in copies]
+            works += [dist.isend(_bytes_of(copy), self.rank + 1, self.outgoing) for copy in copies]
         self.sending.append(works)
         while len(self.sending) > (0 if tree is None else self.depth):
             for work in self.sending.popleft():
@@ -65,6 +83,8 @@ class Links:
 
     def close(self) -> None:
         """Make the other ranks' waits fail at once: gloo drops its connections at a timeout."""
+        for group in self.groups if self.device.type != "cpu" else ():
+            group.abort()
         if dist.get_world_size() > 1:
             with contextlib.suppress(RuntimeError):
                 nothing = torch.empty(1, device="cpu")
@@ -75,10 +95,11 @@ class Links:
         header = torch.empty(_HEADER_BYTES, dtype=torch.uint8, device="cpu")
         with self._explained():
             dist.recv(header, self.rank - 1, self.control, tag=1)
-            tree = pickle.loads(header.numpy().tobytes())
-            blanks = trees.distinct(trees.tensors(tree))
-            tensors: list[Tensor] = [torch.empty_like(t, device=self.device) for t in blanks]
-            works = [dist.irecv(tensor, self.rank - 1, self.data) for tensor in tensors]
+        tree = pickle.loads(header.numpy().tobytes())
+        blanks = trees.distinct(trees.tensors(tree))
+        tensors: list[Tensor] = [torch.empty_like(t, device=self.device) for t in blanks]
+        with self._explained():
+            works = [dist.irecv(_bytes_of(t), self.rank - 1, self.incoming) for t in tensors]
         return trees.replaced(tree, blanks, tensors), works
 
     def _wait(self, work: Any) -> None:
@@ -89,8 +110,15 @@ class Links:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise RuntimeError(
                 f"Rank {self.rank} has lost the other ranks of its pipeline. One has failed or has "
                 "stopped answering; its own output has the cause."
             ) from error
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """NCCL knows only some types."""
+    return tensor.view(-1).view(torch.uint8)

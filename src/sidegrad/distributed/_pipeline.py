@@ -49,6 +49,8 @@ class Pipeline:
         _checks.count(depth, "depth")
         rank, ranks = dist.get_rank(), dist.get_world_size()
         parts = _parts(net, ranks, blocks)
+        _check_tail(net, parts[-1], task_loss)
+        self._links = Links(torch.device(device), depth, timeout)
         last_cut = [name for name, _ in parts[-1] if name in net._plan.cuts][-1]
         self._build = net._plan.cuts[last_cut].optimizer
         for name, _ in (layer for i, part in enumerate(parts) if i != rank for layer in part):
@@ -57,7 +59,6 @@ class Pipeline:
         net._keep_only({module for _, layer in parts[rank] for module in layer.modules()})
         self.net, self.task_loss = net.to(device), task_loss
         self.is_first, self.is_last = rank == 0, rank == ranks - 1
-        self._links = Links(torch.device(device), depth, timeout)
         self._tail: dict[None, torch.optim.Optimizer] | None = None
 
     @property
@@ -156,6 +157,16 @@ class Pipeline:
             raise
 
 
+def _check_tail(net: Attached, layers: list[tuple[str, nn.Module]], task_loss: Any) -> None:
+    last = max(i for i, (name, _) in enumerate(layers) if name in net._plan.cuts)
+    for name, layer in layers[last + 1 :] if task_loss is None else ():
+        if any(p.requires_grad for p in layer.parameters()):
+            raise ValueError(
+                f"{label(name)} follows the last cut, so with no task_loss it would never train. "
+                "Pass task_loss, or freeze that layer."
+            )
+
+
 def _layers(module: nn.Module, name: str, selected: set[nn.Module]) -> list[tuple[str, nn.Module]]:
     """The chain of layers, through the Sequentials that are not selected themselves."""
     if not is_plain_sequential(module) or module in selected:
@@ -184,6 +195,13 @@ def _parts(
             raise ValueError(
                 f"{label(name)} must step by itself, since no gradient comes back. Give it "
                 "reach=sidegrad.Isolated(optimizer=...), with a window of 1."
+            )
+    for name, objective in net.objectives.items():
+        inner = objective.modules() if isinstance(objective, nn.Module) else ()
+        if any(vars(part).get("gather") for part in inner):
+            raise ValueError(
+                f"The objective of {label(name)} gathers from all ranks, but only one rank has "
+                "that layer. Leave out gather."
             )
     if other := next((s for s in net.local_sources if not isinstance(s, LocalTarget)), None):
         raise ValueError(

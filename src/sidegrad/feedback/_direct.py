@@ -14,12 +14,13 @@ from sidegrad._engine.step import Stage, Step
 from sidegrad._reach.rule import Rule
 from sidegrad._text import describe
 from sidegrad._torch import graph, trees
-from sidegrad._torch.compiling import uncompiled, while_tracing
+from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.cutting import cut
 from sidegrad._torch.group_norm import mend
 from sidegrad._torch.precision import autocast_off, carriers
 from sidegrad._torch.randomness import xavier_uniform
 from sidegrad._torch.sizing import SIZE_FIRST, fill, has_no_size, unsized_buffer
+from sidegrad._torch.tracing import while_tracing
 
 
 class _Projection(Stage):

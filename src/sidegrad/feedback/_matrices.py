@@ -78,6 +78,7 @@ class KolenPollack(_Stored):
     def __init__(self, *, seed: int | None = None) -> None:
         super().__init__(seed=seed)
         self.backward_weight = UnsizedParameter()
+        self.backward_weight.rank = 2
 
     def _size(self, shape: tuple[int, ...], like: Tensor) -> None:
         fresh = has_no_size(self.backward_weight)

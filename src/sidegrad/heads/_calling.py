@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sidegrad._kernels.labels import as_tensor
-from sidegrad._masks import zeroed
+from sidegrad._masks import flags_of, zeroed
 from sidegrad._protocol import keywords_of
 from sidegrad._torch.precision import autocast_dtype, type_for
 from sidegrad._torch.private import is_observed
 from sidegrad.heads._defaults import ConvProjection, PooledProjection
+from sidegrad.heads._layer import Pointwise
 
 Head = Callable[[Tensor], Tensor]
 
@@ -36,6 +36,19 @@ def run_head(head: Any, output: Tensor, **mask: Any) -> Tensor:
     is_ours = type(head).__module__.startswith("sidegrad.heads")
     casts = not is_ours and autocast_dtype(output) is None
     return head(type_for(head, output) if casts else output, **mask)  # type: ignore[no-any-return]
+
+
+def split_head(head: Any) -> tuple[list[Any], Any]:
+    """The layers before a head's last one, and that one, if it is no more than a linear map."""
+    *trunk, last = head if _is_plain(head, nn.Sequential) else [head]
+    is_linear = _is_plain(last, nn.Linear) or isinstance(last, Pointwise)
+    return (trunk, last) if is_linear else ([head], None)
+
+
+def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` does just what `kind` does, with no hook or feedback rule."""
+    same = isinstance(module, kind) and type(module).forward is kind.forward
+    return same and not is_observed(module)
 
 
 class Headed(nn.Module):
@@ -64,13 +77,14 @@ def through_head(head: Head, output: Tensor, mask: Any) -> tuple[Tensor, Tensor 
     """Run a head that gives one row for each sample. Also returns what is valid, by sample."""
     if mask is None:
         return run_head(head, output), None
-    flags = (as_tensor(mask) != 0).to(output.device)
+    flags = flags_of(mask).to(output.device)
     valid = flags.reshape(len(flags), 1, flags.shape[1:].numel())
     if "mask" in keywords_of(head):
         return run_head(head, output, mask=flags), valid
     if flags.shape != output.shape[:1]:
         raise TypeError(
             f"There is a mask of shape {tuple(flags.shape)}, but the head takes none, and would "
-            "read the padding. Give the head's forward a keyword `mask`, or use the default head."
+            "read the padding. Give the head's forward a keyword `mask`, or use the default head; "
+            "if nothing is padded, pass mask=False."
         )
     return run_head(head, zeroed(output, flags.view(-1, *[1] * (output.ndim - 1)))), valid

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from sidegrad._layout import channels_first
+from sidegrad._layout import Axial
 from sidegrad._masks import over_positions, valid_in, zeroed
 from sidegrad._resizing import interpolated, nearest, pooled
 from sidegrad._torch.sizing import INITIALIZE, has_no_size
@@ -15,7 +15,7 @@ _HIDDEN_CHANNELS = 12
 WIDTH = 128
 
 
-class PooledProjection(Layer):
+class PooledProjection(Layer, Axial):
     """Average each position axis down to 3 cells, then project linearly to `width` features."""
 
     def __init__(self, channel_dim: int | None, width: int = WIDTH) -> None:
@@ -23,7 +23,7 @@ class PooledProjection(Layer):
         self.channel_dim, self.width = channel_dim, width
 
     def features(self, output: Tensor) -> int:
-        maps = head_maps(output, self.channel_dim)
+        maps = head_maps(output, self._channel_dim(output))
         return int(maps.shape[1] * _GRID ** (maps.ndim - 2))
 
     def initialize_parameters(self, output: Tensor) -> None:
@@ -39,7 +39,7 @@ class PooledProjection(Layer):
     def forward(self, output: Tensor, mask: Any = None) -> Tensor:
         if has_no_size(self.weight):
             self.initialize_parameters(output)
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         return self.transform(pooled(maps, [_GRID] * (maps.ndim - 2), valid_in(maps, mask)))
 
     @property
@@ -47,13 +47,13 @@ class PooledProjection(Layer):
         return type(self) is PooledProjection
 
     def shrunk(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
-        return shrunk(output, self.channel_dim, _GRID, mask)
+        return shrunk(output, self._channel_dim(output), _GRID, mask)
 
     def extra_repr(self) -> str:
         return f"grid={_GRID}, out_features={self.width}"
 
 
-class ConvProjection(nn.Module):
+class ConvProjection(Axial):
     """InfoPro's head: conv, BatchNorm, ReLU, global average, and an MLP of 128 and 128 units."""
 
     def __init__(self, channel_dim: int | None) -> None:
@@ -63,14 +63,14 @@ class ConvProjection(nn.Module):
         self.hidden, self.last = Layer(4, WIDTH), Layer(5, WIDTH)
 
     def initialize_parameters(self, output: Tensor) -> None:
-        maps = head_maps(output, self.channel_dim)
+        maps = head_maps(output, self._channel_dim(output))
         self.conv.size_for(maps, maps.shape[1])
         self.norm.size((maps.shape[1],), maps)
         self.hidden.size((WIDTH, maps.shape[1]), maps)
         self.last.size((WIDTH, WIDTH), maps)
 
     def forward(self, output: Tensor, mask: Any = None) -> Tensor:
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         valid = valid_in(maps, mask)
         maps = self.norm.normalise(self.conv.transform(zeroed(maps, valid)), valid)
         features = over_positions(maps.relu(), valid)
@@ -84,12 +84,25 @@ class Logits(PooledProjection):
         super().__init__(channel_dim=1, width=0)
         self.rows = None
 
+    def _settle(self, output: Tensor) -> None:
+        """Its objective gives it the channels first."""
+
+    is_settled = True
+
     def size_for_target(self, maps: Tensor, goal: Tensor) -> None:
-        self.size((goal.shape[1], maps.shape[1] if goal.ndim > 2 else self.features(maps)), maps)
+        """An output of the target's shape needs no head. One that was stored stays in use."""
+        is_unused = has_no_size(self.weight) or not self.weight.numel()
+        if is_unused and maps.shape[1:] == goal.shape[1:]:
+            self.leave_unused(maps)
+        else:
+            inputs = maps.shape[1] if goal.ndim > 2 else self.features(maps)
+            self.size((goal.shape[1], inputs), maps)
 
     def logits(self, maps: Tensor, mask: Any) -> Tensor:
         if has_no_size(self.weight):
             raise RuntimeError(f"The head takes its size from a target. {INITIALIZE} first.")
+        if not self.weight.numel():
+            return maps
         if self.weight.shape[1] == maps.shape[1]:
             return Pointwise.transform(self, zeroed(maps, valid_in(maps, mask)))  # type: ignore[arg-type]
         return self.forward(maps, mask=mask)
@@ -98,14 +111,14 @@ class Logits(PooledProjection):
         return ""
 
 
-class Decoder(nn.Module):
+class Decoder(Axial):
     def __init__(self, channel_dim: int | None) -> None:
         super().__init__()
         self.channel_dim = channel_dim
         self.first, self.norm, self.last = Layer(8, bias=False), Layer(0, constant=1), Layer(9)
 
     def size(self, output: Tensor, images: Tensor) -> None:
-        maps = head_maps(output, self.channel_dim)
+        maps = head_maps(output, self._channel_dim(output))
         if maps.ndim == images.ndim > 2:
             self.first.size_for(maps, _HIDDEN_CHANNELS)
             self.norm.size((_HIDDEN_CHANNELS,), maps)
@@ -113,12 +126,11 @@ class Decoder(nn.Module):
         else:
             self.last.size((images.shape[1:].numel(), maps.shape[1:].numel()), maps)
             for unused in (self.first, self.norm):
-                unused.size((0,), maps)
-                unused.requires_grad_(False)
+                unused.leave_unused(maps)
 
     def forward(self, output: Tensor, images: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
         """The decoded images, and which of their positions are valid."""
-        maps = head_maps(output, self.channel_dim)
+        maps = head_maps(output, self._channel_dim(output))
         valid = valid_in(maps, mask)
         shown = None if valid is None else for_images(valid, images)
         if self.last.weight.ndim == 2:

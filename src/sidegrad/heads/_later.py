@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._layout import Axes, channels_first
+from sidegrad._layout import channels_first
 from sidegrad._resizing import averaged, interpolated
 from sidegrad._text import describe, label, nearest
+from sidegrad._torch.axis_tags import UNKNOWN, Tracking, tag_of
 from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.trial import trial
 from sidegrad.heads._layer import Pointwise
@@ -50,14 +51,19 @@ def from_later_layers(
             before = name
             for later in (layers[i + round(k * left / count)] for k in range(1, count + 1)):
                 given, wanted = forms[before][1], forms[later][0]
-                axis = Axes.of(modules[before]).channel_dim(given)
+                axis = _channel_dim(given)
                 if given.shape[1:] != wanted.shape[1:]:
                     parts.append(_Fitting(given, wanted, axis))
                 parts.append(_afresh(modules[later]))
                 before = later
-            last = Axes.of(modules[before]).channel_dim(forms[before][1])
+            last = _channel_dim(forms[before][1])
             heads[name] = nn.Sequential(*parts, MLP(outputs, (), channel_dim=last))
     return dict(heads)
+
+
+def _channel_dim(output: Tensor) -> int | None:
+    channel = (tag_of(output) or UNKNOWN)[1]
+    return None if output.ndim < 3 else -1 if channel == output.ndim - 1 else channel
 
 
 class _Fitting(nn.Module):
@@ -100,7 +106,7 @@ def _forms(
         args, kwargs = undo.enter_context(trial(model, (args, kwargs)))
         for module in layers.values():
             undo.enter_context(module.register_forward_hook(note))
-        with torch.no_grad():
+        with torch.no_grad(), Tracking():
             model(*args, **kwargs)
     for name, module in layers.items():
         both = seen.get(module, [])

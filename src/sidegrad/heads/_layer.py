@@ -59,6 +59,7 @@ class Layer(Late):
         self.stream, self.rows, self.constant = stream, rows, constant
         self.weight = UnsizedParameter()
         self.bias = UnsizedParameter() if bias else None
+        self.weight.rank = 1 if constant == 1 else 2  # a norm, or else a matrix at least
 
     def _rows_for(self, shape: tuple[int, ...]) -> int | None:
         return self.rows
@@ -72,6 +73,11 @@ class Layer(Late):
                 f"The head was sized for a weight of {tuple(self.weight.shape)}, but an output of "
                 f"shape {tuple(like.shape)} needs {shape}. Use one objective for each width."
             )
+
+    def leave_unused(self, like: Tensor) -> None:
+        if has_no_size(self.weight) or self.weight.requires_grad:
+            self.size((0,), like)
+            self.requires_grad_(False)
 
     def size_for(self, maps: Tensor, outputs: int, inputs: int | None = None) -> None:
         """Size a conv with kernels of 3 over the positions of `maps`; with none, a linear map."""

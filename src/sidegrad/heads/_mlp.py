@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._layout import FollowsAxes
+from sidegrad._layout import Axial
 from sidegrad._masks import valid_in, valid_mean, zeroed
 from sidegrad._resizing import pooled
 from sidegrad._torch.precision import at_least_float32
 from sidegrad.heads._layer import Layer, Pointwise, head_maps, shrunk
 
 
-class MLP(nn.Module, FollowsAxes):
+class MLP(Axial):
     """Pool each position axis to `cells`, then linear layers with ReLUs, to (samples, `outputs`).
 
     With `cells=None` it works at each position and keeps the layout, as `Hint`,

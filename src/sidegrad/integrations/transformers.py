@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sidegrad._api.wrapper import Attached
+from sidegrad._engine.share import Share
 from sidegrad._protocol import state_of
-from sidegrad._text import describe
+from sidegrad._text import describe, label
 from sidegrad._torch import trees
 
 __all__ = ["Trainer", "TrainerMixin"]
 
 _HEADS_FILE = "sidegrad.pt"
+_TRAINING_FILE = "sidegrad_training.pt"  # the weights, and the optimizers of isolated blocks
+_TRAINING_FORMAT = 1
 
 
 class TrainerMixin:
@@ -40,6 +43,11 @@ class TrainerMixin:
                 "sidegrad's Trainer serves one process, or one for each device under DDP. Start it "
                 "with torchrun, and leave out deepspeed and fsdp."
             )
+        if base.model is not model.model:
+            raise ValueError(
+                "The trainer has wrapped the model, as peft_config does, so no objective would "
+                "run. Add the adapters yourself with get_peft_model, and then attach."
+            )
         if base.place_model_on_device:
             self.net.to(self.args.device)
         self._portions: Iterator[dict[str, Any]] = iter(())
@@ -48,7 +56,15 @@ class TrainerMixin:
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         base: Any = self
-        if any(map(is_lazy, state_of(self.net))):
+        if (self.args.fp16_full_eval or self.args.bf16_full_eval) and not base.is_model_parallel:
+            self.net.to(self.args.device)  # the Trainer would move only the model, and later
+        if self.net.steps_in_forward and self.args.gradient_accumulation_steps > 1:
+            raise ValueError(
+                f"{label(self.net.steps_in_forward[0])} has its own optimizer, which would step on "
+                "each accumulated batch. Set gradient_accumulation_steps=1, or leave out "
+                "Isolated's optimizer."
+            )
+        if self.net.steps_in_forward or any(map(is_lazy, state_of(self.net))):
             with torch.random.fork_rng([]):
                 inputs = base._prepare_inputs(dict(next(iter(base.get_train_dataloader()))))
             with self.accelerator.autocast():
@@ -57,7 +73,20 @@ class TrainerMixin:
         return self._base().train(*args, **kwargs)
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
-        return self._base().create_optimizer(self.net)
+        optimizer = self._base().create_optimizer(self.net)
+        groups = [
+            g for each in (optimizer, *self.net.optimizers.values()) for g in each.param_groups
+        ]
+        held = {id(p) for group in groups for p in group["params"]} | set(
+            map(id, state_of(self.net.model))
+        )
+        for name, objective in self.net.objectives.items():
+            if any(t.requires_grad and id(t) not in held for t in state_of(objective)):
+                raise ValueError(
+                    f"The optimizer lacks the head of {label(name)}. Build it from "
+                    "net.parameters(), and not from model.parameters()."
+                )
+        return optimizer
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = self._base().get_batch_samples(*args, **kwargs)
@@ -73,6 +102,8 @@ class TrainerMixin:
         target = base._prepare_input(_take_target(inputs))  # type: ignore[attr-defined]
         ours = {"local_target": target, "local_scale": self.accelerator.scaler or 1.0}
         ours["local_portions"] = next(self._portions, {})
+        if "labels" in inputs:  # the Trainer takes them away for a loss of its own
+            ours["local_arguments"] = {"labels": base._prepare_input(inputs["labels"])}  # type: ignore[attr-defined]
 
         def add_ours(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
             return args, ours | kwargs
@@ -134,15 +165,48 @@ class TrainerMixin:
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         self._base()._save(output_dir, *args, **kwargs)
         if self.args.should_save:
-            torch.save(self._own_state(), Path(output_dir or self.args.output_dir, _HEADS_FILE))
+            folder = output_dir or self.args.output_dir
+            _save_whole(self._own_state(), Path(folder, _HEADS_FILE))
+            _save_whole(self._training_state(), Path(folder, _TRAINING_FILE))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        training = self._stored_training_state(resume_from_checkpoint)
         self._load_own_state(resume_from_checkpoint)
+        for name, state in training["optimizers"].items():
+            self.net.optimizers[name].load_state_dict(state)
+        for name, (size, conflict) in training["weights"].items():
+            present = _size_of(self.net.weights[name])
+            if isinstance(present, Tensor):  # a schedule holds that very tensor
+                size = present.copy_(torch.as_tensor(size))
+            self.net.weights[name] = size if conflict is None else Share(size, conflict=conflict)
         self._base()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
         self._load_own_state(self.state.best_model_checkpoint)  # type: ignore[attr-defined]
         self._base()._load_best_model()
+
+    def _training_state(self) -> dict[str, Any]:
+        weights = {
+            n: (_size_of(w), getattr(w, "conflict", None)) for n, w in self.net.weights.items()
+        }
+        optimizers = {name: each.state_dict() for name, each in self.net.optimizers.items()}
+        return {"format": _TRAINING_FORMAT, "weights": weights, "optimizers": optimizers}
+
+    def _stored_training_state(self, folder: str) -> dict[str, Any]:
+        """Checkpoints of sidegrad 0.1 have none."""
+        if not (path := Path(folder, _TRAINING_FILE)).is_file():
+            return {"weights": {}, "optimizers": {}}
+        stored: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
+        own = self._training_state()
+        fits = stored["format"] == own["format"]
+        if not fits or any(
+            stored[part].keys() != own[part].keys() for part in ("weights", "optimizers")
+        ):
+            raise ValueError(
+                f"{path} does not fit this net, or is from a later sidegrad. Attach as you did "
+                "when it was saved."
+            )
+        return stored
 
     def _own_state(self) -> dict[str, Any]:
         """The wrapper's state, without the model's, even where a head shares that."""
@@ -168,8 +232,19 @@ class Trainer(TrainerMixin, transformers.Trainer):
     """`transformers.Trainer` with the wrapper as its `model`. The task's loss is the bare model's.
 
     Local gradients are injected at the scale of one large batch. Their losses are logged as
-    `local_loss/<layer>`. A checkpoint is the model's own, plus the heads in `sidegrad.pt`.
+    `local_loss/<layer>`. A checkpoint is the model's own, plus the heads in `sidegrad.pt`, and
+    the weights and the blocks' optimizers in `sidegrad_training.pt`.
     """
+
+
+def _size_of(weight: Any) -> Any:
+    return weight.fraction if isinstance(weight, Share) else weight
+
+
+def _save_whole(state: dict[str, Any], path: Path) -> None:
+    """An interrupted save leaves the older file as it was."""
+    torch.save(state, unfinished := path.with_suffix(".unfinished"))
+    unfinished.replace(path)
 
 
 def _arguments(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,12 @@ from sidegrad.objectives._activity import Decorrelation, ForwardForward
 from sidegrad.objectives._classifying import DRTP, ChannelCompetition, CrossEntropy, Probe
 from sidegrad.objectives._contrastive import FeatureMapContrast, NTXent, SupCon
 from sidegrad.objectives._dense import DenseCrossEntropy
-from sidegrad.objectives._distilling import AttentionTransfer, Hint, SoftTargets
+from sidegrad.objectives._distilling import AttentionTransfer, Hint
 from sidegrad.objectives._patches import PatchInfoNCE
 from sidegrad.objectives._predsim import PredSim
 from sidegrad.objectives._reconstruction import InfoPro, Reconstruction
 from sidegrad.objectives._relational import Relational
+from sidegrad.objectives._soft_targets import SoftTargets
 from sidegrad.objectives._sum import WeightedSum
 
 __all__ = [

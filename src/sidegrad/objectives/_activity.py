@@ -5,17 +5,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._kernels.rows import unit_rows
-from sidegrad._layout import FollowsAxes, channels_first, samples_of, valid_beside
+from sidegrad._layout import Axial, samples_of
 from sidegrad._masks import valid_in, valid_mean, zeroed
 from sidegrad.objectives._classes import MeanOverSamples
 
 
-class ForwardForward(MeanOverSamples, FollowsAxes):
+class ForwardForward(MeanOverSamples):
     """Raise the goodness of positive samples, and lower that of negative ones (Hinton 2022).
 
         logit = sum(output^2) - threshold
@@ -43,11 +43,12 @@ class ForwardForward(MeanOverSamples, FollowsAxes):
         self.threshold = None if threshold is None else _checks.finite(threshold, "threshold")
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
+        self._settle(output)
         checked_labels(target, samples_of(output))
 
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
         """Each sample's logit of being positive."""
-        valid = valid_beside(output, mask, self._channel_dim(output))
+        valid = self._valid_beside(output, mask)
         size = (
             output.shape[1:].numel() if valid is None else valid.expand_as(output).flatten(1).sum(1)
         )
@@ -56,14 +57,14 @@ class ForwardForward(MeanOverSamples, FollowsAxes):
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        flags = self._kept(target, output, valid_beside(output, mask, self._channel_dim(output)))
+        flags = self._kept(target, output, self._valid_beside(output, mask))
         kept = flags != IGNORED_LABEL
         logits = self.predict(zeroed(output, kept.view(-1, *[1] * (output.ndim - 1))), mask)
         losses = -F.logsigmoid(logits.where(flags > 0, -logits))
         return losses.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
 
-class Decorrelation(nn.Module):
+class Decorrelation(Axial):
     """The mean squared correlation between different channels, over samples and positions.
 
     `variance` weights a second term, `mean relu(1 - deviation)` over channels, which keeps them
@@ -80,10 +81,10 @@ class Decorrelation(nn.Module):
         self.variance, self.channel_dim = _checks.finite(variance, "variance"), channel_dim
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        channels_first(output, self.channel_dim)
+        self._maps(output)
 
     def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         if not maps.numel():
             return maps.sum()
         rows = rearrange(maps, "sample channel ... -> channel (sample ...)")

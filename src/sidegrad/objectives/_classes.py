@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad._kernels.labels import IGNORED_LABEL, labels_beside
-from sidegrad._masks import any_valid
+from sidegrad._layout import Axial
+from sidegrad._masks import any_valid, flags_of
 from sidegrad._torch.precision import at_least_float32
 
 
-class Labelled(nn.Module):
+class Labelled(Axial):
     """An objective that takes one label per sample, and leaves out those of `ignore_index`."""
 
     def __init__(self, ignore_index: int) -> None:
@@ -41,7 +42,7 @@ class MeanOverSamples(Labelled):
         kept = (labels != self.ignore_index) & (labels != IGNORED_LABEL)
         kept = kept.reshape(len(kept), -1).any(1)
         if mask is not None:
-            kept = kept & (torch.as_tensor(mask).to(kept.device) != 0).reshape(len(kept), -1).any(1)
+            kept = kept & flags_of(mask).to(kept.device).reshape(len(kept), -1).any(1)
         return kept.sum()
 
 
@@ -52,8 +53,18 @@ def one_hot(labels: Tensor, classes: int, like: Tensor) -> Tensor:
     return zeros.scatter(1, labels[:, None].where(kept, 0), kept.to(like.dtype))  # checks the range
 
 
+def two_logits(logits: Tensor) -> Tensor:
+    """One logit stands for the second of two classes."""
+    return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+
+
+def two_chances(chances: Tensor) -> Tensor:
+    return torch.cat([1 - chances, chances], 1) if chances.shape[1] == 1 else chances
+
+
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """`F.cross_entropy`, but zero where every label is ignored."""
+    logits = two_logits(logits)
     if logits.ndim > 2:  # CUDA has no deterministic form for maps
         logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
     total = F.cross_entropy(

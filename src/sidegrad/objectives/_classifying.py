@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
-from sidegrad._layout import FollowsAxes, channels_first, samples_of, valid_beside
-from sidegrad._masks import any_valid, over_positions, valid_in, valid_mean, zeroed
+from sidegrad._layout import samples_of
+from sidegrad._masks import any_valid, flags_of, over_positions, valid_in, valid_mean, zeroed
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.randomness import private_generator, xavier_uniform
@@ -19,7 +19,13 @@ from sidegrad._torch.sizing import SIZE_FIRST, Late, fill, has_no_size, unsized_
 from sidegrad.heads._calling import Head, Headed, PoolsFirst, check_head, size_head, through_head
 from sidegrad.heads._defaults import PooledProjection
 from sidegrad.heads._layer import Pointwise
-from sidegrad.objectives._classes import MeanOverSamples, cross_entropy, one_hot
+from sidegrad.objectives._classes import (
+    MeanOverSamples,
+    cross_entropy,
+    one_hot,
+    two_chances,
+    two_logits,
+)
 
 
 class CrossEntropy(MeanOverSamples, PoolsFirst):
@@ -57,6 +63,7 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
         self.head = head
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
+        self._settle(output)
         table = self._table(target, samples_of(output))
         size_head(self.head, output)
         if table is not None and isinstance(self.head, PooledProjection):
@@ -77,7 +84,8 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
         if not self.multilabel:
             options: Any = {"reduction": "none", "label_smoothing": self.label_smoothing}
             goal = zeroed(table.to(logits.dtype), None if present is None else present[:, None])
-            return valid_mean(F.cross_entropy(logits, goal, **options), present)
+            losses = F.cross_entropy(two_logits(logits), two_chances(goal), **options)
+            return valid_mean(losses, present)
         kept = table.to(logits.dtype) != self.ignore_index
         kept = kept if present is None else kept & present[:, None]
         goal = zeroed(table.to(logits.dtype), kept)
@@ -89,7 +97,7 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
             return super().count_local(target, mask)
         kept = torch.as_tensor(target).float() != self.ignore_index
         if mask is not None:
-            present = torch.as_tensor(mask).to(kept.device).reshape(len(kept), -1) != 0
+            present = flags_of(mask).to(kept.device).reshape(len(kept), -1)
             kept = kept & present.any(1, keepdim=True)
         return kept.sum()
 
@@ -109,6 +117,11 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
         )
         if nested or (isinstance(target, np.ndarray) and target.dtype.kind in "biuf"):
             target = torch.from_numpy(np.array(target, dtype=np.asarray(target).dtype.name))
+        is_binary = (
+            isinstance(target, Tensor) and target.is_floating_point() and not self.multilabel
+        )
+        if is_binary and target.numel() == samples and getattr(self.head, "width", 1) == 1:
+            return target.reshape(samples, 1)  # type: ignore[no-any-return]
         is_table = isinstance(target, Tensor) and target.ndim == 2
         if is_table and (self.multilabel or (target.is_floating_point() and target.shape[1] > 1)):
             return target  # type: ignore[no-any-return]
@@ -127,11 +140,12 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
 def _check_table(table: Tensor, shape: tuple[int, ...]) -> None:
     if table.shape != shape:
         raise ValueError(
-            f"Expected a target of {shape}, one value per class, found {tuple(table.shape)}."
+            f"Expected a target of {shape}, one value per class, found {tuple(table.shape)}. "
+            "For class ids, pass labels.long()."
         )
 
 
-class Probe(MeanOverSamples, Headed, FollowsAxes):
+class Probe(MeanOverSamples, Headed):
     """A linear classifier that learns from the layer, and sends it nothing.
 
     It reads each channel's mean over positions. `net.predict` gives its logits.
@@ -147,24 +161,24 @@ class Probe(MeanOverSamples, Headed, FollowsAxes):
         self.head = Pointwise(self.classes)
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        maps = channels_first(output, self._channel_dim(output))
+        maps = self._maps(output)
         checked_labels(target, len(maps))
         self.head.size((self.classes, maps.shape[1]), maps)
 
     def shrink_local(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
-        maps = channels_first(output, self._channel_dim(output))
+        maps = self._maps(output)
         means = over_positions(maps, valid := valid_in(maps, mask))
         means = means.view(*means.shape, *[1] * (maps.ndim - 2))
         return means.movedim(1, self._channel_dim(output) or 1), any_valid(valid)
 
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
-        maps = channels_first(output.detach(), self._channel_dim(output))
+        maps = self._maps(output).detach()
         self.head.size((self.classes, maps.shape[1]), maps)
         return self.head.transform(over_positions(maps, valid_in(maps, mask)))
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        valid = valid_in(channels_first(output, self._channel_dim(output)), mask)
+        valid = valid_in(self._maps(output), mask)
         return cross_entropy(self.predict(output, mask), self._kept(target, output, valid))
 
     def extra_repr(self) -> str:
@@ -188,7 +202,7 @@ class ChannelCompetition(MeanOverSamples):
         self.classes, self.channel_dim = _checks.count(classes, "classes"), channel_dim
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        samples, channels = channels_first(output, self.channel_dim).shape[:2]
+        samples, channels = self._maps(output).shape[:2]
         checked_labels(target, samples)
         if channels % self.classes:
             raise ValueError(
@@ -197,21 +211,21 @@ class ChannelCompetition(MeanOverSamples):
             )
 
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         valid = valid_in(maps, mask)
         squares = over_positions(zeroed(maps, valid).square(), valid)
         return reduce(squares, "sample (k channel) -> sample k", "mean", k=self.classes)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        valid = valid_in(channels_first(output, self.channel_dim), mask)
+        valid = valid_in(self._maps(output), mask)
         return cross_entropy(self.predict(output, mask), self._kept(target, output, valid))
 
     def extra_repr(self) -> str:
         return f"classes={self.classes}"
 
 
-class DRTP(MeanOverSamples, Late, FollowsAxes):
+class DRTP(MeanOverSamples, Late):
     """Direct random target projection (Frenkel et al. 2021), for an isolated block.
 
         loss = mean_i <output_i, Y_i B>
@@ -230,18 +244,24 @@ class DRTP(MeanOverSamples, Late, FollowsAxes):
         self.classes, self.channel_dim = _checks.count(classes, "classes"), channel_dim
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
+        self._settle(output)
         checked_labels(target, samples_of(output))
         self._size(output)
 
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
         """For each class, minus the loss that it would have."""
         self._size(output)
-        rows = zeroed(output, valid_beside(output, mask, self._channel_dim(output))).flatten(1)
+        rows = zeroed(output, self._valid_beside(output, mask)).flatten(1)
         return -rows @ self.projection.to(output.dtype).T
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        valid = valid_beside(output, mask, self._channel_dim(output))
+        if mask is not None and flags_of(mask).ndim > 1:
+            raise ValueError(
+                "DRTP has a column for each position, so the amount of padding would change its "
+                "gradient. Select a pooled layer, or pass mask=False if every batch has one length."
+            )
+        valid = self._valid_beside(output, mask)
         labels = one_hot(self._kept(target, output, valid), self.classes, output)
         products = zeroed(output, valid).flatten(1) * (labels @ self.projection.to(output.dtype))
         return products.sum() / labels.sum().clamp(min=1)

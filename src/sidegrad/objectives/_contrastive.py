@@ -1,6 +1,5 @@
 """Contrastive objectives."""
 
-import warnings
 from typing import Any, Literal
 
 import torch
@@ -10,7 +9,7 @@ from sidegrad import _checks
 from sidegrad._kernels.contrast import MAX_ANCHORS, Contrast
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels, lonely_rows
 from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
-from sidegrad._layout import channels_first, samples_of
+from sidegrad._layout import samples_of
 from sidegrad._masks import any_valid, valid_in, zeroed
 from sidegrad._torch.randomness import Draws
 from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head, through_head
@@ -40,6 +39,7 @@ class _Contrastive(Labelled):
         self.max_anchors = max_anchors
         self.gather = checked_gather(gather)
         self.kernel = kernel
+        self._has_gathered = False
         self.last_kernel: str | None = None
         self._contrast()
         self.draws = None if sampled_anchors is None else Draws()
@@ -48,6 +48,12 @@ class _Contrastive(Labelled):
     def needs_forward(self) -> bool:
         """A collective in backward would hang as soon as one rank ran an extra backward."""
         return bool(self.gather)
+
+    def _gathered(self, data: Tensor, labels: Tensor, private: bool) -> tuple[Tensor, Tensor]:
+        checks = data.is_cpu or not self._has_gathered  # on a device, only once
+        found = gathered(data, labels, self.gather, private_labels=private, checks=checks)
+        self._has_gathered = in_group()
+        return found
 
     def _contrast(self, *form: Any) -> Contrast:
         shared = (self.temperature, self.sampled_anchors, self.max_anchors, self.kernel)
@@ -97,6 +103,7 @@ class SupCon(_Contrastive, PoolsFirst):
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         """Check the inputs and size the default head, at the cost of no arithmetic."""
+        self._settle(output)
         self._labels(output, target)
         self._contrast().anchors(len(output))
         size_head(self.head, output)
@@ -107,7 +114,7 @@ class SupCon(_Contrastive, PoolsFirst):
         check_embeddings(rows)
         labels = self._kept(self._labels(output, target), rows, valid)
         if self.gather:
-            rows, labels = gathered(rows, labels, self.gather, private_labels=self._private_labels)
+            rows, labels = self._gathered(rows, labels, self._private_labels)
         return self._loss(self._contrast(), rows, labels)
 
     def _labels(self, output: Tensor, target: Any) -> Tensor:
@@ -200,26 +207,25 @@ class FeatureMapContrast(_Contrastive):
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         """Check the inputs, at the cost of no arithmetic."""
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         if self.positives == "class":
             checked_labels(target, len(maps))
         self._contrast().anchors(maps.shape[0] * maps.shape[1])
         if maps.shape[2:].numel() == 1:
-            warnings.warn(
+            raise ValueError(
                 f"FeatureMapContrast has a zero gradient on an output of shape "
                 f"{tuple(output.shape)}: a map of one position is only a sign once normalised. "
-                "Attach it to a layer with larger maps, or use SupCon.",
-                stacklevel=2,
+                "Attach it to a layer with larger maps, or use SupCon."
             )
 
     def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         valid, by_class = valid_in(maps, mask), self.positives == "class"
         labels = self._labels(maps, target, valid)
         maps = zeroed(maps, valid).unsqueeze(-1)  # a vector has one position
         if self.gather:
-            maps, labels = gathered(maps, labels, self.gather, private_labels=not by_class)
+            maps, labels = self._gathered(maps, labels, not by_class)
         form = (self.reduction, self.positives_inside_log, self.positives_in_denominator)
         labels = map_labels(labels, maps.shape[1], by_class)
         return self._loss(self._contrast(*form), map_rows(maps), labels)
@@ -231,6 +237,6 @@ class FeatureMapContrast(_Contrastive):
         return labels if present is None else labels.where(present, IGNORED_LABEL)
 
     def lonely_anchors(self, output: Tensor, target: Any) -> int:
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         labels = self._labels(maps, target)
         return lonely_rows(map_labels(labels, maps.shape[1], self.positives == "class"))

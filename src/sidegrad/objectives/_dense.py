@@ -8,23 +8,23 @@ from torch import Tensor, nn
 
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor
-from sidegrad._kernels.logits import linear_cross_entropy
-from sidegrad._layout import FollowsAxes, channels_first
-from sidegrad._masks import valid_in, valid_mean, zeroed
+from sidegrad._kernels.logits import mean_logit_loss
+from sidegrad._layout import channels_first, refuse_transposed
+from sidegrad._masks import advanced, count_of, flags_of, valid_in, valid_mean, zeroed
 from sidegrad._resizing import MOST_AXES, interpolated, nearest
 from sidegrad._text import describe
-from sidegrad._torch.precision import at_least_float32, autocast_dtype, for_weight, type_for
-from sidegrad._torch.private import is_observed
-from sidegrad.heads._calling import Head, Headed, check_head, run_head
+from sidegrad._torch.precision import at_least_float32, for_weight
+from sidegrad.heads._calling import Head, Headed, check_head, run_head, split_head
 from sidegrad.heads._layer import Pointwise
-from sidegrad.objectives._classes import Labelled, cross_entropy
+from sidegrad.objectives._classes import Labelled, cross_entropy, two_chances, two_logits
 
 
-class DenseCrossEntropy(Labelled, Headed, FollowsAxes):
+class DenseCrossEntropy(Labelled, Headed):
     """The mean cross-entropy over pixels or tokens. The target is (samples, *positions).
 
     Give `classes` for a linear head at each position, or a `head` of your own that keeps the
-    output's layout. Logits of another size than the labels are interpolated to it. With `shift=1`
+    output's layout. Logits of another size than the labels are interpolated to it, but those
+    of tokens never are. One logit is a binary choice. With `shift=1`
     each token predicts the next one's label. A target of floats, laid out as the logits, holds
     probabilities.
 
@@ -53,7 +53,7 @@ class DenseCrossEntropy(Labelled, Headed, FollowsAxes):
         self.head = Pointwise(_checks.count(classes, "classes")) if head is None else head
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        self._labels(self._sized(output), target)
+        self._labels(self._sized(output), target, self._axis(output))
 
     def predict(self, output: Tensor) -> Tensor:
         """The logits, in the output's layout and size."""
@@ -64,7 +64,7 @@ class DenseCrossEntropy(Labelled, Headed, FollowsAxes):
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         maps, axis = self._sized(output), self._axis(output)
-        labels, valid = self._labels(maps, target), valid_in(maps, mask)
+        labels, valid = self._labels(maps, target, axis), valid_in(maps, mask)
         labels = labels.to(maps.device, non_blocking=labels.is_cpu)
         output = zeroed(maps, valid).movedim(1, axis)
         soft = labels.is_floating_point()
@@ -75,39 +75,40 @@ class DenseCrossEntropy(Labelled, Headed, FollowsAxes):
             kept = shown if kept is None else kept & shown
         if self.shift:  # the label moves to the position that predicts it
             kept = torch.ones_like(labels[:, :1], dtype=torch.bool) if kept is None else kept
-            labels, kept = labels.roll(-self.shift, 2), _advanced(kept, self.shift)
+            labels, kept = labels.roll(-self.shift, 2), advanced(kept, self.shift)
             kept = kept if valid is None else kept & valid
         if soft:
-            logits = self._logits(output, labels, valid)
-            goal = zeroed(labels, kept).to(logits.dtype)
-            return valid_mean(F.cross_entropy(logits, goal, reduction="none")[:, None], kept)
+            logits = self._logits(output, axis, labels, valid)
+            if labels.shape[1] != logits.shape[1]:
+                raise ValueError(
+                    f"Expected probabilities of the {logits.shape[1]} classes, found floats of "
+                    f"{describe(target)}. For class ids, pass labels.long()."
+                )
+            goal = two_chances(zeroed(labels, kept).to(logits.dtype))
+            return valid_mean(-(two_logits(logits).log_softmax(1) * goal).sum(1, True), kept)
         assert kept is not None
         labels = labels.where(kept, IGNORED_LABEL)
-        *trunk, last = self.head if _is_plain(self.head, nn.Sequential) else [self.head]  # type: ignore[misc]
-        linear: Any = last if _is_plain(last, nn.Linear) or isinstance(last, Pointwise) else None
-        if linear is None or axis % output.ndim != output.ndim - 1:
-            return cross_entropy(self._logits(output, labels, valid), labels[:, 0])
-        output = output if autocast_dtype(output) or not trunk else type_for(self.head, output)
+        trunk, linear = split_head(self.head)
+        if linear is None or axis % output.ndim != output.ndim - 1 or len(linear.weight) == 1:
+            return cross_entropy(self._logits(output, axis, labels, valid), labels[:, 0])
         for layer in trunk:
-            output = layer(output)
+            output = run_head(layer, output)
+        rows = for_weight(output, linear.weight)
         if output.shape[1:-1] != labels.shape[2:]:
-            logits = F.linear(
-                for_weight(output, linear.weight), linear.weight, linear.bias
-            ).movedim(-1, 1)
-            return cross_entropy(_at_size(logits, labels, valid), labels[:, 0])
-        rows = for_weight(output.flatten(0, -2), linear.weight)
-        return linear_cross_entropy(rows, linear.weight, linear.bias, labels.flatten())
+            logits = F.linear(rows, linear.weight, linear.bias).movedim(-1, 1)
+            return cross_entropy(_at_size(logits, labels, valid, axis), labels[:, 0])
+        return mean_logit_loss(rows.flatten(0, -2), linear.weight, linear.bias, labels.flatten())
 
     def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
         """How many labels the loss is a mean over."""
         if target is None or (labels := as_tensor(target)).is_floating_point():
-            return None
+            return count_of(mask, per_position=True) if target is not None else None
         kept = (labels.long() != self.ignore_index) & (labels.long() != IGNORED_LABEL)
         kept = kept if kept.ndim > 2 and kept.shape[1] == 1 else kept[:, None]
         valid = torch.ones_like(kept)
         if mask is not None:
-            valid = nearest(as_tensor(mask).to(kept.device)[:, None] != 0, kept.shape[2:])
-        return (_advanced(kept & valid, self.shift) & valid).sum()
+            valid = nearest(flags_of(mask).to(kept.device)[:, None], kept.shape[2:])
+        return (advanced(kept & valid, self.shift) & valid).sum()
 
     def _axis(self, output: Tensor) -> int:
         axis = self._channel_dim(output)
@@ -123,14 +124,15 @@ class DenseCrossEntropy(Labelled, Headed, FollowsAxes):
             self.head.size((self.head.rows or 0, maps.shape[1]), maps)
         return maps
 
-    def _logits(self, output: Tensor, labels: Tensor, valid: Tensor | None) -> Tensor:
-        logits = self.predict(output).movedim(self._axis(output), 1)
-        return _at_size(logits, labels, valid)
+    def _logits(self, output: Tensor, axis: int, labels: Tensor, valid: Tensor | None) -> Tensor:
+        return _at_size(self.predict(output).movedim(axis, 1), labels, valid, axis)
 
-    def _labels(self, maps: Tensor, target: Any) -> Tensor:
+    def _labels(self, maps: Tensor, target: Any, axis: int) -> Tensor:
         labels = None if target is None else as_tensor(target)
         if labels is not None and labels.ndim == maps.ndim and not labels.is_floating_point():
             labels = labels.squeeze(1)
+        if labels is not None and labels.ndim == maps.ndim - 1 and labels.is_floating_point():
+            labels = labels.unsqueeze(axis)  # the chances of one logit
         rank = maps.ndim - 1 + (labels is not None and labels.is_floating_point())
         if labels is None or labels.ndim != rank or len(labels) != len(maps):
             raise ValueError(
@@ -153,22 +155,15 @@ class DenseCrossEntropy(Labelled, Headed, FollowsAxes):
         return f"shift={self.shift}" if self.shift else ""
 
 
-def _at_size(logits: Tensor, labels: Tensor, valid: Tensor | None) -> Tensor:
-    logits = at_least_float32(logits)
-    if logits.shape[2:] == labels.shape[2:]:
+def _at_size(logits: Tensor, labels: Tensor, valid: Tensor | None, axis: int) -> Tensor:
+    logits, ours, theirs = at_least_float32(logits), logits.shape[2:], labels.shape[2:]
+    if ours == theirs:
         return logits
-    valid = None if valid is None else nearest(valid, logits.shape[2:])
-    return interpolated(logits, labels.shape[2:], valid)
-
-
-def _advanced(flags: Tensor, shift: int) -> Tensor:
-    """Each position gets the flag of the one `shift` further on."""
-    if not shift:
-        return flags
-    return torch.cat([flags[:, :, shift:], torch.zeros_like(flags[:, :, :shift])], 2)
-
-
-def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
-    """Whether calling `module` does just what `kind` does, with no hook or feedback rule."""
-    same = isinstance(module, kind) and type(module).forward is kind.forward
-    return same and not is_observed(module)
+    if logits.ndim == 3 and (axis != 1 or max(ours[0], theirs[0]) % min(ours[0], theirs[0])):
+        raise ValueError(
+            f"Expected a label for each of the {ours[0]} tokens, found {theirs[0]}. Drop any class "
+            "or virtual tokens with a function as pick, and do not shift or cut the labels."
+        )
+    refuse_transposed(ours, theirs)
+    valid = None if valid is None else nearest(valid, ours)
+    return interpolated(logits, theirs, valid)

@@ -20,7 +20,7 @@ def in_group() -> bool:
 
 @uncompiled("Gathering from other ranks runs outside compiled graphs. Use fullgraph=False.")
 def gathered(
-    data: Tensor, labels: Tensor, gather: bool | int, *, private_labels: bool
+    data: Tensor, labels: Tensor, gather: bool | int, *, private_labels: bool, checks: bool
 ) -> tuple[Tensor, Tensor]:
     """All ranks' samples and labels, with ignored samples as padding.
 
@@ -30,7 +30,8 @@ def gathered(
     if not in_group():
         return data, labels
     ranks, rank = dist.get_world_size(), dist.get_rank()
-    most = _most_samples(data) if gather is True else gather
+    most = _agreed(data) if gather is True or checks else gather
+    most = most if gather is True else gather
     if len(data) > most:
         raise ValueError(
             f"Expected at most gather={most} samples on a rank, found {len(data)}. Raise it to the "
@@ -45,10 +46,18 @@ def gathered(
     return torch.cat(parts), torch.cat(_from_all(labels))
 
 
-def _most_samples(data: Tensor) -> int:
-    most = torch.full((), len(data), device=data.device)
-    dist.all_reduce(most, dist.ReduceOp.MAX)
-    return int(most)  # on an accelerator a host sync, which gather=<number> avoids
+def _agreed(data: Tensor) -> int:
+    """The largest batch of any rank, once all are seen to have one shape for a sample."""
+    shape = [*data.shape[1:], *[0] * 8][:8]
+    sizes = torch.tensor([len(data), *shape, *(-size for size in shape)]).to(data.device)
+    dist.all_reduce(sizes, dist.ReduceOp.MAX)
+    most, *bounds = sizes.tolist()  # on an accelerator a host sync, which gather=<number> avoids
+    if bounds[:8] != [-size for size in bounds[8:]]:
+        raise ValueError(
+            f"gather needs one shape for a sample on all ranks, and this rank's "
+            f"{tuple(data.shape[1:])} is not that of all. Pad or pool to one size."
+        )
+    return int(most)
 
 
 def _from_all(tensor: Tensor) -> list[Tensor]:

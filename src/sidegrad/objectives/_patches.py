@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._layout import channels_first
+from sidegrad._layout import Axial
 from sidegrad._masks import valid_in, zeroed
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_off, for_weight
@@ -16,7 +16,7 @@ from sidegrad._torch.randomness import Draws, generator_on
 from sidegrad.heads._layer import Layer
 
 
-class PatchInfoNCE(nn.Module):
+class PatchInfoNCE(Axial):
     """The loss of Greedy InfoMax (Löwe et al. 2019). It needs no target.
 
     For k = 1..`steps`, the vector z at each position scores `<z, W_k z'>` against the vector z'
@@ -46,7 +46,7 @@ class PatchInfoNCE(nn.Module):
         self.draws = Draws()
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         if maps.ndim < 3 or maps.shape[2] <= self.steps + self.skip:
             raise ValueError(
                 f"Expected more than steps + skip = {self.steps + self.skip} positions along the "
@@ -57,7 +57,7 @@ class PatchInfoNCE(nn.Module):
 
     def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        z = for_weight(channels_first(output, self.channel_dim), self.predictors.weight)
+        z = for_weight(self._maps(output), self.predictors.weight)
         if not len(z):
             return z.sum() + self.predictors.weight[:0].sum()
         scores, weights, valid = [], [], valid_in(z, mask)
@@ -68,15 +68,14 @@ class PatchInfoNCE(nn.Module):
                 rearrange(part, "sample channel ... -> (sample ...) channel")
                 for part in (z[:, :, :-distance], z[:, :, distance:])
             )
-            chosen = self._draw(len(later), z, valid is not None)
+            chosen = self._draw(len(later) if valid is None else 1, z, valid is not None)
             if valid is None:
                 weights.append(at_least_float32(z[:0]).new_full((len(later),), 1 / len(later)))
             else:  # the draws are spread over the valid rows alone
-                usable = valid[:, :, distance:].flatten()
-                paired = usable & valid[:, :, :-distance].flatten()
+                paired = (valid[:, :, distance:] & valid[:, :, :-distance]).flatten()
                 weights.append(at_least_float32(paired.to(z.dtype)) / paired.sum().clamp(min=1))
-                spread = chosen % usable.sum().clamp(min=1)
-                chosen = usable.int().argsort(descending=True, stable=True)[spread]
+                spread = _mixed(chosen, paired.cumsum(0)[:, None]) % paired.sum().clamp(min=1)
+                chosen = paired.int().argsort(descending=True, stable=True)[spread]
             chosen = torch.cat([own[: len(later)], chosen], 1)  # the true one comes first
             drawn = at_least_float32(later @ weight.T).index_select(0, chosen.flatten())
             with autocast_off(z):
@@ -94,11 +93,19 @@ class PatchInfoNCE(nn.Module):
         generator = generator_on(like, self.draws.generator)
         shape = (rows, self.negatives)
         return torch.randint(
-            2**62 if wide else rows, shape, generator=generator, device=like.device
+            2**31 if wide else rows, shape, generator=generator, device=like.device
         )
 
     def extra_repr(self) -> str:
         return f"steps={self.steps}, hinge={self.hinge}"
+
+
+def _mixed(seeds: Tensor, ranks: Tensor) -> Tensor:
+    """Random numbers that depend on a row's rank among the valid ones, and not on the padding."""
+    bits = (seeds + ranks * 0x3C6EF372) % 2**31
+    for _ in range(3):
+        bits = (bits ^ (bits >> 15)) * 0x2C1B3C6D % 2**31
+    return bits >> 4
 
 
 class _Predictors(Layer):

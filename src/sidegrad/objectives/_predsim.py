@@ -55,7 +55,7 @@ class PredSim(Labelled):
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         if self.classes:
-            checked_labels(target, len(head_maps(output, self.channel_dim)))
+            checked_labels(target, len(head_maps(output, self._channel_dim(output))))
         self._sized(output)
 
     @property
@@ -74,22 +74,27 @@ class PredSim(Labelled):
         mask: Any = None,
     ) -> Tensor:
         self.prepare_local(output, target)
-        maps = channels_first(output, self.channel_dim)
+        maps = self._maps(output)
         valid, losses = valid_in(maps, mask), []
         labels = self._kept(target, maps, valid) if self.classes else None
         if self.transform is not None:
             found = at_least_float32(self.transform.transform(zeroed(maps, valid)))
             with autocast_off(found):
                 found = _standardised(found, valid)
-                losses.append(self._sim(found, labels, layer_input, mask, any_valid(valid)))
+                losses.append(self._sim(found, labels, layer_input, mask, any_valid(valid), output))
         if self.classifier is not None and labels is not None:
             losses.append(cross_entropy(self._predict(output, mask), labels))
         if len(losses) == 1:
             return losses[0]
         return torch.add(self.beta * losses[0], losses[1], alpha=1 - self.beta)
 
+    @property
+    def is_settled(self) -> bool:
+        has_input = self._has_tracked("raw_input")
+        return super().is_settled and (has_input or self.mode != "unsupervised")
+
     def _sized(self, output: Tensor) -> Tensor:
-        maps = head_maps(output, self.channel_dim)
+        maps = head_maps(output, self._channel_dim(output))
         if self.transform is not None:
             self.transform.size_for(maps, maps.shape[1])
         if self.classifier is not None:
@@ -109,6 +114,7 @@ class PredSim(Labelled):
         layer_input: Tensor | None,
         mask: Any,
         present: Tensor | None,
+        output: Tensor,
     ) -> Tensor:
         if labels is not None:
             table = one_hot(labels, self.classes, found)
@@ -116,12 +122,16 @@ class PredSim(Labelled):
             wanted = table.sub(kept, alpha=share) / ((1 - share) ** 0.5 or 1)  # standardised
             errors = _gram_distance(found * kept, wanted)
             return errors / kept.sum().square().clamp(min=1)
+        layer_input = None if layer_input is None else self.arrange_local(layer_input, "raw_input")
         if layer_input is None or len(layer_input) != len(found):
             raise ValueError(
                 f"Unsupervised predsim needs the module's input, with {len(found)} samples on its "
                 "first axis, as layer_input. Attach it to a module that takes the batch first."
             )
-        before = channels_first(layer_input, self.channel_dim if layer_input.ndim > 2 else None)
+        axis, is_alike = self._channel_dim(output), layer_input.ndim == output.ndim
+        stated = self.channel_dim if layer_input.ndim > 2 else None
+        found_dim = self._found(layer_input, "input", stated, "channel_dim")
+        before = channels_first(layer_input, axis if found_dim is None and is_alike else found_dim)
         errors = _gram_distance(
             found, _standardised(before.to(found.dtype), valid_in(before, mask))
         )

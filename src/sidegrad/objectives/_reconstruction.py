@@ -3,11 +3,11 @@
 from typing import Any, Literal
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL
-from sidegrad._layout import samples_of, valid_beside
+from sidegrad._layout import Axial, samples_of
 from sidegrad._masks import valid_mean, zeroed
 from sidegrad._text import describe
 from sidegrad._torch.precision import at_least_float32, autocast_off
@@ -17,7 +17,7 @@ from sidegrad.objectives._contrastive import SupCon
 from sidegrad.objectives._sum import WeightedSum
 
 
-class Reconstruction(nn.Module):
+class Reconstruction(Axial):
     """Decode the target, a batch of images, from the output: `loss(decoder(output), target)`.
 
     "bce" needs images within [0, 1], and "mse" takes any. The default decoder resizes the maps to
@@ -41,6 +41,7 @@ class Reconstruction(nn.Module):
         self.decoder = Decoder(channel_dim) if decoder is None else decoder
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
+        self._settle(output)
         samples = samples_of(output)
         fits = isinstance(target, Tensor) and target.ndim > 1 and len(target) == samples
         if not fits or not target.is_floating_point():
@@ -58,7 +59,7 @@ class Reconstruction(nn.Module):
             decoded = at_least_float32(decoded)
             decoded = decoded.sigmoid() if self.loss == "bce" else decoded
         else:
-            valid = valid_beside(output, mask, None)
+            valid = self._valid_beside(output, mask)
             decoded = at_least_float32(run_head(self.decoder, zeroed(output, valid)))
             if valid is not None and valid.shape[1] == 1:  # else the channels come last
                 valid = for_images(valid, target)

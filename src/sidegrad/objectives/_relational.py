@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
-from sidegrad._layout import FollowsAxes, valid_beside
-from sidegrad._masks import any_valid, zeroed
+from sidegrad._kernels.rows import beyond_rounding
+from sidegrad._masks import any_valid, flags_of, valid_in, zeroed
 from sidegrad._torch.private import transforms_active
-from sidegrad.objectives._distilling import checked_target
+from sidegrad.objectives._matching import Matching
 
 _ANGLES_AT_ONCE = 2**21
 
 
-class Relational(nn.Module, FollowsAxes):
+class Relational(Matching):
     """Relational knowledge distillation (Park et al. 2019). It has no head.
 
         loss = mean_ij huber(D_ij - D'_ij) + 2 mean_ijk huber(C_ijk - C'_ijk)
@@ -29,38 +29,83 @@ class Relational(nn.Module, FollowsAxes):
     tensor(True)
     """
 
-    def __init__(self, *, channel_dim: int | None = None) -> None:
-        super().__init__()
-        self.channel_dim = channel_dim
+    def __init__(
+        self,
+        *,
+        channel_dim: int | None = None,
+        target_channel_dim: int | None = None,
+        prefix_tokens: int = 0,
+        target_prefix_tokens: int = 0,
+    ) -> None:
+        prefixes = prefix_tokens, target_prefix_tokens
+        super().__init__(channel_dim, target_channel_dim, prefixes=prefixes)
+        self._per_position = False
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        checked_target(output, target)
+        self._axes(self._target(output, target), "target")
+        self._settle(output)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
-        target, axis = checked_target(output, target).to(output), self._channel_dim(output)
-        valid = valid_beside(output, mask, axis)
+        valid = None
+        if mask is None and not (self.prefix_tokens or self.target_prefix_tokens):
+            target = self._target(output, target).to(output)  # it needs no channel axis
+        else:
+            target, (output, valid) = (
+                self._goal(output, target).to(output),
+                self._tokens(output, mask),
+            )
         present = any_valid(valid)
         kept = output.new_ones(len(output)) if present is None else present.to(output.dtype)
-        if target.ndim > 2:  # it has the same positions, or the mask does not apply
-            target = zeroed(target, valid_beside(target, mask, axis))
+        if target.ndim > 2 and valid is not None:
+            whole = valid.shape[2:] != target.shape[2:] and flags_of(mask).ndim == 1
+            target = zeroed(target, valid_in(target, present if whole else valid))
         count, pairs = kept.sum().clamp(min=1), kept[:, None] * kept
         sides = [_squared_distances(t.flatten(1), kept) for t in (zeroed(output, valid), target)]
         ours, theirs = (_root(squares) * pairs for squares in sides)
         means = [(d.sum() / (count * (count - 1)).clamp(min=1)) for d in (ours, theirs)]
         ours, theirs = (d / m.where(m > 0, 1) for d, m in zip((ours, theirs), means, strict=True))
-        loss = F.smooth_l1_loss(ours, theirs, reduction="sum") / count**2
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or len(kept) ** 3 <= _ANGLES_AT_ONCE
-            or transforms_active()
-        ):
-            return loss + 2 * _angles(sides[0], sides[1], kept, slice(None)) / count**3
+        errors = beyond_rounding(ours, theirs)
+        loss = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum") / count**2
+        # Two samples have no geometry, and equal geometries no gradient. A share must see zero.
+        return (loss + 2 * _all_angles(sides[0], sides[1], kept) / count**3) * (
+            (count > 2) & errors.any()
+        )
+
+
+def _all_angles(ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:
+    if (
+        len(kept) ** 3 <= _ANGLES_AT_ONCE
+        or torch.compiler.is_dynamo_compiling()
+        or transforms_active()
+    ):
+        return _angles(ours, theirs, kept, slice(None))
+    return _InChunks.apply(ours, theirs, kept)  # type: ignore[no-any-return]
+
+
+class _InChunks(torch.autograd.Function):
+    """Nothing outlives a chunk, so that no small tensor keeps the heap from reusing its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:
+        total, gradient, leaf = ours.new_zeros(()), torch.zeros_like(ours), ours.detach()
         step = max(1, _ANGLES_AT_ONCE // len(kept) ** 2)
-        options: Any = {"use_reentrant": False, "preserve_rng_state": False}
         for start in range(0, len(kept), step):
-            part = checkpoint(_angles, *sides, kept, slice(start, start + step), **options)
-            loss = loss + 2 * part / count**3
-        return loss
+            with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                part = _angles(leaf.requires_grad_(), theirs, kept, slice(start, start + step))
+            total += part.detach()
+            if ctx.needs_input_grad[0]:
+                gradient += torch.autograd.grad(part, leaf)[0]
+            del part
+        ctx.save_for_backward(gradient, ours, theirs, kept)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor, None, None]:
+        gradient, *inputs = ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return gradient * factor, None, None
+        total = _angles(inputs[0], inputs[1], inputs[2], slice(None))
+        return torch.autograd.grad(total, inputs[0], factor, create_graph=True)[0], None, None
 
 
 def _squared_distances(rows: Tensor, kept: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Several objectives on one layer."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -11,20 +10,22 @@ from sidegrad import _checks
 from sidegrad._protocol import (
     Objective,
     Pick,
+    arranged,
+    call_in_precision,
     check_objective,
     check_pick,
     count_of,
-    follows_autocast,
     in_type_of,
+    keywords_of,
     part_of,
     takes_mask,
     wants_layer_input,
     with_portion,
 )
 from sidegrad._text import describe
-from sidegrad._torch.precision import at_least_float32, autocast_off
-from sidegrad._torch.private import copy_on_write, transforms_active
-from sidegrad._torch.trees import map_tensors, tensors
+from sidegrad._torch.precision import at_least_float32
+from sidegrad._torch.private import transforms_active
+from sidegrad._torch.trees import map_tensors
 
 
 class WeightedSum(nn.Module):
@@ -65,12 +66,14 @@ class WeightedSum(nn.Module):
             self._parts.append(part)
             self._wanting.append(wants_layer_input(term[1]))
         self.declines = [] if any(self._wanting) else ["layer_input"]
+        self._masked = ["mask" in keywords_of(term[1]) for term in terms]
         self.declines += [] if all(takes_mask(term[1]) for term in terms) else ["mask"]
+        self.sends_nothing = all(getattr(term[1], "sends_nothing", False) for term in terms)
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         for objective, part in self._terms(target):
             if hasattr(objective, "prepare_local"):
-                objective.prepare_local(output, part)
+                objective.prepare_local(arranged(objective, output), part)
 
     @property
     def predict(self) -> Callable[..., Any]:
@@ -78,7 +81,7 @@ class WeightedSum(nn.Module):
         for i in range(len(self._parts)):
             if hasattr(objective := getattr(self, str(i)), "predict"):
                 return update_wrapper(
-                    partial(_in_precision, objective, objective.predict), objective.predict
+                    partial(call_in_precision, objective, objective.predict), objective.predict
                 )
         raise AttributeError("predict")
 
@@ -102,11 +105,11 @@ class WeightedSum(nn.Module):
             extra: dict[str, Any] = {}
             if self._wanting[i]:
                 extra["layer_input"] = map_tensors(partial(in_type_of, objective), layer_input)
-            extra.update({} if mask is None else {"mask": mask})
+            extra.update({"mask": mask} if mask is not None and self._masked[i] else {})
             portion = None if portions is None else portions[i]
             if isinstance(portion, list):
                 extra["portions"], portion = portion, None
-            loss = _in_precision(objective, objective, output, part, **extra)
+            loss = call_in_precision(objective, objective, output, part, **extra)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise TypeError(
                     f"Expected term {i} to return a scalar tensor, found {describe(loss)}. Reduce "
@@ -122,7 +125,7 @@ class WeightedSum(nn.Module):
 
     def lonely_anchors(self, output: Tensor, target: Any) -> int | None:
         counts = [
-            objective.lonely_anchors(output, part)
+            objective.lonely_anchors(arranged(objective, output), part)
             for objective, part in self._terms(target)
             if hasattr(objective, "lonely_anchors")
         ]
@@ -144,12 +147,3 @@ class WeightedSum(nn.Module):
 
     def extra_repr(self) -> str:
         return f"weights={self.weights}"
-
-
-def _in_precision(
-    objective: Objective, method: Callable[..., Any], output: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Call a term's method as the engine would, on a copy that it may edit."""
-    output = map_tensors(lambda tensor: in_type_of(objective, copy_on_write(tensor)), output)
-    with nullcontext() if follows_autocast(objective) else autocast_off(tensors(output)[0]):
-        return method(output, *args, **kwargs)

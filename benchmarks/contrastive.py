@@ -47,7 +47,7 @@ def dense_lean(maps):
 
 
 def metric_learning(maps):
-    from pytorch_metric_learning.losses import SupConLoss  # gpu_timings.py runs without it
+    from pytorch_metric_learning.losses import SupConLoss  # only this peer needs it
 
     return SupConLoss(TEMPERATURE)(*rows_and_labels(maps))
 

@@ -1,7 +1,7 @@
 """Check and time sidegrad on a GPU, from a plain checkout, within 8 minutes.
 
 It installs and builds nothing, and needs torch, einops, numpy and pytest. Each result is printed
-and added to a report as soon as it is known.
+and added to a report as soon as it is known. A part may use the time that earlier ones have left.
 """
 
 import argparse
@@ -14,20 +14,25 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 STAND_IN = "gpu"
+SECONDS = 470
+LEFT = "the seconds that are left"
 
 
 def parts(device, small):
-    """Each part's title, its limit in seconds and its command. The limits add up to 460."""
+    """Each part's title, the second by which it must end, and its command."""
     python = [sys.executable, "-u"]
     script = [*python, "-m", "tests.standin"] if device == STAND_IN else python
     flags = ["--device", device, *(["--small"] if small else [])]
     tests = [p for p in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.device" in p.read_text()]
     pytest = ["-m", "pytest", "-m", "device", "-q", "--tb=short", "-W", "default", *flags[:2]]
+    timed = [*flags, "--seconds", LEFT]
     return [
-        ("The founding layer", 60, [*script, "examples/founding_layer.py", *flags]),
-        ("The Triton kernel", 70, [*script, "benchmarks/gpu_kernel.py", *flags]),
-        ("The device tests", 210, [*python, *pytest, *tests]),
-        ("Timings", 120, [*script, "benchmarks/gpu_timings.py", *flags]),
+        ("The Triton kernels", 60, [*script, "benchmarks/gpu_kernel.py", *flags]),
+        ("The founding layer", 80, [*script, "examples/founding_layer.py", *flags]),
+        ("The contrastive loss", 160, [*script, "benchmarks/gpu_loss.py", *timed]),
+        ("ResNet steps", 310, [*script, "benchmarks/gpu_resnets.py", *timed]),
+        ("Transformer steps", 350, [*script, "benchmarks/gpu_transformers.py", *timed]),
+        ("The device tests", SECONDS, [*python, *pytest, *tests]),
     ]
 
 
@@ -59,24 +64,26 @@ def main():
         "--parts",
         type=int,
         nargs="+",
-        choices=range(1, 5),
-        default=range(1, 5),
+        choices=range(1, 7),
+        default=range(1, 7),
         help="default: all",
     )
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    verdicts = []
+    verdicts, start = [], time.monotonic()
+    chosen = [parts(args.device, args.small)[number - 1] for number in sorted(args.parts)]
     with (args.out / f"{args.device.replace(':', '')}.md").open("w", encoding="utf-8") as report:
 
         def write(text):
             for file in (sys.stdout, report):
                 print(text, end="", file=file, flush=True)
 
-        for number, (title, limit, command) in enumerate(parts(args.device, args.small), start=1):
-            if number in args.parts:
-                write(f"\n## {title}\n\n")
-                verdicts.append(f"{title}: {run(command, limit, write, args.device)}.\n")
-                write(f"\n{verdicts[-1]}")
+        for title, end, command in chosen:
+            limit = (SECONDS if title == chosen[-1][0] else end) - (time.monotonic() - start)
+            command = [str(limit - 2) if word == LEFT else word for word in command]
+            write(f"\n## {title}\n\n")
+            verdicts.append(f"{title}: {run(command, limit, write, args.device)}.\n")
+            write(f"\n{verdicts[-1]}")
         write(f"\n## Summary\n\n{''.join(verdicts)}")
     raise SystemExit(not all(": passed" in verdict for verdict in verdicts))
 

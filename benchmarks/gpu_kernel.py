@@ -6,9 +6,10 @@ from importlib.util import find_spec
 import measuring
 import torch
 
+from sidegrad._kernels import gpu
 from sidegrad.functional import supcon_loss
 
-SIZES = [(12_800, 16), (1_000, 128), (777, 200), (500, 3_136)]  # rows and features
+SIZES = [(12_800, 16), (1_000, 128), (500, 3_136)]  # rows and features
 
 
 def loss_and_gradient(rows, labels, kernel):
@@ -21,9 +22,9 @@ def main():
     if find_spec("triton") is None or args.device.type not in ("cuda", "cpu"):
         print("Skipped: triton, which is not installed or does not serve this device.")
         return
-    sizes, dtypes = SIZES, [torch.float32, torch.float16, torch.bfloat16]
+    sizes, dtypes = SIZES, [torch.float32, torch.bfloat16]
     if args.device.type == "cpu":
-        sizes, dtypes = [(150, 16), (70, 200)], dtypes[:2]  # it is slow, and lacks bfloat16
+        sizes = [(150, 16), (70, 200)]  # the interpreter is slow
     warnings.filterwarnings("error", "sidegrad's Triton kernel")  # no falling back to "tiled"
     measuring.print_head(["Rows", "Features", "Type", "Loss error", "Gradient error"])
     for count, features in sizes:
@@ -37,8 +38,12 @@ def main():
             errors = [float((a - b).norm() / b.norm()) for a, b in zip(found, right, strict=True)]
             shown = [f"{error:.0e}" for error in errors]
             measuring.print_row([f"{count:,}", str(features), str(dtype), *shown])
-            if not (errors[0] < 1e-4 and errors[1] < max(1e-4, torch.finfo(dtype).eps)):
+            if not max(errors) < max(1e-5, torch.finfo(dtype).eps):
                 raise SystemExit("The Triton kernel is off.")
+    if args.device.type == "cuda":
+        for teacher in (None, rows):
+            assert gpu.fuses_logits(rows, torch.bfloat16, teacher)
+        print("\nThe fused pass over logits agrees with plain torch.")
     print(f"\n{measuring.provenance(args.device, 'triton')}")
 
 

@@ -25,6 +25,7 @@ def flags(description, rounds):
     parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--plots", type=Path, default=Path("out/plots"), help="a folder")
     parser.add_argument("--small", action="store_true", help="for gpu.py: small sizes")
+    parser.add_argument("--seconds", type=float, default=3600, help="for gpu.py: the time left")
     torch.manual_seed(0)
     return parser.parse_args()
 

@@ -35,6 +35,23 @@ def resnet18():
     return nn.Sequential(conv_norm(3, 64, 3), nn.ReLU(inplace=True), *blocks, *head)
 
 
+class Bottleneck(Block):
+    def __init__(self, before, after):
+        nn.Module.__init__(self)
+        stride, width = 2 if after == 2 * before else 1, after // 4
+        narrow = conv_norm(before, width, 1), nn.ReLU(inplace=True)
+        self.first = nn.Sequential(*narrow, conv_norm(width, width, 3, stride))
+        self.second = conv_norm(width, after, 1)
+        self.skip = nn.Identity() if before == after else conv_norm(before, after, 1, stride)
+
+
+def resnet50():
+    widths = [64, *[256] * 3, *[512] * 4, *[1024] * 6, *[2048] * 3]
+    blocks = map(Bottleneck, widths, widths[1:])
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 10))
+    return nn.Sequential(conv_norm(3, 64, 3), nn.ReLU(inplace=True), *blocks, *head)
+
+
 def build(device, kind, method):
     """The step. By hand, each local loss goes backward at once, which frees its workspace."""
     torch.manual_seed(0)

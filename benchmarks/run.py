@@ -14,7 +14,7 @@ NAMES = (
     "forms",
     "ranks",
     "launches",
-    "spills",
+    "instructions",
     "step",
     "host",
     "compiled",

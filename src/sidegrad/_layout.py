@@ -196,7 +196,7 @@ def _laid(maps: Tensor, grid: Grid, option: str) -> Tensor:
             f"{option}={grid} does not fit the positions {tuple(maps.shape[2:])}. It is for "
             "tokens, and counts those that are left after the prefix."
         )
-    return maps.unflatten(2, grid)
+    return torch.unflatten(maps, 2, grid)
 
 
 def _like(tokens: Tensor, other: Tensor) -> Tensor:

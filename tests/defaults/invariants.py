@@ -136,8 +136,10 @@ def check(seed):
         assert 'layer "layer"' in str(error)  # noqa: PT017
         return f"refused: {job.name}, {job.change}"
     expected = job.gradient(padding=(0, 0) if job.change == "padding" else None)
-    error, tolerance = (found - expected).norm(), 1e-2 if job.change == "type" else 1e-8
-    assert error <= tolerance * expected.norm() + 1e-12, f"{job.name}, {job.change}: {error:.2g}"
+    # A gradient that cancels to zero leaves float32's rounding.
+    tolerance, floor = (1e-2, 1e-5) if job.change == "type" else (1e-8, 1e-12)
+    error = (found - expected).norm()
+    assert error <= tolerance * expected.norm() + floor, f"{job.name}, {job.change}: {error:.2g}"
     return "same"
 
 

@@ -1,5 +1,7 @@
-"""The command for a GPU, on the stand-in. This is how CI runs the device tests."""
+"""The command for a GPU, on the stand-in."""
 
+import os
+import re
 import shutil
 import sys
 
@@ -8,11 +10,35 @@ import pytest
 from tests import standin
 from tests.project import ROOT, run
 
+TRIAL = """
+import os
+from functools import partial
+
+import gpu_rows, measuring
+
+def build(name, args):
+    return {"raises": lambda: 1 / 0, "dies": lambda: os._exit(1), "works": lambda: None}[name]
+
+if __name__ == "__main__":
+    dies, raises, works = (gpu_rows.Row(n, partial(build, n)) for n in ("dies", "raises", "works"))
+    assert not gpu_rows.table("", [[dies], [raises, works]], measuring.flags("", rounds=2))
+"""
+
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux, g++")
 def test_the_gpu_command_on_the_stand_in(tmp_path):
-    flags = ["--device", standin.NAME, "--small", "--out", tmp_path]
+    flags = ["--device", standin.NAME, "--small", "--out", tmp_path, "--parts", *"12345"]
     printed = run(sys.executable, ROOT / "benchmarks/gpu.py", *flags)
     assert (tmp_path / f"{standin.NAME}.md").read_text() == printed
-    assert printed.partition("## Summary")[2].count(": passed") == 4
-    assert 'sidegrad, "layer"' in printed
+    assert printed.partition("## Summary")[2].count(": passed") == 5
+    for row in ('"isolated", sidegrad, eager', "ViT hints, hooks", "GPT-2 exits, sidegrad"):
+        assert re.search(rf"{row} \| [\d,.]+ \[", printed)
+
+
+def test_a_row_that_fails_or_dies_is_reported_and_the_rest_run(tmp_path):
+    (tmp_path / "trial.py").write_text(TRIAL)
+    paths = os.pathsep.join([str(ROOT / "benchmarks"), *sys.path])
+    printed = run(sys.executable, tmp_path / "trial.py", env=os.environ | {"PYTHONPATH": paths})
+    assert "| raises | FAILED: ZeroDivisionError" in printed
+    assert "| dies | FAILED: its process ended" in printed
+    assert re.search(r"\| works \| [\d.]+ \[", printed)

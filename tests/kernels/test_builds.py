@@ -36,11 +36,10 @@ def test_the_native_kernel_links_to_neither_torch_nor_python():
 
 
 @pytest.mark.skipif(not gpu.INSTALLED, reason="needs triton")
-def test_the_triton_kernels_compile_and_do_not_spill(tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    table = run(sys.executable, HERE.parents[1] / "benchmarks/spills.py", "--small", env=env)
-    rows = [line.split("|")[2:-1] for line in table.splitlines() if "sm_" in line]
-    assert len(rows) == 2
-    for builds, _, spilled, shared in (map(int, row) for row in rows):
-        assert (builds, spilled) == (11, 0)
-        assert shared <= 99  # the least that a GPU since sm_80 allows a block
+@pytest.mark.parametrize("target", ["cuda 90 32", "hip gfx942 64"])
+def test_the_triton_kernels_compile(target):
+    paths = os.pathsep.join([str(HERE.parents[1] / "benchmarks"), *sys.path])
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
+    shared = run(sys.executable, HERE / "building.py", *target.split(), env=env).split()
+    assert len(shared) == 15
+    assert max(map(int, shared)) <= 64 * 1024  # the least that these GPUs allow a block

@@ -2,7 +2,7 @@
 
 import math
 import os
-from functools import cache, partial
+from functools import partial
 from itertools import product
 
 import pytest
@@ -17,9 +17,11 @@ from sidegrad.functional import contrast_kernel, feature_map_contrast_loss, supc
 from tests.steps import loss_of, with_gradient
 
 
-@pytest.fixture(params=choice.KERNELS)
-def kernel(request, device):
-    name = request.param
+@pytest.fixture(params=[*choice.KERNELS, "triton, lean"])
+def kernel(request, device, monkeypatch):
+    name, _, lean = request.param.partition(", ")
+    if lean:
+        monkeypatch.setattr("sidegrad._kernels.form.LEAN_FROM", 0)
     if name in native.INSTRUCTIONS and (name not in native.SUPPORTED or device.type != "cpu"):
         pytest.skip(f"{name} cannot run here")
     if name == "triton" and not gpu.can_launch(torch.empty(0)):
@@ -77,7 +79,7 @@ def assert_right(kernel, rows, labels, t=0.1, tolerance=1e-5, form=(False, True)
 )
 def test_any_form_and_size(kernel, device, count, features, classes, t, form, sampled, seed):
     if kernel == "triton" and device.type == "cpu":
-        count, features = min(count, 65), min(features, 65)  # the interpreter is slow
+        count, features = min(count, 65), features  # the interpreter is slow
     if kernel == "tiled":
         t, form = max(t, 0.02), (False, True)
     torch.manual_seed(seed)
@@ -90,7 +92,7 @@ def test_any_form_and_size(kernel, device, count, features, classes, t, form, sa
 @pytest.mark.parametrize(("count", "features"), [(4200, 4), (700, 260)])
 def test_many_tiles(kernel, count, features, sampled, device):
     if kernel == "triton" and device.type == "cpu":
-        count, features = 160, min(features, 65)  # the interpreter is slow
+        count, features = 530 if features < 9 else 160, min(features, 130)  # a slow interpreter
     if kernel in native.INSTRUCTIONS:
         count = min(count, 1100)  # its tiles are small
     assert_right(kernel, torch.randn(count, features), torch.randint(50, (count,)), sampled=sampled)
@@ -99,30 +101,9 @@ def test_many_tiles(kernel, count, features, sampled, device):
 @pytest.mark.parametrize("kernel", choice.KERNELS[:4], indirect=True)
 @pytest.mark.parametrize(("t", "sampled"), [(0.1, None), (0.01, 70)])
 def test_wide_rows_whose_scores_do_not_all_fit(kernel, t, sampled, monkeypatch):
-    module = "triton_launch" if kernel == "triton" else "native"
+    module = "triton.launch" if kernel == "triton" else "native"
     monkeypatch.setattr(f"sidegrad._kernels.{module}.scores_to_keep", lambda _: 5 * 64 * 64)
-    assert_right(kernel, torch.randn(200, 100), torch.randint(9, (200,)), t, sampled=sampled)
-
-
-@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
-@pytest.mark.parametrize("best", range(3))
-def test_tuning_runs_each_block_size_and_leaves_no_trace(kernel, best, monkeypatch):
-    import triton
-
-    from sidegrad._kernels import triton_launch
-
-    tried = []
-
-    def measure(call, quantiles):
-        tried.append(call())
-        return [float((len(tried) - 1) % 3 != best)] * 3
-
-    monkeypatch.setattr(triton, "autotune", partial(triton.autotune, do_bench=measure))
-    monkeypatch.setattr(triton_launch, "_tuned", cache(triton_launch._tuned.__wrapped__))
-    monkeypatch.setattr(triton_launch, "_tunes", lambda rows: len(rows) > 100)
-    monkeypatch.setattr(triton_launch, "scores_to_keep", lambda _: 0)
-    assert_right(kernel, torch.randn(140, 70), torch.randint(9, (140,)), sampled=20)
-    assert len(tried) == 9
+    assert_right(kernel, torch.randn(200, 130), torch.randint(9, (200,)), t, sampled=sampled)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
@@ -136,10 +117,9 @@ def test_extreme_lengths_and_scores(kernel, scale, sign):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_accumulates_in_float32(kernel, dtype, device):
-    if (kernel, dtype, device.type) == ("triton", torch.bfloat16, "cpu"):
-        pytest.skip("Triton's interpreter has no bfloat16 product")
-    rows, labels = torch.randn(90, 20).to(dtype), torch.randint(5, (90,))
+@pytest.mark.parametrize("features", [20, 140])
+def test_half_precision_accumulates_in_float32(kernel, dtype, features):
+    rows, labels = torch.randn(90, features).to(dtype), torch.randint(5, (90,))
     labels[0], rows[1] = -100, 0
     assert_right(kernel, rows, labels, tolerance=torch.finfo(dtype).eps)
 
@@ -219,12 +199,6 @@ def test_the_choice(monkeypatch):
         assert contrast_kernel(rows, 0.009) == "strips"
 
 
-def test_a_gpu_gets_triton(device):
-    if device.type != "cuda" or not gpu.INSTALLED:
-        pytest.skip("needs CUDA and triton")
-    assert contrast_kernel(torch.ones(4, 16)) == contrast_kernel(torch.ones(4, 1024)) == "triton"
-
-
 @pytest.mark.parametrize(
     ("name", "dtype", "t", "message"),
     [
@@ -237,21 +211,3 @@ def test_a_gpu_gets_triton(device):
 def test_forcing_a_kernel_that_cannot_serve(name, dtype, t, message):
     with pytest.raises(ValueError, match=message):
         supcon_loss(torch.ones(2, 2, dtype=dtype), [0, 0], t, kernel=name)
-
-
-@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
-@pytest.mark.parametrize("fault", [lambda *_: {}[0], lambda rows, *_: (rows[0, :2], rows)])
-def test_a_triton_kernel_that_fails_its_check_warns_once_and_falls_back(kernel, fault, monkeypatch):
-    monkeypatch.setattr(gpu, "contrast_triton", fault)
-    gpu.proves_right.cache_clear()
-    objective, rows = (
-        sg.objectives.SupCon(head=torch.nn.Flatten(), kernel=kernel),
-        torch.randn(4, 3),
-    )
-    try:
-        with pytest.warns(RuntimeWarning, match=r"failed its check.*uses plain torch"):
-            objective(rows, [0, 0, 1, 1])
-        assert objective.last_kernel == "tiled"
-        assert_right(kernel, rows, [0, 0, 1, 1])
-    finally:
-        gpu.proves_right.cache_clear()

@@ -29,7 +29,7 @@ def test_programs_with_rare_turns(seed):
     assert check(seed, ["cpu"]) == ("refused" if seed == 84081 else "exact")
 
 
-@pytest.mark.parametrize("seed", [0, 2, 3, 16, 18, 47, 54, 63, 79, 112, 129])
+@pytest.mark.parametrize("seed", [0, 2, 3, 16, 18, 47, 54, 63, 79, 112, 129, 182, 184])
 def test_compiled_programs(seed):
     """Among them are checkpoints between graphs, and kernels that overwrite what they saved."""
     assert check(seed, ["cpu"], compiled=True) == "exact"

@@ -46,6 +46,8 @@ def _change(model: Any) -> str | None:
     for field, change in _CHANGES.items():
         if (value := getattr(config, field, None)) is not None and (value != 1 or "cap" in field):
             return f"{change} {value}"
+    if config is None:
+        return None
     is_t5 = str(getattr(config, "model_type", "")).endswith(("t5", "switch_transformers"))
     if is_t5 and getattr(config, "scale_decoder_outputs", config.tie_word_embeddings):
         return f"multiplies that layer's input by {config.d_model} ** -0.5"

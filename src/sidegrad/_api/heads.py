@@ -51,8 +51,9 @@ def place_unsized(part: object, owner: str, site: Site, of_model: set[int]) -> N
 
     for inner in part.modules() if unsized else ():  # type: ignore[attr-defined]
         if isinstance(inner, nn.Linear) or hasattr(inner, "kernel_size"):
-            for weight in filter(is_lazy, [getattr(inner, "weight", None)]):
-                weight.rank = 2 + len(getattr(inner, "kernel_size", ()))
+            weight: Any = getattr(inner, "weight", None)
+            if is_lazy(weight):
+                vars(weight)["rank"] = 2 + len(getattr(inner, "kernel_size", ()))
     for tensor in unsized:
         if id(tensor) not in of_model:
             adopt(tensor, owner)

@@ -140,10 +140,8 @@ class _Auditor:
             if names is None:
                 output, loss = self.net.model(*args, **kwargs), torch.zeros(())
             else:
-                call, options = (
-                    Call(args, kwargs, self.target),
-                    {"rules": rules, "weights": weights},
-                )
+                call = Call(args, kwargs, self.target)
+                options: dict[str, Any] = {"rules": rules, "weights": weights}
                 output, loss = self.net._step(call, [watch], watch.latest, None, **options)
             if task and self.task is not None:
                 loss = loss + _scalar(self.task(output))

@@ -153,7 +153,7 @@ class Waiting:
                 if not _same(present := getattr(part, name), value):
                     undo.callback(setattr, part, name, present)
                     setattr(part, name, value)
-            return self.variables.copy().run(evaluate_and_check, *arguments)
+            return self.variables.copy().run(evaluate_and_check, *arguments)  # type: ignore[no-any-return]
 
     def _stamps(self) -> list[Any]:
         """Something that changes when the objective's other inputs do."""

@@ -124,7 +124,7 @@ class Run:
         objective, local = self.site.objective, self.local
         assert local is not None
         local = local.detach() if getattr(objective, "sends_nothing", False) else local
-        return arranged(objective, local) if self.site.needs_axes and self.unpack is None else local  # type: ignore[no-any-return]
+        return arranged(objective, local) if self.site.needs_axes and self.unpack is None else local
 
     def save_as_token(self) -> None:
         if self.local is not None and not self.shrinks:

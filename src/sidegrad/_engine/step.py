@@ -111,7 +111,8 @@ class Step:
         self.tokens: list[Tensor] = []
         self.joints: list[Any] = []
         self.gate, self.loop = Gate(), loop
-        self.notes, self.earlier = None, {}
+        self.notes = None
+        self.earlier: dict[Any, Tensor] = {}
         if not self.is_traced and private.saving_is_hooked():
             self.notes, self.earlier = _losses_of_checkpoint(current)
         self.tracks = call.tracks = self.is_traced or any(
@@ -235,7 +236,7 @@ class Step:
             else:
                 run.loss = self.frames.call(self.compiler, run.site.kind, _evaluate, *inputs)
             if self.notes is not None:
-                self.notes[run.slot] = run.loss.detach()  # type: ignore[union-attr]
+                self.notes[run.slot] = run.loss.detach()
         assert run.loss is not None
         return run.loss
 
@@ -401,10 +402,12 @@ class Step:
             return None  # the output's shape decides
         if any(map(has_no_size, self.contents(site.objective)[1])):
             return None
-        overtakes = self._is_stateful(run) and any(
-            self._is_stateful(other) and other.loss is None for other in self.pending
-        )
-        return None if overtakes else self.term_of(site, None, None)
+        if self._is_stateful(run):  # it must not overtake an earlier run, or one within its own
+            waiting = any(self._is_stateful(other) and other.loss is None for other in self.pending)
+            inner = set(site.module.modules()) - {site.module}
+            if waiting or any(other.module in inner for other in self.sites):
+                return None
+        return self.term_of(site, None, None)
 
     def _refuse_idle(self, run: Run) -> None:
         """Refuse an objective that sends its layer nothing, unless that is plainly meant."""

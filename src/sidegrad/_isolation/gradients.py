@@ -101,7 +101,7 @@ def _scale_for_float16(grad: Callable[..., Grads], probes: Sequence[Probe], like
             if each is not None and each.numel():
                 each = at_least_float32(each.to_dense())
                 size = each.norm() / 8 if i < len(borders) else each.abs().max() / 2**12
-                sizes.append((size.where(size > 0, _VANISHED) * abs(weight)).to(like))
+                sizes.append((size.where(size > 0, _VANISHED) * weight).abs().to(like))
     return (-torch.stack(sizes).max().log2().ceil()).nan_to_num(0, 0, 0).clamp(-60, 60).exp2()
 
 

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sidegrad._kernels import gpu
 from sidegrad._kernels.labels import IGNORED_LABEL
-from sidegrad._kernels.rows import divergences, is_rounding
+from sidegrad._kernels.rows import divergences, logit_errors
 from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_off
 from sidegrad._torch.private import graph_is_retained, transforms_active
 
 _LOGITS_AT_ONCE = 2**24
+_FUSED_BYTES = 2**29  # the fused pass makes no copies, and a GPU's products need many rows
 _BOOST = 2.0**8  # keeps the chances of a large vocabulary within float16's normal numbers
 
 
@@ -75,7 +77,10 @@ def _in_chunks(
     total, for_rows, for_weight, for_bias = results = _results(rows, weight, wanted)
     boost = _BOOST if dtype == torch.float16 else 1
     weight, bias = (None if t is None else t.to(dtype) for t in (weight, bias))
-    step = _rows_at_once(rows, weight, teacher)
+    fused = gpu.fuses_logits(rows, dtype, teacher)
+    errors_of = gpu.logit_errors_triton if fused else logit_errors
+    classes = rows.shape[1] if weight is None else len(weight)
+    step = _rows_at_once(classes, dtype if fused else None, teacher is not None)
     with autocast_off(rows):
         for part in (slice(start, start + step) for start in range(0, len(rows), step)):
             x, y, goal = (
@@ -85,7 +90,7 @@ def _in_chunks(
             )
             x = x.where((y != IGNORED_LABEL)[:, None], 0)  # a copy, and with no NaN of the padding
             logits = x if weight is None else F.linear(x, weight, bias)
-            loss, errors = _errors(logits, y, goal, temperature, boost)
+            loss, errors = errors_of(logits, y, goal, temperature, boost)
             total += loss
             if wanted[2]:
                 for_bias.add_(errors.sum(0, dtype=for_bias.dtype), alpha=1 / boost)
@@ -97,25 +102,11 @@ def _in_chunks(
     return results
 
 
-def _rows_at_once(rows: Tensor, weight: Tensor | None, teacher: Tensor | None) -> int:
-    logits = _LOGITS_AT_ONCE if teacher is None else _LOGITS_AT_ONCE // 8  # it has more copies
-    return max(1, logits // (rows.shape[1] if weight is None else len(weight)))
-
-
-def _errors(
-    logits: Tensor, labels: Tensor, teacher: Tensor | None, temperature: float, boost: float
-) -> tuple[Tensor, Tensor]:
-    """The summed loss of a chunk, and its gradient times `boost`. This overwrites `logits`."""
-    logs, kept = at_least_float32(logits), (labels != IGNORED_LABEL)[:, None]
-    factor = kept.to(logs.dtype) * (boost / temperature)
-    if teacher is None:
-        torch.log_softmax(logs, 1, out=logs)
-        loss = F.nll_loss(logs, labels, reduction="sum")
-        return loss, logs.exp_().mul_(factor).scatter_add_(1, labels[:, None].clamp(min=0), -factor)
-    logs, goal = logs.div_(temperature), teacher.where(kept, 0).to(logs.dtype).div_(temperature)
-    loss = divergences(logs, goal).where(kept, 0).sum()
-    factor *= ~is_rounding(logs, goal)
-    return loss, logs.softmax(1).sub_(goal.softmax(1)).mul_(factor)
+def _rows_at_once(classes: int, fused_type: torch.dtype | None, soft: bool) -> int:
+    if fused_type is None:
+        return max(1, _LOGITS_AT_ONCE // (8 if soft else 1) // classes)  # the KL has more copies
+    rows = max(1, _FUSED_BYTES // fused_type.itemsize // classes)
+    return rows // 128 * 128 or rows
 
 
 def _add_product(total: Tensor, errors: Tensor, x: Tensor, boost: float) -> None:

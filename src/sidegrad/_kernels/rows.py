@@ -1,9 +1,13 @@
 """Arithmetic on rows, along axis 1."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-_ROUNDINGS = 8
+from sidegrad._kernels.labels import IGNORED_LABEL
+from sidegrad._torch.precision import at_least_float32
+
+ROUNDINGS = 8
 
 
 def unit_rows(rows: Tensor) -> Tensor:
@@ -32,7 +36,7 @@ def is_rounding(found: Tensor, goal: Tensor) -> Tensor:
         return goal.new_zeros(len(goal), 1, dtype=torch.bool)
     found, goal = (t.detach().nan_to_num(torch.nan, 0, 0) for t in (found, goal))
     gap, size = (t.abs().amax(1, keepdim=True) for t in (found - goal, goal))
-    return gap <= _ROUNDINGS * torch.finfo(goal.dtype).eps * size
+    return gap <= ROUNDINGS * torch.finfo(goal.dtype).eps * size
 
 
 def beyond_rounding(found: Tensor, goal: Tensor) -> Tensor:
@@ -48,3 +52,19 @@ def divergences(logits: Tensor, goal: Tensor) -> Tensor:
     gaps = (wanted - logs).where(wanted > -torch.inf, 0)
     terms = (wanted.exp() * gaps + (logs.exp() - wanted.exp())).sum(1, keepdim=True)
     return terms.where(~is_rounding(logits, goal), 0)
+
+
+def logit_errors(
+    logits: Tensor, labels: Tensor, teacher: Tensor | None, temperature: float, boost: float
+) -> tuple[Tensor, Tensor]:
+    """The summed loss of a chunk, and its gradient times `boost`. This overwrites `logits`."""
+    logs, kept = at_least_float32(logits), (labels != IGNORED_LABEL)[:, None]
+    factor = kept.to(logs.dtype) * (boost / temperature)
+    if teacher is None:
+        torch.log_softmax(logs, 1, out=logs)
+        loss = F.nll_loss(logs, labels, reduction="sum")
+        return loss, logs.exp_().mul_(factor).scatter_add_(1, labels[:, None].clamp(min=0), -factor)
+    logs, goal = logs.div_(temperature), teacher.where(kept, 0).to(logs.dtype).div_(temperature)
+    loss = divergences(logs, goal).where(kept, 0).sum()
+    factor *= ~is_rounding(logs, goal)
+    return loss, logs.softmax(1).sub_(goal.softmax(1)).mul_(factor)

@@ -46,7 +46,10 @@ def enter(arguments: Any) -> Entry:
     if torch.compiler.is_dynamo_compiling():
         if private.running_ddp() is not None and ddp_divides_graphs():  # perhaps in the module
             break_graph('Under DDP, reach="layer" on a whole module needs fullgraph=False.')
-        return _enter_in_graph([t for t in trees.tensors(arguments) if can_have_gradient(t)])
+        mark: Tensor = _enter_in_graph(
+            [t for t in trees.tensors(arguments) if can_have_gradient(t)]
+        )
+        return mark
     # An in-place op on a view sends its gradient to the view's base.
     inputs = [t for tensor in trees.tensors(arguments) for t in (tensor, private.base(tensor))]
     if private.transforms_active() and (inputs := [t for t in inputs if can_have_gradient(t)]):
@@ -75,7 +78,8 @@ def leave(site: Any, parts: Sequence[nn.Module], entry: Entry, output: Tensor) -
         return twin(output.detach())
     if torch.compiler.is_dynamo_compiling():
         break_unless_repeatable(entry, parameters)  # type: ignore[arg-type]
-        return _leave_in_graph(entry, output, parameters)
+        left: Tensor = _leave_in_graph(entry, output, parameters)
+        return left
     recomputable = site.model if private.in_foreign_checkpoint() else parts[0] if buffers else None
     edges, marker = ([], entry) if isinstance(entry, Tensor) else (entry, None)
     module = _Module(site.label, recomputable, edges)

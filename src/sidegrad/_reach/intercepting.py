@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from sidegrad._reach import conv_linear
 from sidegrad._reach.conv_linear import Routed, Wiring
+from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.private import quick_apply, saving_is_hooked, transforms_active
 
 
@@ -44,6 +45,7 @@ _ROUTES: dict[Any, Callable[..., Routed]] = {
 
 
 class _Intercepting(TorchFunctionMode):
+    @traced_or_eager
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -270,7 +270,7 @@ def check(holds: Tensor, message: str, may_wait: bool) -> None:
 
 
 def is_alias(first: Tensor, second: Tensor) -> bool:
-    return second._base is not None or bool(torch._C._is_alias_of(first, second))
+    return second._base is not None or bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def backward_call(thread: int) -> tuple[list[Any], bool, bool]:

@@ -58,11 +58,11 @@ class _Unsized:
         return _rebuilt(type(self), self.requires_grad, self, vars(self))
 
 
-class UnsizedParameter(_Unsized, UninitializedParameter):
+class UnsizedParameter(_Unsized, UninitializedParameter):  # type: ignore[override]
     pass
 
 
-class UnsizedBuffer(_Unsized, UninitializedBuffer):
+class UnsizedBuffer(_Unsized, UninitializedBuffer):  # type: ignore[override]
     """It reads as a tensor of shape (0,)."""
 
     shape = Tensor.shape

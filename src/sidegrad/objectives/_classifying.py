@@ -174,7 +174,8 @@ class Probe(MeanOverSamples, Headed):
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
         maps = self._maps(output).detach()
         self.head.size((self.classes, maps.shape[1]), maps)
-        return self.head.transform(over_positions(maps, valid_in(maps, mask)))
+        logits: Tensor = self.head.transform(over_positions(maps, valid_in(maps, mask)))
+        return logits
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)

@@ -65,7 +65,7 @@ class Matching(Axial):
                 f"Expected a target for each of the {len(output)} samples, found "
                 f"{describe(target)}. Check that both have their samples on the first axis."
             )
-        return target.detach()
+        return Tensor.detach(target)
 
     def _goal(self, output: Tensor, target: Any) -> Tensor:
         """The target, channels first and with no prefix."""

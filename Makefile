@@ -3,23 +3,37 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-BUILD := pyproject.toml setup.py Makefile $(wildcard src/sidegrad/_kernels/*.cpp src/sidegrad/_kernels/*.h)
+BUILD := pyproject.toml setup.py constraints.txt Makefile $(wildcard src/sidegrad/_kernels/*.cpp src/sidegrad/_kernels/*.h)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # Compiling only the modules that are imported halves the time to install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench cuda
+.PHONY: demo recipe test test-all lint docs site bench cuda
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/demo.py $(ARGS)
+	$(BIN)/python -m recipes digits $(ARGS)
+
+recipe: $(VENV)/.demo
+	$(BIN)/python -m recipes $(ARGS)
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m exhaustive $(ARGS)
+	$(PYTEST) -m device --device gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs serve --strict $(ARGS)
+
+site: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --site-dir out/site
 
 bench: $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -30,7 +44,7 @@ cuda:
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(BUILD) | $(BIN)/pip
-	$(BIN)/python -m pip install --no-compile "$(TORCH)" --editable ".[$*]"
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt "$(TORCH)" --editable ".[$*]"
 	touch $@
 
 # These pin old versions of torch, or ask for packages that their layers do not use.

@@ -3,13 +3,17 @@
 import argparse
 from pathlib import Path
 
-import few_labels
-import image_data
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+from torch import nn
 
 import sidegrad as sg
+
+
+def stage(before, after, stride):
+    return nn.Sequential(nn.Conv2d(before, after, 3, stride, 1), nn.BatchNorm2d(after), nn.ReLU())
 
 
 def main():
@@ -19,9 +23,12 @@ def main():
     parser.add_argument("--plot", type=Path, default=Path("out/depth.png"))
     args = parser.parse_args()
     torch.manual_seed(0)
-    (x, y), test = ([t.to(args.device) for t in split] for split in image_data.digits())
-    model = few_labels.conv_net(strides=(1, 1, 2, 1), side=8).to(args.device)
-    net = sg.attach(model, {"stage?": sg.objectives.Probe(10)})
+    x, y = (torch.tensor(part, device=args.device) for part in load_digits(return_X_y=True))
+    x = x.float().view(-1, 1, 8, 8) / 16
+    x, y, test = x[:1350], y[:1350], (x[1350:], y[1350:])
+    stages = stage(1, 16, 1), stage(16, 32, 1), stage(32, 64, 2), stage(64, 64, 1)
+    model = nn.Sequential(*stages, nn.Flatten(), nn.Linear(64 * 16, 10)).to(args.device)
+    net = sg.attach(model, {"[0-3]": sg.objectives.Probe(10)})
     groups = [{"params": model.parameters()}, {"params": net.objectives.parameters(), "lr": 0.03}]
     optimizer = torch.optim.Adam(groups)
     for _ in range(args.epochs):

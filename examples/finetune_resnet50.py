@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-import image_data
 import torch
 import torch.nn.functional as F
+from sklearn.datasets import load_digits
 from transformers import AutoModelForImageClassification
 
 import sidegrad as sg
@@ -23,7 +23,9 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("out/resnet"), help="for the tuned model")
     args = parser.parse_args()
     torch.manual_seed(0)
-    (images, labels), test_set = ([t.to(args.device) for t in s] for s in image_data.digits())
+    x, y = (torch.tensor(part, device=args.device) for part in load_digits(return_X_y=True))
+    x = x.float().view(-1, 1, 8, 8) / 6 - 0.8
+    images, labels, test_set = x[:1350], y[:1350], (x[1350:], y[1350:])
     model = AutoModelForImageClassification.from_pretrained(
         args.model, num_labels=10, ignore_mismatched_sizes=True
     )

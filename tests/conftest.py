@@ -80,7 +80,6 @@ def reach(request):
 @pytest.fixture
 def example(monkeypatch, capsys, tmp_path, device):
     """Runs a script of `examples` in this process, and returns what it printed."""
-    monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
 
     def run(script, *flags):
@@ -89,3 +88,18 @@ def example(monkeypatch, capsys, tmp_path, device):
         return capsys.readouterr().out
 
     return run
+
+
+@pytest.fixture
+def recipe(monkeypatch, capsys, tmp_path, device):
+    """Runs `python -m recipes` in this process, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *flags):
+        words = [*name.split(), "--device", str(device), *map(str, flags)]
+        monkeypatch.setattr(sys, "argv", ["recipes", *words])
+        runpy.run_module("recipes", run_name="__main__")
+        return capsys.readouterr().out
+
+    yield run
+    torch.set_flush_denormal(False)

@@ -173,3 +173,15 @@ def test_objectives_that_share_a_step_report_what_they_report_alone():
         for other in objectives:
             net.weights[other] = float(other == name)
         assert sg.audit(net, x, task_loss=torch.sum).objectives[name] == together[name]
+
+
+def test_the_report_draws_norms_and_cosines_in_the_order_of_depth(tmp_path):
+    model, x = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))), torch.randn(4, 3)
+    net = sg.attach(model, dict.fromkeys("201", lambda output, _: output.square().mean()))
+    report = sg.audit(net, x, task_loss=torch.sum)
+    norms, cosines = report.plot(tmp_path / "audit.png").axes
+    assert list(norms.lines[0].get_xdata()) == ["0", "1", "2"]
+    assert list(norms.lines[0].get_ydata()) == [report.objectives[name].norm for name in "012"]
+    assert list(cosines.lines[0].get_ydata()) == [report.objectives[name].cosine for name in "012"]
+    assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
+    assert len(sg.audit(net, x).plot().axes[0].lines) == 1

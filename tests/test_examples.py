@@ -1,122 +1,120 @@
-import gzip
-import struct
+"""The examples run, and their gradients are those of forward hooks and a summed loss."""
+
+import copy
+import importlib
+import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+
+from tests.project import ROOT
+from tests.stacks.language import tiny_gpt2
 
 
 @pytest.fixture
-def idx_folder(tmp_path):
-    """A tiny data set in Fashion-MNIST's format; one half is compressed."""
-    for part, pack, suffix in [("train", gzip.compress, ".gz"), ("t10k", bytes, "")]:
-        for kind, shape in [("images", (12, 28, 28)), ("labels", (12,))]:
-            values = np.random.default_rng(0).integers(10, size=shape, dtype=np.uint8)
-            header = struct.pack(f">{1 + len(shape)}I", 0x800 + len(shape), *shape)
-            path = tmp_path / f"{part}-{kind}-idx{len(shape)}-ubyte{suffix}"
-            path.write_bytes(pack(header + values.tobytes()))
-    return tmp_path
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module
 
 
-def accuracies(output):
-    return [float(word[:-1]) for word in output.split() if word.endswith("%")]
+def hooked(modules):
+    seen = []
+    for module in modules:
+        module.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
+    return seen
+
+
+def assert_same_gradients(ours, theirs):
+    torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs])
+
+
+@pytest.mark.usefixtures("float64")
+def test_the_unet(load):
+    unet = load("unet")
+    plain, (x, y) = unet.UNet(), unet.shapes(2, "cpu")
+    net = unet.supervised(copy.deepcopy(plain))
+    F.cross_entropy(net(x, local_target=y), y, ignore_index=255).backward()
+
+    seen, heads = hooked([plain.down[2], plain.up[0]]), copy.deepcopy(net.objectives)
+    heads.zero_grad()
+    loss = F.cross_entropy(plain(x), y, ignore_index=255)
+    for (_, maps), head in zip(seen, (each.head for each in heads.values()), strict=True):
+        logits = F.conv2d(maps, head.weight[..., None, None], head.bias)
+        logits = F.interpolate(logits, 32, mode="bilinear")
+        loss = loss + 0.5 * F.cross_entropy(logits, y, ignore_index=255)
+    loss.backward()
+    assert_same_gradients(net.parameters(), [*plain.parameters(), *heads.parameters()])
+
+
+def test_the_early_exits(load):
+    plain, ids = tiny_gpt2().double(), torch.randint(16, (2, 7))
+    net = load("early_exits").with_exits(copy.deepcopy(plain))
+    net(ids, labels=ids, local_target=ids).loss.backward()
+
+    seen = hooked(plain.transformer.h[:-1])
+    loss = plain(ids, labels=ids).loss
+    for _, hidden in seen:
+        logits = plain.lm_head(plain.transformer.ln_f(hidden))
+        loss = loss + 0.2 * F.cross_entropy(logits[:, :-1].mT, ids[:, 1:])
+    loss.backward()
+    assert_same_gradients(net.parameters(), plain.parameters())
+
+
+def test_the_routers(load):
+    pytest.importorskip("transformers")
+    routers = load("router_balance")
+    plain, inputs = routers.build_model(), routers.batch("cpu")
+    net = routers.balanced(copy.deepcopy(plain), weight=10)
+    net(**inputs).loss.backward()
+
+    gates = [layer.mlp.gate for layer in plain.model.layers]
+    seen, valid = hooked(gates), inputs["attention_mask"].flatten() == 1
+    loss = plain(**inputs).loss
+    for gate, (hidden, (_, _, chosen)) in zip(gates, seen, strict=True):
+        chances = F.linear(hidden.detach().reshape(-1, 16)[valid], gate.weight).softmax(1).mean(0)
+        load = chosen[valid].flatten().bincount(minlength=4) / chosen[valid].numel()
+        loss = loss + 10 * 4 * load @ chances
+    loss.backward()
+    assert_same_gradients(net.parameters(), plain.parameters())
+
+
+def test_the_unet_learns(example):
+    assert float(example("unet.py", "--steps", 50).splitlines()[-1].split()[1][:-1]) > 85
+
+
+def test_the_routers_learn(example):
+    pytest.importorskip("transformers")
+    first, last = (
+        line.split() for line in example("router_balance.py", "--steps", 20).splitlines()
+    )
+    assert float(last[4][:-1]) < float(first[4][:-1])
+
+
+def test_deeper_probes_score_higher(example):
+    scores = [
+        float(line.split()[1][:-1]) for line in example("depth.py", "--epochs", 3).splitlines()
+    ]
+    assert scores[0] < scores[3]
+    assert Path("out/depth.png").is_file()
+
+
+def test_every_exit_gets_better(example):
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    words = {word: i for i, word in enumerate(["?", "the", "a", "is", "of", "to"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("start")
+    tiny_gpt2().save_pretrained("start")
+    rows = example("early_exits.py", "--model", "start").splitlines()[-3:]
+    assert all(int(row.split()[-2]) < int(row.split()[-4]) for row in rows)
 
 
 def test_founding_layer(example):
     lines = example("founding_layer.py", "--small").splitlines()
     errors = [float(line.split()[-1]) for line in lines[-4:]]
     assert max(errors) < 1e-5
-
-
-def test_demo_learns_and_plots(example):
-    found = accuracies(example("demo.py", "--epochs", 4, "--weight", 0.01, "--seed", 1))
-    (alone, _, taught), (*trained, control) = found[:3], found[3:]
-    assert taught > alone
-    assert len(trained) == 4
-    assert min(trained) > max(85, control)
-    assert Path("out/local_losses.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_demo_reads_idx_files(example, idx_folder):
-    output = example("demo.py", "--fashion-mnist", idx_folder, "--epochs", 4, "--weight", 0)
-    assert "Fashion-MNIST, 4 epochs" in output
-    assert len(accuracies(output)) == 5
-
-
-@pytest.mark.parametrize("name", ["train-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte"])
-@pytest.mark.parametrize("kept", [None, 0, 5, -1])
-def test_demo_names_a_missing_or_damaged_file(example, idx_folder, capsys, name, kept):
-    path = idx_folder / name
-    if kept is None:
-        path.unlink()
-    else:
-        path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(SystemExit):
-        example("demo.py", "--fashion-mnist", idx_folder)
-    assert name in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "flags", [("--device", "abacus"), ("--weight", "nan"), ("--epochs", 0), ("--plot", "a.txt")]
-)
-def test_demo_refuses_bad_flags_before_training(example, capsys, flags):
-    with pytest.raises(SystemExit):
-        example("demo.py", *flags)
-    assert f"error: {flags[0]}" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("job", ["distilling", "transformer", "without-teacher", "founding", None])
-def test_the_evidence_runs_and_resumes(example, idx_folder, job):
-    command = ["evidence.py", job] if job else ["local_learning.py"]
-    flags = ["--data", idx_folder, "--steps", 4, "--seeds", 2]
-    first = example(*command, *flags)
-    assert first.count(" ± ") >= 6
-    kept = {path: path.stat().st_mtime_ns for path in Path("out/evidence").glob("*/*")}
-    assert example(*command, *flags) == first
-    assert kept == {path: path.stat().st_mtime_ns for path in kept}
-
-
-RECIPES = {
-    "isolated_supcon.py": 3,
-    "lenet_feedback.py": 6,
-    "predsim_mlp.py": 4,
-    "self_supervised.py": 2,
-    "forward_forward.py": 1,
-}
-
-
-@pytest.fixture
-def recipe(example, idx_folder):
-    yield lambda script, *flags: example(script, "--data", idx_folder, "--epochs", 2, *flags)
-    torch.set_flush_denormal(False)
-
-
-@pytest.mark.parametrize("script", RECIPES)
-def test_a_recipe_that_is_stopped_resumes_to_the_same_state(recipe, script, monkeypatch):
-    unbroken, replace = recipe(script, "--out", "unbroken"), Path.replace
-    assert len(accuracies(unbroken)) == RECIPES[script]
-
-    def stop_after_saving(*paths):
-        replace(*paths)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", stop_after_saving)
-        with pytest.raises(KeyboardInterrupt):
-            recipe(script, "--out", "resumed")
-    (stopped,) = Path("resumed").iterdir()
-    assert torch.load(stopped)["epochs"] == 1
-    assert recipe(script, "--out", "resumed").endswith(unbroken)
-    states = [torch.load(Path(folder, stopped.name))["net"] for folder in ("unbroken", "resumed")]
-    torch.testing.assert_close(*states, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("flags", [("--epochs", 0), ("--rate", -1), ("--data", "nowhere")])
-def test_recipes_refuse_bad_flags(recipe, capsys, flags):
-    with pytest.raises(SystemExit):
-        recipe("lenet_feedback.py", *flags)
-    assert "error: " in capsys.readouterr().err
 
 
 def test_fine_tuning_learns_and_saves(example):
@@ -126,3 +124,31 @@ def test_fine_tuning_learns_and_saves(example):
     steps = example("finetune_resnet50.py", "--model", "start", "--steps", 20).splitlines()[:-1]
     assert float(steps[-1].split()[-1]) < float(steps[0].split()[-1])
     assert transformers.AutoConfig.from_pretrained("out/resnet").num_labels == 10
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.py")), ids=lambda path: path.name)
+def test_an_example_stands_alone_on_public_names(path):
+    imported = re.findall(r"^\s*(?:from|import) ([\w.]+)", path.read_text(), re.MULTILINE)
+    neighbours = {"recipes", "tests", *(other.stem for other in ROOT.glob("examples/**/*.py"))}
+    assert "sidegrad" in imported
+    assert not [name for name in imported if name.split(".")[0] in neighbours or "._" in name]
+
+
+@pytest.mark.usefixtures("float64")
+def test_mans_head(load):
+    man, x, y = load("man_head"), torch.randn(4, 1, 8, 8), torch.arange(4)
+    net = man.with_heads(man.build_model())
+    plain, head = copy.deepcopy((net.model, net.objectives["0"].head))
+    F.cross_entropy(net(x, local_target=y), y).backward()
+    maps = plain[0](x)
+    F.cross_entropy(head.classifier(head.own(maps) + head.average(maps)), y).backward()
+    assert_same_gradients(net.model[0].parameters(), plain[0].parameters())
+    with torch.no_grad():
+        net.model[1][0].weight += 1
+    man.update_averages(net)
+    moved = net.objectives["0"].head.average[0].weight - head.average[0].weight
+    torch.testing.assert_close(moved, torch.full_like(moved, 0.005))
+
+
+def test_mans_head_learns(example):
+    assert float(example("man_head.py", "--epochs", 3).split()[-1][:-1]) > 80

@@ -1,14 +1,40 @@
 """Accelerate scales the loss by itself, so the local loss is returned and added to it."""
 
+import argparse
+
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from small_task import ACCUMULATE, RATE, batches, build_net, parser, report
+from torch import nn
 from torch.utils.data import DataLoader
+
+import sidegrad as sg
+
+ACCUMULATE, RATE = 2, 0.05
+
+
+def batches():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(4, (8, 32), generator=generator)
+    inputs = torch.randn(8, 32, 16, generator=generator) + torch.eye(4, 16)[labels]
+    return list(zip(inputs, labels, strict=True))
+
+
+def build_net():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4)
+    )
+    net = sg.attach(model, {"[02]": sg.objectives.SupCon()}, weight=0.5)
+    x, y = batches()[0]
+    net.initialize(x, local_target=y)  # sizes the heads, which DDP and trainers need
+    return net
 
 
 def main():
-    args, net = parser(__doc__).parse_args(), build_net()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", help="write the trained wrapper's state here")
+    args, net = parser.parse_args(), build_net()
     accelerator = Accelerator(mixed_precision="bf16", gradient_accumulation_steps=ACCUMULATE)
     prepared, optimizer, loader = accelerator.prepare(
         net, torch.optim.SGD(net.parameters(), RATE), DataLoader(batches(), batch_size=None)
@@ -20,7 +46,7 @@ def main():
             optimizer.step()
             optimizer.zero_grad()
         if accelerator.sync_gradients and accelerator.is_main_process:
-            report(net.losses)
+            print({name: round(float(value), 3) for name, value in net.metrics().items()})
     if args.save:
         accelerator.save(net.state_dict(), args.save)
 

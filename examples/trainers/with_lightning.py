@@ -1,10 +1,34 @@
-"""Lightning scales the loss by itself, so the local loss is returned and added to it."""
+"""Lightning divides the loss by the number of accumulated batches, so `local_scale` does too."""
+
+import argparse
 
 import lightning
 import torch
 import torch.nn.functional as F
-from small_task import ACCUMULATE, RATE, batches, build_net, parser, report
+from torch import nn
 from torch.utils.data import DataLoader
+
+import sidegrad as sg
+
+ACCUMULATE, RATE = 2, 0.05
+
+
+def batches():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(4, (8, 32), generator=generator)
+    inputs = torch.randn(8, 32, 16, generator=generator) + torch.eye(4, 16)[labels]
+    return list(zip(inputs, labels, strict=True))
+
+
+def build_net():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4)
+    )
+    net = sg.attach(model, {"[02]": sg.objectives.SupCon()}, weight=0.5)
+    x, y = batches()[0]
+    net.initialize(x, local_target=y)  # sizes the heads, which DDP and trainers need
+    return net
 
 
 class Classifier(lightning.LightningModule):
@@ -14,16 +38,21 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch):
         x, y = batch
-        logits, local_loss = self.net(x, local_target=y, return_local_loss=True)
-        self.log_dict(self.net.losses)
-        return F.cross_entropy(logits, y) + local_loss
+        scale = 1 / self.trainer.accumulate_grad_batches
+        return F.cross_entropy(self.net(x, local_target=y, local_scale=scale), y)
+
+    def on_after_backward(self):
+        """An injected loss is evaluated in backward, so `training_step` cannot log it yet."""
+        self.log_dict(self.net.metrics())
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), RATE)
 
 
 def main():
-    args, module = parser(__doc__).parse_args(), Classifier()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", help="write the trained wrapper's state here")
+    args, module = parser.parse_args(), Classifier()
     trainer = lightning.Trainer(
         max_epochs=1,
         devices=1,
@@ -34,7 +63,7 @@ def main():
         enable_progress_bar=False,
     )
     trainer.fit(module, DataLoader(batches(), batch_size=None))
-    report(trainer.callback_metrics)
+    print({name: round(float(value), 3) for name, value in trainer.callback_metrics.items()})
     if args.save:
         torch.save(module.net.state_dict(), args.save)
 

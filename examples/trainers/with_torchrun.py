@@ -1,13 +1,36 @@
 """Injection under DDP. Start it with: torchrun --standalone --nproc-per-node 2 with_torchrun.py"""
 
+import argparse
 import os
 from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from small_task import ACCUMULATE, RATE, batches, build_net, parser, report
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+import sidegrad as sg
+
+ACCUMULATE, RATE = 2, 0.05
+
+
+def batches():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(4, (8, 32), generator=generator)
+    inputs = torch.randn(8, 32, 16, generator=generator) + torch.eye(4, 16)[labels]
+    return list(zip(inputs, labels, strict=True))
+
+
+def build_net():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 4)
+    )
+    net = sg.attach(model, {"[02]": sg.objectives.SupCon()}, weight=0.5)
+    x, y = batches()[0]
+    net.initialize(x, local_target=y)  # sizes the heads, which DDP and trainers need
+    return net
 
 
 def train(rank, ranks, device):
@@ -28,12 +51,14 @@ def train(rank, ranks, device):
             scaler.update()
             optimizer.zero_grad()
             if rank == 0:
-                report(net.losses)
+                print({name: round(float(value), 3) for name, value in net.metrics().items()})
     return net
 
 
 def main():
-    flags = parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", help="write the trained wrapper's state here")
+    flags = parser
     flags.add_argument("--init-method", default="env://", help="how the ranks find each other")
     args = flags.parse_args()
     rank, ranks, local_rank = (int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))

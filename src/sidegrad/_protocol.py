@@ -61,6 +61,16 @@ def wants_layer_input(objective: Objective) -> bool:
     return declared and "layer_input" not in getattr(objective, "declines", ())
 
 
+def wants_layer(objective: Objective) -> bool:
+    """Whether it declares a parameter `layer`, after output and target, that has no value yet."""
+    if "layer" not in keywords_of(objective) or "layer" in getattr(objective, "declines", ()):
+        return False
+    function = objective.forward if isinstance(objective, nn.Module) else objective
+    parameter = inspect.signature(function).parameters["layer"]
+    is_free = parameter.kind is parameter.KEYWORD_ONLY or "layer" in keywords_of(objective)[2:]
+    return is_free and (parameter.default is None or parameter.default is parameter.empty)
+
+
 def takes_mask(objective: Objective) -> bool:
     """Whether `objective` declares a parameter named `mask`, and its parts can honour it."""
     return "mask" in keywords_of(objective) and "mask" not in getattr(objective, "declines", ())

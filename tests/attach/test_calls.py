@@ -200,3 +200,20 @@ def test_a_checkpoint_drops_the_objectives_copy_too(name):
     assert [ref() for ref in storages] == [None]
     output.backward()
     assert toy_grads(model)[1] == 14
+
+
+def test_metrics_are_flat_detached_scalars_that_later_steps_leave_alone():
+    model, weight = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), torch.tensor(0.5)
+    objectives = dict.fromkeys(["", "0", "1"], lambda output, _: output.square().mean())
+    net = sg.attach(model, objectives, weight={"": 0, "0": weight, "1": sg.Share(0.25)})
+    assert list(net.metrics()) == ["weight/model", "weight/0", "share/1"]
+    net(torch.randn(4, 3)).sum().backward()
+    found, balance = net.metrics(), net.balance["1"]
+    expected = {f"loss/{name}": net.losses[name].item() for name in "01"}
+    expected |= {"weight/model": 0, "weight/0": 0.5, "share/1": 0.25}
+    for field in ("task_norm", "local_norm", "cosine"):
+        expected[f"balance/1/{field}"] = getattr(balance, field).item()
+    weight.fill_(2)
+    net(torch.randn(4, 3)).sum().backward()
+    assert {key: value.item() for key, value in found.items()} == expected
+    assert not any(value.requires_grad or value.ndim for value in found.values())

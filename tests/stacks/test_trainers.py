@@ -61,10 +61,10 @@ def test_the_gradient_scale_and_the_log(trainer, tmp_path):
     elif find_spec(trainer) is None:
         pytest.skip(f"needs {trainer}")
     output = run(sys.executable, *command, cwd=tmp_path, env=env)
-    assert "local losses: {'0': " in output
+    assert "'loss/0': " in output
 
     with torch.device("cpu"):
-        task = runpy.run_path(str(FOLDER / "small_task.py"))
+        task = runpy.run_path(str(FOLDER / f"with_{trainer}.py"))
         start = {key: t.detach() for key, t in task["build_net"]().named_parameters()}
         right = by_hand(start, task["batches"](), ranks * task["ACCUMULATE"], task["RATE"])
     found = torch.load(tmp_path / "state.pt", "cpu")

@@ -28,6 +28,7 @@ from sidegrad._protocol import (
     check_objective,
     check_pick,
     state_of,
+    wants_layer,
     wants_layer_input,
 )
 from sidegrad._reach.rule import Rule
@@ -147,6 +148,7 @@ def attach(
             *(name, module, model, own_forward(module), chosen.get(name), reaches.get(name)),
             *(picks[name], targets.get(name), masks.get(name), feeds.get(name, [])),
             wants_input=name in chosen and wants_layer_input(chosen[name]),
+            wants_layer=name in chosen and wants_layer(chosen[name]),
             may_skip=skips[name],
             mask_is_optional=isinstance(masks.get(name), Padding),
             sequence_first=is_sequence_first(model, name),

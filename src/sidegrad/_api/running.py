@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from sidegrad._api.greedy import Greedy
 from sidegrad._api.mappings import ByLayer, Weights
 from sidegrad._api.selection import around
 from sidegrad._api.sequentials import LooseRuns, is_plain_sequential
+from sidegrad._api.shortening import Reached
 from sidegrad._api.stages import Idle, Sizing
 from sidegrad._api.tap import SequenceTap, Tap, own_forward
 from sidegrad._engine.current import Current, Serving
@@ -49,6 +51,7 @@ class Runner(nn.Module):
         self.feedback = ByLayer("feedback rule", rules)
         self._plan, self._is_rehearsed = plan, not plan.stepping()
         self._weights, self._sites = weights, sites
+        self._greedy: Greedy | None = None
         self._removed, self._may_skip = False, any(site.may_skip for site in sites)
         # In eval mode these run one fused kernel, and call no child unless a hook is registered.
         selected = {site.module for site in sites}
@@ -80,7 +83,7 @@ class Runner(nn.Module):
     def _forward(self, args: Any, kwargs: Any, given: Any, *options: Any) -> Any:
         """One graph holds the whole step, or else the step is eager and compiles the model."""
         if is_dynamo_compiling():
-            if self._plan.cuts and torch.is_grad_enabled():
+            if self._plan.cuts and (torch.is_grad_enabled() or self._greedy is not None):
                 break_graph(
                     f"{label(next(iter(self._plan.cuts)))} is isolated, and so runs its backward "
                     "during forward, between graphs. Use fullgraph=False."
@@ -93,8 +96,10 @@ class Runner(nn.Module):
             set_compiler(compiler)
 
     def _run(self, call: Call, compiler: Compiler, injects: bool, scale: Any, portions: Any) -> Any:
-        scale, stages = checked_scale(scale), []
-        if not torch.is_grad_enabled() and injects:
+        scale = checked_scale(scale)
+        options: dict[str, Any] = {}
+        stages: list[Stage] = []
+        if not torch.is_grad_enabled() and injects and self._greedy is None:
             with Serving(self._current, None):
                 return self._call_model(call, compiler)
         ddp = private.running_ddp() if torch.is_grad_enabled() else None
@@ -115,6 +120,15 @@ class Runner(nn.Module):
             and not self._is_rehearsed
         ):
             self._initialize(call)  # any refusal then precedes all steps
+        if self._greedy is not None:
+            if ddp is not None and not ddp.find_unused_parameters:
+                raise RuntimeError(
+                    f"train_only leaves all but the block of {label(self._greedy.name)} without "
+                    "gradients. Give DistributedDataParallel find_unused_parameters=True."
+                )
+            stage = self._greedy.stage(self.model, self._sites, self._current, call)
+            stages, options, compiler = [stage], {"skipped": self._greedy.skipped}, None
+            options |= {} if torch.is_grad_enabled() or not injects else {"weights": {}}
         return self._step(
             call,
             stages,
@@ -124,6 +138,7 @@ class Runner(nn.Module):
             scale=scale,
             portions=portions,
             loop=self._loop,
+            **options,
         )
 
     def _step(
@@ -175,7 +190,10 @@ class Runner(nn.Module):
                 undo.enter_context(layer.register_forward_pre_hook(_nothing))
             for site in reversed(self._loose) if compiler is None else ():  # inner ones end first
                 LooseRuns(site, step, undo)
-            return self._call_model(step.call, None if contexts else compiler)
+            try:
+                return self._call_model(step.call, None if contexts else compiler)
+            except Reached as early:
+                return early.output
 
     def _call_model(self, call: Call, compiler: Compiler) -> Any:
         if (

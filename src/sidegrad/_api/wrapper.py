@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from sidegrad._api.greedy import Greedy
 from sidegrad._api.loading import STATE_FORMAT, refuse_misfits, undone_on_error
 from sidegrad._api.mappings import Weight, Weights
 from sidegrad._api.running import Runner
 from sidegrad._api.selection import select
+from sidegrad._api.shortening import shortened
 from sidegrad._api.stages import Predictions
 from sidegrad._api.tap import Bypass
 from sidegrad._engine.current import Serving
@@ -23,7 +25,7 @@ from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call, Source
 from sidegrad._isolation.stepping import ONE_OPTIMIZER
 from sidegrad._protocol import Objective, count_of, state_of
-from sidegrad._text import label, table
+from sidegrad._text import label, nearest, table
 from sidegrad._torch import private
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.sizing import INITIALIZE
@@ -96,6 +98,53 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         with torch.no_grad():
             output, _ = self._step(call, [predictions], Latest(), weights={})
         return predictions.found | {None: output}
+
+    def train_only(self, name: str | None) -> None:
+        """Train only the isolated block that ends at the layer `name`. None ends that.
+
+        Earlier blocks run in eval mode and without grad, and later ones do not run. A call returns
+        the block's prediction, or else its output. Any backward through that trains the block by
+        its own objectives alone.
+        """
+        self._check_attached()
+        if name is not None and self._site(name).reach != "isolated":
+            raise ValueError(
+                f"train_only takes the end of an isolated block, and {label(name)} is none. Give "
+                'it reach="isolated".'
+            )
+        self._greedy = None if name is None else Greedy(name)
+
+    def cut_at(self, name: str) -> nn.Module:
+        """A copy of the model that runs as far as that layer, and returns its head's prediction.
+
+        It takes the model's arguments, has nothing of the wrapper in it, and passes `torch.export`.
+        """
+        return shortened(self._site(name))
+
+    def metrics(self) -> dict[str, Tensor]:
+        """The latest step's figures, as detached scalars for a logger. Call it after backward.
+
+        The keys are `loss/<layer>` and `weight/<layer>`. A `Share` has `share/<layer>` in place of
+        the weight, and `balance/<layer>/<field>`. The model itself is the layer `model`.
+        """
+        found = {f"loss/{name or 'model'}": loss for name, loss in self.losses.items()}
+        for name, weight in self._weights.items():
+            kind, value = (
+                ("share", weight.fraction) if isinstance(weight, Share) else ("weight", weight)
+            )
+            found[f"{kind}/{name or 'model'}"] = torch.as_tensor(value).detach().float().clone()
+        for name, balance in self.balance.items():
+            found |= {f"balance/{name or 'model'}/{k}": v for k, v in balance._asdict().items()}
+        return found
+
+    def _site(self, name: str) -> Site:
+        sites = {site.name: site for site in self._sites if site.objective is not None}
+        if name not in sites:
+            raise ValueError(
+                f"Expected the name of a layer with an objective, found {name!r}. Nearest names: "
+                f"{nearest(str(name), sites)}."
+            )
+        return sites[name]
 
     def count_local(self, *args: Any, local_target: Any = None, **kwargs: Any) -> dict[str, Any]:
         """How many things each loss would be a mean over, in this call. The model does not run.

@@ -1,6 +1,9 @@
 """What an audit finds."""
 
 from dataclasses import dataclass
+from math import nan
+from os import PathLike
+from typing import Any
 
 from sidegrad._text import table
 
@@ -41,6 +44,31 @@ class Audit:
     objectives: dict[str, LossReport]
     feedback: dict[str, RuleReport]
     problems: list[Problem]
+
+    def plot(self, path: str | PathLike[str] | None = None) -> Any:
+        """Draw the norm and the cosine of each loss's gradient, by depth. This needs matplotlib.
+
+        Returns the figure, and also saves it if there is a `path`.
+        """
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(max(6, 0.25 * len(self.objectives)), 4), layout="constrained")
+        norms, cosines = figure.subplots(2, sharex=True)
+        names, reports = [name or "(model)" for name in self.objectives], self.objectives.values()
+        norms.plot(names, [r.norm for r in reports], marker="o", label="local loss")
+        if self.task is not None:
+            norms.axhline(self.task.norm, color="grey", linestyle="--", label="task, whole model")
+        norms.set(
+            ylabel="gradient norm", yscale="log" if all(r.norm > 0 for r in reports) else "linear"
+        )
+        norms.legend()
+        cosines.plot(names, [nan if r.cosine is None else r.cosine for r in reports], marker="o")
+        cosines.axhline(0, color="grey", linewidth=0.5)
+        cosines.set(ylabel="cosine with the task's", xlabel="layer", ylim=(-1.05, 1.05))
+        cosines.tick_params("x", labelrotation=90 if len(names) > 6 else 0)
+        if path is not None:
+            figure.savefig(path, dpi=100)
+        return figure
 
     def __repr__(self) -> str:
         losses = ({} if self.task is None else {"(task)": self.task}) | self.objectives

@@ -33,6 +33,8 @@ Write = Callable[[Tensor], None]  # logs a loss
 def can_wait(term: Term, contents: Contents, local: Tensor) -> bool:
     """Whether the objective does in backward just what it would do now."""
     parts, tensors = contents
+    if "layer" in term.keywords:  # it may send a gradient straight to the weights
+        return False
     if term.target is not None and any(t.requires_grad for t in trees.tensors(term.target)):
         return False
     if not parts:

@@ -33,6 +33,7 @@ class Site:
     mask: Sources = None  # here None means that there is none
     feeds: list[Source] = field(default_factory=list)  # the sources that read its output
     wants_input: bool = False
+    wants_layer: bool = False
     may_skip: bool = False
     rule: Rule | None = None
     calls_out_proj: bool = False  # an attention layer whose out_proj has a rule

@@ -90,12 +90,14 @@ class Step:
         scale: Scale | None = None,
         portions: Mapping[str, Any] | None = None,
         loop: Loop | None = None,
+        skipped: Collection[str] = (),  # sites that act as if they were not selected
     ) -> None:
         self.call, self.log, self.rules, self.stages = call, log, rules, stages
         self.weights, self.injects, self.scale, self.portions = weights, injects, scale, portions
         self.current, self.frames, self.compiler = current, current.frames, compiler
         self.is_traced, self.backward_id = is_dynamo_compiling(), private.backward_id()
-        self.grad_enabled = torch.is_grad_enabled()
+        self.grad_enabled, self.skipped = torch.is_grad_enabled(), skipped
+        sites = [site for site in sites if site.name not in skipped] if skipped else sites
         self.sees_all = any(stage.sees_all for stage in stages)
         self.sites = [site for site in sites if self._acts(site)]
         self.has_cuts = any(site.reach == "isolated" for site in self.sites)
@@ -116,21 +118,26 @@ class Step:
         if not self.is_traced and private.saving_is_hooked():
             self.notes, self.earlier = _losses_of_checkpoint(current)
         self.tracks = call.tracks = self.is_traced or any(
-            ("predict" if self.sees_all else "loss") in site.untracked
-            for site in (sites if self.sees_all else self.sites)
-            if self.sees_all or self.weight_of(site) is not None
+            (self.sees_all and "predict" in site.untracked)
+            or ("loss" in site.untracked and self.weight_of(site) is not None)
+            for site in sites
+            if site.untracked
         )
         self.surroundings = None if self.is_traced or not injects else injection.surroundings()
         self.factor: Factor | None = None
 
     def weight_of(self, site: Site) -> Any:
         """None if the site has no objective in this step."""
+        if self.skipped and site.name in self.skipped:
+            return None
         if self.weights is None or not site.is_attached:
             return site.weight
         return self.weights.get(site.name)
 
     def wants(self, site: Site) -> bool:
         # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
+        if self.skipped and site.name in self.skipped:
+            return bool(site.feeds)
         selected = self._acts(site) or (self.sees_all and site.is_attached) or bool(site.feeds)
         return selected and private.backward_id() in (None, self.backward_id)
 
@@ -249,7 +256,9 @@ class Step:
     def term_of(self, site: Site, autocast: torch.dtype | None, local: Tensor | None) -> Term:
         call, objective = self.call, site.objective
         assert objective is not None
-        keywords = {} if site.mask is None else _mask_for(site, call.read(site.mask), local)
+        keywords = {} if site.mask is None else mask_for(site, call.read(site.mask), local)
+        if site.wants_layer:
+            keywords = {**keywords, "layer": site.module}
         portion = None if self.portions is None else self.portions.get(site.name)
         target = call.read(site.target)
         return Term(site, objective, target, keywords, autocast, self.current, portion)
@@ -264,6 +273,8 @@ class Step:
         return parts, parameters + buffers
 
     def _acts(self, site: Site) -> bool:
+        if self.skipped and site.name in self.skipped:
+            return False
         if self.weights is None and site.weight is not None:
             return True
         changes = self.grad_enabled and site.changes_task_gradient
@@ -323,6 +334,11 @@ class Step:
         )
         if self.injects and (self.factor is None or run.autocast == torch.float16):
             self.factor = factor_of(self.scale, site.label, run.autocast)
+        if run.share is not None and site.wants_layer:
+            raise ValueError(
+                f"{site.label} has a Share, which scales the gradient at its output, but its "
+                "objective takes `layer` and so may reach the weights directly. Give it a number."
+            )
         if run.joint is not None:
             self.joints.append((site.label, run.joint))
             self.log.balances[site.name] = run.joint.balance, self.factor
@@ -472,7 +488,7 @@ def _losses_of_checkpoint(owner: Current) -> tuple[dict[Slot, Tensor] | None, di
     return None, {}
 
 
-def _mask_for(site: Site, mask: Any, local: Tensor | None) -> dict[str, Any]:
+def mask_for(site: Site, mask: Any, local: Tensor | None) -> dict[str, Any]:
     """The keyword `mask`, if the site's serves this output."""
     if site.mask_is_optional:
         shape = () if local is None or local.ndim != 3 else local.shape

@@ -64,6 +64,8 @@ class Isolation(Stage):
             run.map_arguments(self.detaching.detached)
 
     def after(self, step: Step, run: Run) -> None:
+        if run.site.name in step.skipped:
+            return
         if run.site.reach == "isolated" and self.detaching is None:
             self._cut(step, run)
         elif run.site.reach == "isolated" and self.detaching is not None:

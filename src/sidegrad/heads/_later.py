@@ -17,25 +17,38 @@ from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.trial import trial
 from sidegrad.heads._layer import Pointwise
 from sidegrad.heads._mlp import MLP
+from sidegrad.heads._residual import residual_heads
 
 
 def from_later_layers(
-    model: nn.Module, layers: Sequence[str], outputs: int, *args: Any, depth: int = 2, **kwargs: Any
+    model: nn.Module,
+    layers: Sequence[str],
+    outputs: int,
+    *args: Any,
+    depth: int | None = None,
+    form: str = "copies",
+    **kwargs: Any,
 ) -> dict[str, nn.Module]:
-    """A head for each of `layers` but the last, made like some of the later ones (AugLocal).
+    """Heads that are made like `depth` later layers, taken at even steps up to the last.
 
-    After Ma et al. 2024. A head has copies of `depth` later layers, taken at even steps up to the
-    last, with weights of their own, and ends in a pooled linear map to `outputs`. The depth falls
-    to half towards the output. Where layers are left out, a linear map and a resizing make the
-    shapes fit. `layers` are names, in the order in which `model(*args, **kwargs)` runs them; each
-    must map one tensor to one tensor.
+    `layers` are names, in the order in which `model(*args, **kwargs)` runs them. Each must map one
+    tensor to one tensor. The depth falls to half towards the output, and a head ends in a linear
+    map to `outputs`.
+
+    `form="copies"` serves any layers, with depth 2 by default. Each but the last gets a head of
+    fresh copies. Where layers are left out, a resizing and a linear map make the shapes fit.
+
+    `form="auglocal"` is that of Ma et al. 2024, for conv nets, with depth 3 by default. A head has
+    residual blocks as wide as the later layers, with the strides inside, and then the global mean.
+    The last `depth + 1` layers get no head: they train together, on the task's loss.
 
     >>> model = nn.Sequential(*(nn.Conv2d(n, 2 * n, 3, 2) for n in (1, 2, 4)))
     >>> heads = from_later_layers(model, ["0", "1", "2"], 10, torch.ones(2, 1, 31, 31), depth=1)
     >>> list(heads), heads["0"](torch.ones(2, 2, 15, 15)).shape
     (['0', '1'], torch.Size([2, 10]))
     """
-    _checks.count(depth, "depth")
+    _checks.one_of(form, ("copies", "auglocal"), "form")
+    depth = (2 if form == "copies" else 3) if depth is None else _checks.count(depth, "depth")
     modules = dict(model.named_modules(remove_duplicate=False))
     for name in layers:
         if name not in modules:
@@ -44,6 +57,10 @@ def from_later_layers(
             )
     forms, heads = _forms(model, {name: modules[name] for name in layers}, args, kwargs), {}
     with torch.random.fork_rng([]):
+        if form == "auglocal":
+            beside = next(model.parameters())
+            found = residual_heads({name: each[1] for name, each in forms.items()}, outputs, depth)
+            return {name: head.to(beside.device, beside.dtype) for name, head in found.items()}
         for i, name in enumerate(layers[:-1]):
             left, share = len(layers) - 1 - i, 1 - i / max(len(layers) - 2, 1) / 2
             count = min(left, max(1, round(depth * share)))

@@ -84,8 +84,8 @@ class Layer(Late):
         inputs = maps.shape[1] if inputs is None else inputs
         self.size((outputs, inputs, *[3] * (maps.ndim - 2)), maps)
 
-    def transform(self, input: Tensor) -> Tensor:
-        options = {"padding": 1} if self.weight.ndim > 2 else {}
+    def transform(self, input: Tensor, stride: int = 1) -> Tensor:
+        options = {"padding": 1, "stride": stride} if self.weight.ndim > 2 else {}
         layer: Callable[..., Tensor] = _LAYERS[self.weight.ndim - 2]
         return layer(for_weight(input, self.weight), self.weight, self.bias, **options)
 
@@ -120,7 +120,7 @@ class Pointwise(Layer):
     def __init__(self, rows: int | None = None, stream: int = 11) -> None:
         super().__init__(stream, rows)
 
-    def transform(self, input: Tensor) -> Tensor:
+    def transform(self, input: Tensor, stride: int = 1) -> Tensor:
         input = for_weight(input, self.weight)
         if input.ndim == 2 or input.stride(1) == 1:  # the channels lie last in memory
             return F.linear(input.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)

@@ -10,7 +10,10 @@ from sidegrad._layout import Axial
 from sidegrad._masks import valid_in, valid_mean, zeroed
 from sidegrad._resizing import pooled
 from sidegrad._torch.precision import at_least_float32
+from sidegrad._torch.sizing import has_no_size
 from sidegrad.heads._layer import Layer, Pointwise, head_maps, shrunk
+
+_MOST_HALVINGS = 6  # from 256 cells to 4
 
 
 class MLP(Axial):
@@ -104,4 +107,49 @@ class Conv(MLP):
                 maps = maps * (valid_mean(maps.square(), valid, axes) + 1e-5).rsqrt()
                 maps = maps * norm.weight.view(shape) + norm.bias.view(shape)
             maps = zeroed(maps.relu(), valid)
+        return maps
+
+
+class Pyramid(MLP):
+    """Convs of stride 2 shrink the maps to at most `side` cells an axis; then the mean, and an MLP.
+
+    Each conv doubles the channels, up to `widest`, and is followed by a norm and a ReLU. So an
+    early layer gets a deep head, and a late one a shallow head. The first output fixes the depth.
+    Each sample is normalised by itself. A stride cannot skip padding, so this head takes no mask.
+
+    >>> import torch
+    >>> Pyramid(10)(torch.ones(4, 8, 32, 32)).shape
+    torch.Size([4, 10])
+    """
+
+    def __init__(
+        self,
+        outputs: int,
+        hidden: Sequence[int] = (256,),
+        *,
+        side: int = 4,
+        widest: int = 256,
+        channel_dim: int | None = None,
+    ) -> None:
+        super().__init__(outputs, hidden, cells=1, channel_dim=channel_dim)
+        self.side, self.widest = _checks.count(side, "side"), _checks.count(widest, "widest")
+        self.convs = nn.ModuleList(Layer(200 + i, bias=False) for i in range(_MOST_HALVINGS))
+        self.norms = nn.ModuleList(Layer(0, constant=1) for _ in range(_MOST_HALVINGS))
+
+    def forward(self, output: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(output)
+
+    def _features(self, maps: Tensor, valid: Tensor | None) -> Tensor:
+        layers: Any = zip(self.convs, self.norms, strict=True)
+        is_new = has_no_size(self.layers[0].weight)
+        for conv, norm in layers:
+            is_unused = has_no_size(conv.weight) or not conv.weight.numel()
+            if all(n <= self.side for n in maps.shape[2:]) if is_new else is_unused:
+                conv.leave_unused(maps)
+                norm.leave_unused(maps)
+                continue
+            conv.size_for(maps, min(2 * maps.shape[1], self.widest))
+            norm.size((len(conv.weight),), maps)
+            maps = conv.transform(maps, stride=2).contiguous()
+            maps = nn.functional.group_norm(maps, 1, norm.weight, norm.bias).relu()
         return maps

@@ -5,6 +5,8 @@ from sidegrad.objectives._classifying import DRTP, ChannelCompetition, CrossEntr
 from sidegrad.objectives._contrastive import FeatureMapContrast, NTXent, SupCon
 from sidegrad.objectives._dense import DenseCrossEntropy
 from sidegrad.objectives._distilling import AttentionTransfer, Hint
+from sidegrad.objectives._forward_gradient import ForwardGradient
+from sidegrad.objectives._hebbian import Hebbian
 from sidegrad.objectives._patches import PatchInfoNCE
 from sidegrad.objectives._predsim import PredSim
 from sidegrad.objectives._reconstruction import InfoPro, Reconstruction
@@ -21,6 +23,8 @@ __all__ = [
     "DenseCrossEntropy",
     "FeatureMapContrast",
     "ForwardForward",
+    "ForwardGradient",
+    "Hebbian",
     "Hint",
     "InfoPro",
     "NTXent",

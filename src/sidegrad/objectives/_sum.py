@@ -19,6 +19,7 @@ from sidegrad._protocol import (
     keywords_of,
     part_of,
     takes_mask,
+    wants_layer,
     wants_layer_input,
     with_portion,
 )
@@ -66,6 +67,8 @@ class WeightedSum(nn.Module):
             self._parts.append(part)
             self._wanting.append(wants_layer_input(term[1]))
         self.declines = [] if any(self._wanting) else ["layer_input"]
+        self._with_layer = [wants_layer(term[1]) for term in terms]
+        self.declines += [] if any(self._with_layer) else ["layer"]
         self._masked = ["mask" in keywords_of(term[1]) for term in terms]
         self.declines += [] if all(takes_mask(term[1]) for term in terms) else ["mask"]
         self.sends_nothing = all(getattr(term[1], "sends_nothing", False) for term in terms)
@@ -96,20 +99,21 @@ class WeightedSum(nn.Module):
         target: Any = None,
         *,
         layer_input: Tensor | None = None,
+        layer: nn.Module | None = None,
         mask: Any = None,
         portions: list[Any] | None = None,
     ) -> Tensor:
         self.prepare_local(output, target)
         losses, logged = [], []
         for i, (objective, part) in enumerate(self._terms(target)):
-            extra: dict[str, Any] = {}
+            extra: dict[str, Any] = {"layer": layer} if self._with_layer[i] else {}
             if self._wanting[i]:
                 extra["layer_input"] = map_tensors(partial(in_type_of, objective), layer_input)
             extra.update({"mask": mask} if mask is not None and self._masked[i] else {})
             portion = None if portions is None else portions[i]
             if isinstance(portion, list):
                 extra["portions"], portion = portion, None
-            loss = call_in_precision(objective, objective, output, part, **extra)
+            loss = self._call(objective, output, part, extra)
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 raise TypeError(
                     f"Expected term {i} to return a scalar tensor, found {describe(loss)}. Reduce "
@@ -130,6 +134,9 @@ class WeightedSum(nn.Module):
             if hasattr(objective, "lonely_anchors")
         ]
         return max((count for count in counts if count is not None), default=None)
+
+    def _call(self, objective: Objective, output: Tensor, target: Any, extra: Any) -> Any:
+        return call_in_precision(objective, objective, output, target, **extra)
 
     def _terms_alone(self) -> list[tuple[Any, None]]:
         return [(getattr(self, str(i)), None) for i in range(len(self._parts))]

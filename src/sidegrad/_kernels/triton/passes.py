@@ -87,8 +87,9 @@ def add_sums(
             if INSIDE_LOG:
                 pull_top, pull = _added(scores, pulled, pull_top, pull, COLD)
             else:
-                pull += tl.sum(tl.where(pulled, scores, 0.0), 1)
-                positives += tl.sum(tl.where(pulled, 1.0, 0.0), 1)
+                ones = tl.where(pulled, 1.0, 0.0)
+                pull += tl.sum(ones * scores, 1)
+                positives += tl.sum(ones, 1)
     if LEAN:
         tl.store(line + (PUSHED + 1) * count, tl.sum(terms, 1))
     else:

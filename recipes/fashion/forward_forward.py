@@ -1,11 +1,11 @@
 """Forward-Forward: each layer learns to be more active when the input carries its true label."""
 
-import recipe
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import sidegrad as sg
+from recipes.fashion import loop
 
 BATCH, WIDTH = 128, 500
 
@@ -27,7 +27,7 @@ def predict(model, images):
 
 
 def main():
-    args, data, (images, labels) = recipe.parse(__doc__, epochs=10, rate=1e-3)
+    args, data, (images, labels) = loop.parse(__doc__, epochs=10, rate=1e-3)
     torch.manual_seed(args.seed)
     layers = [
         nn.Sequential(nn.RMSNorm(n, elementwise_affine=False), nn.Linear(n, WIDTH), nn.ReLU())
@@ -36,7 +36,7 @@ def main():
     model = nn.Sequential(*layers).to(args.device)
     net = sg.attach(model, {"?": sg.objectives.ForwardForward()}, reach="isolated")
     optimizer = torch.optim.Adam(net.parameters())
-    total = recipe.steps(args, data, BATCH)
+    total = loop.steps(args, data, BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.rate, total)
 
     def loss(images, labels):
@@ -45,10 +45,6 @@ def main():
         positive = torch.arange(len(batch)) < len(images)
         return net(batch, local_target=positive, return_local_loss=True)[1]
 
-    recipe.fit("forward-forward", args, net, optimizer, schedule, data, BATCH, loss)
+    loop.fit("forward-forward", args, net, optimizer, schedule, data, BATCH, loss)
     accuracy = 100 * (predict(model, images) == labels).float().mean()
     print(f"Forward-Forward {args.split} accuracy {accuracy:.2f}%")
-
-
-if __name__ == "__main__":
-    main()

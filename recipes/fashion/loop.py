@@ -4,10 +4,11 @@ import argparse
 import math
 from pathlib import Path
 
-import image_data
 import torch
 import torch.nn.functional as F
 from tqdm import tqdm
+
+from recipes.fashion import image_data
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 

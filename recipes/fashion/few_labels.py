@@ -2,12 +2,12 @@
 
 from collections import OrderedDict
 
-import recipe
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import sidegrad as sg
+from recipes.fashion import loop
 
 SHARE = 0.3  # the recommended one
 BATCH = 32  # images, each in two views
@@ -54,7 +54,7 @@ def fit(net, data, steps, rate=0.004, *, batch=BATCH, views=2, pixels=2, mirror=
     net.train()
     for _ in range(steps):
         chosen = torch.randperm(len(labels), device="cpu")[:batch].repeat(views).to(labels.device)
-        x, y = recipe.jittered(images[chosen], pixels, mirror), labels[chosen]
+        x, y = loop.jittered(images[chosen], pixels, mirror), labels[chosen]
         optimizer.zero_grad()
         F.cross_entropy(net(x, local_target=y), y).backward()
         optimizer.step()

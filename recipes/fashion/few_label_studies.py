@@ -6,15 +6,13 @@ are kept, so the same command resumes.
 
 import statistics
 
-import few_labels
-import probing
-import studies
 import torch
-from few_labels import SHARE, conv_net, taught
 from matplotlib.figure import Figure
 from torch import nn
 
 import sidegrad as sg
+from recipes.fashion import few_labels, probing, studies
+from recipes.fashion.few_labels import SHARE, conv_net, taught
 from sidegrad import objectives as o
 from sidegrad.targets import Layer
 
@@ -173,7 +171,3 @@ def main():
     flags.add_argument("job", choices=JOBS)
     study = Study(flags)
     JOBS[study.args.job](study)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,11 +1,10 @@
 """Train three conv blocks in isolation with SupCon, beside backprop and a frozen control."""
 
-import probing
-import recipe
 import torch
 from torch import nn
 
 import sidegrad as sg
+from recipes.fashion import loop, probing
 
 BATCH = 64
 METHODS = ("backprop", "isolated", "control")
@@ -34,21 +33,15 @@ def train(method, args, data):
     objectives = {"[012]": sg.objectives.SupCon()} if method == "isolated" else None
     net = sg.attach(model, objectives, reach="isolated")
     optimizer = torch.optim.Adam(net.parameters())
-    total = recipe.steps(args, data, BATCH)
+    total = loop.steps(args, data, BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.rate, total)
     name = f"blocks-{method}"
-    recipe.fit(name, args, net, optimizer, schedule, data, BATCH, recipe.classify(net))
+    loop.fit(name, args, net, optimizer, schedule, data, BATCH, loop.classify(net))
     return model
 
 
 def main():
-    args, data, held_out = recipe.parse(
-        __doc__, epochs=7, methods=METHODS, images=30_000, rate=1e-2
-    )
+    args, data, held_out = loop.parse(__doc__, epochs=7, methods=METHODS, images=30_000, rate=1e-2)
     for method in args.methods:
         accuracy = probing.accuracy(train(method, args, data), *held_out)
         print(f"{method:10} {args.split} accuracy {accuracy:.2f}%")
-
-
-if __name__ == "__main__":
-    main()

@@ -6,9 +6,6 @@ import time
 from collections import OrderedDict
 from pathlib import Path
 
-import few_labels
-import image_data
-import probing
 import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
@@ -16,6 +13,7 @@ from torch import nn
 from tqdm import tqdm
 
 import sidegrad as sg
+from recipes.fashion import few_labels, image_data, probing
 
 BATCH = 64
 CONTROL = "frozen control"
@@ -139,7 +137,7 @@ def parse():
 def main():
     args, splits = parse()
     train_set, test_set = ([tensor.to(args.device) for tensor in split] for split in splits)
-    if not args.fashion_mnist:  # evidence.py does this job on those images
+    if not args.fashion_mnist:  # the recipe "distilling" does this job on those
         print("\n".join(teach(train_set, test_set, args)), end="\n\n", flush=True)
     rows, histories = [], {}
     for method in METHODS:
@@ -162,7 +160,3 @@ def main():
     if histories:
         plot(histories, title, args.plot)
         print(f"\nSaved the plot of local losses to {args.plot}")
-
-
-if __name__ == "__main__":
-    main()

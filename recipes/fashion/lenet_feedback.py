@@ -1,12 +1,11 @@
 """Train LeNet by backprop and with five feedback rules, on the schedule of biotorch's benchmark."""
 
-import probing
-import recipe
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import sidegrad as sg
+from recipes.fashion import loop, probing
 
 BATCH = 64
 METHODS = {
@@ -46,19 +45,15 @@ def train(method, args, data):
 
     if method in CLIPPED:
         optimizer.register_step_pre_hook(clip)
-    schedule = recipe.staircase(optimizer, recipe.steps(args, data, BATCH), (0.5, 0.75), 0.1)
+    schedule = loop.staircase(optimizer, loop.steps(args, data, BATCH), (0.5, 0.75), 0.1)
     name = f"lenet-{method}"
-    recipe.fit(name, args, net, optimizer, schedule, data, BATCH, recipe.classify(net))
+    loop.fit(name, args, net, optimizer, schedule, data, BATCH, loop.classify(net))
     return net.model
 
 
 def main():
-    args, *splits = recipe.parse(__doc__, epochs=100, methods=METHODS, rate=0.01)
+    args, *splits = loop.parse(__doc__, epochs=100, methods=METHODS, rate=0.01)
     data, held_out = ((F.interpolate(x, 32, mode="bilinear"), y) for x, y in splits)
     for method in args.methods:
         error = 100 - probing.accuracy(train(method, args, data), *held_out)
         print(f"{method:10} {args.split} error {error:.2f}%")
-
-
-if __name__ == "__main__":
-    main()

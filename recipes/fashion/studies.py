@@ -5,15 +5,15 @@ import json
 import statistics
 from pathlib import Path
 
-import image_data
-import recipe
 import torch
+
+from recipes.fashion import image_data, loop
 
 
 def parser(description, plot, steps):
     flags = argparse.ArgumentParser(description=description)
     add = flags.add_argument
-    add("--data", type=Path, default=recipe.DEBIAN_FOLDER, help="default: %(default)s")
+    add("--data", type=Path, default=loop.DEBIAN_FOLDER, help="default: %(default)s")
     add("--steps", type=int, default=steps, help="of each run; default: %(default)s")
     add("--seeds", type=int, default=3, help="default: %(default)s")
     add("--device", type=torch.device, default="cpu")

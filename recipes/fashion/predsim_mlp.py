@@ -1,11 +1,10 @@
 """Train the MLP of Nøkland and Eidnes (2019) by backprop and with their local losses."""
 
-import probing
-import recipe
 import torch
 from torch import nn
 
 import sidegrad as sg
+from recipes.fashion import loop, probing
 
 BATCH, WIDTH = 128, 1024
 METHODS = ("backprop", "pred", "sim", "predsim")
@@ -25,22 +24,18 @@ def train(method, args, data):
     objectives = None if method == "backprop" else {"[135]": sg.objectives.PredSim(10, method)}
     net = sg.attach(model, objectives, reach="isolated").to(args.device)
     optimizer = torch.optim.Adam(net.parameters(), args.rate, fused=True)
-    total = recipe.steps(args, data, BATCH)
-    schedule = recipe.staircase(optimizer, total, (0.5, 0.75, 0.875, 0.94), 0.25)
+    total = loop.steps(args, data, BATCH)
+    schedule = loop.staircase(optimizer, total, (0.5, 0.75, 0.875, 0.94), 0.25)
 
     def loss(images, labels):
-        return recipe.classify(net)(recipe.jittered(images, 2), labels)
+        return loop.classify(net)(loop.jittered(images, 2), labels)
 
-    recipe.fit(f"mlp-{method}", args, net, optimizer, schedule, data, BATCH, loss)
+    loop.fit(f"mlp-{method}", args, net, optimizer, schedule, data, BATCH, loss)
     return model
 
 
 def main():
-    args, data, held_out = recipe.parse(__doc__, epochs=200, methods=METHODS, rate=5e-4)
+    args, data, held_out = loop.parse(__doc__, epochs=200, methods=METHODS, rate=5e-4)
     for method in args.methods:
         error = 100 - probing.accuracy(train(method, args, data), *held_out)
         print(f"{method:10} {args.split} error {error:.2f}%")
-
-
-if __name__ == "__main__":
-    main()

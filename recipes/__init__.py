@@ -1,0 +1,1 @@
+"""Every accuracy figure of the docs: `python -m recipes --help`."""

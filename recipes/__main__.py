@@ -1,0 +1,36 @@
+"""Run a recipe. Its own flags follow it, and `--help` after it lists them.
+
+cifar10 MODEL, cifar100 MODEL    the laboratory, as in: cifar10 resnet32 --methods auglocal
+fashion-mnist JOB                distilling, transformer, without-teacher, founding,
+                                 isolated-supcon, lenet-feedback, predsim-mlp,
+                                 self-supervised or forward-forward
+digits                           the demo
+"""
+
+import sys
+from importlib import import_module
+
+STUDIES = ("distilling", "transformer", "without-teacher", "founding")
+SCRIPTS = ("isolated-supcon", "lenet-feedback", "predsim-mlp", "self-supervised", "forward-forward")
+
+
+def main():
+    match sys.argv[1:3]:
+        case ["cifar10" | "cifar100", *_]:
+            module, words = "cifar.lab", 0
+        case ["fashion-mnist", job] if job in STUDIES:
+            module, words = "fashion.few_label_studies", 1
+        case ["fashion-mnist", job] if job in SCRIPTS:
+            module, words = f"fashion.{job.replace('-', '_')}", 2
+        case ["digits", *_]:
+            module, words = "demo", 1
+        case ["-h" | "--help"]:
+            return print(__doc__)
+        case found:
+            sys.exit(f"Expected a recipe, found {' '.join(found) or 'none'}. {__doc__}")
+    del sys.argv[1 : 1 + words]
+    return import_module(f"recipes.{module}").main()
+
+
+if __name__ == "__main__":
+    main()

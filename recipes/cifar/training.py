@@ -1,0 +1,147 @@
+"""One run: a step with no host sync, which is saved when time is up and resumes exactly."""
+
+import math
+import time
+
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+from recipes.cifar import data
+from recipes.cifar.methods import METHODS, Job
+from recipes.cifar.models import MODELS
+
+SAVE_EVERY = 120  # seconds
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+class Run:
+    """The step reads `picked` and `rate`, which the loop fills in place, so a replay sees them."""
+
+    def __init__(self, args, train, method, seed):
+        self.args, self.train, self.seed, device = args, train, seed, args.device
+        self.batch = min(args.batch, len(train.labels))
+        self.labelled = max(1, round(args.labels * len(train.labels)))
+        self.picked = torch.arange(self.batch, device=device)
+        self.rate = torch.zeros((), device=device)
+        torch.manual_seed(seed)
+        model = MODELS[args.model](data.CLASSES[args.set], args.width).to(device)
+        x, y = self.draw()
+        self.net = METHODS[method](Job(model, data.CLASSES[args.set], x, args.labels == 1))
+        self.net.to(memory_format=torch.channels_last).initialize(x, local_target=y)
+        trained = [p for p in self.net.parameters() if p.requires_grad]
+        options = {"weight_decay": args.decay, "nesterov": True, "fused": True}
+        self.optimizer = torch.optim.SGD(trained, self.rate, 0.9, **options)
+        for p in trained:
+            self.optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        self.call = torch.compile(self.net) if args.step == "compiled" else self.net
+
+    def draw(self):
+        images, labels = self.train.images[self.picked] / 255, self.train.labels[self.picked]
+        views = [data.moved(images)]
+        views += [data.recoloured(data.moved(images)) for _ in range(self.args.views - 1)]
+        labels = labels.where(self.picked < self.labelled, -100)
+        return data.normalised(torch.cat(views)), labels.repeat(self.args.views)
+
+    def autocast(self):
+        kind = self.args.device.type
+        return torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda", cache_enabled=False)
+
+    def backward(self, x, y):
+        with self.autocast():
+            loss = F.cross_entropy(self.call(x, local_target=y), y)
+        loss.backward()
+
+    def step(self):
+        self.optimizer.zero_grad()
+        self.backward(*self.draw())
+        self.optimizer.step()
+
+    def tensors(self):
+        """All that a step changes."""
+        momenta = [state["momentum_buffer"] for state in self.optimizer.state.values()]
+        return [*self.net.state_dict().values(), *momenta]
+
+    def fit(self, name, rate, path, deadline):
+        """Returns a step's peak memory in MB, and the seconds taken."""
+        args, each = self.args, len(self.train.labels) // self.batch
+        total, saved = args.epochs * each, self._state(0, 0.0)
+        memory, step = self._megabytes(), self._replayed() if args.step == "graph" else self.step
+        saved = torch.load(path, "cpu") if path.is_file() else saved
+        self._restore(saved)  # this also undoes the trial steps
+        start = last = time.monotonic()
+        steps, order = range(saved["step"], total), None
+        for i in tqdm(steps, name, total, initial=saved["step"], unit="step", mininterval=2):
+            if (now := time.monotonic()) > min(deadline, last + SAVE_EVERY) and i > saved["step"]:
+                torch.save(
+                    self._state(i, saved["seconds"] + now - start), path.with_suffix(".part")
+                )
+                path.with_suffix(".part").replace(path)
+                if (last := now) > deadline:
+                    raise OutOfTimeError
+            if order is None or i % each == 0:
+                order = self._order(i // each, each)
+            self.picked.copy_(order[i % each])
+            share = (i + 0.5) / total  # a twentieth warms up, and all of it follows a cosine
+            self.rate.fill_(rate * min(1, 20 * share) * (1 + math.cos(math.pi * share)) / 2)
+            step()
+        self.rate.item()  # waits for the device
+        return memory, saved["seconds"] + time.monotonic() - start
+
+    @torch.no_grad()
+    def accuracy(self, split):
+        model, batches = self.net.model.eval(), (t.split(500) for t in split)
+        with self.autocast():
+            right = sum(
+                (model(data.normalised(x / 255)).argmax(1) == y).sum()
+                for x, y in zip(*batches, strict=True)
+            )
+        return 100 * right.item() / len(split.labels)
+
+    def _order(self, epoch, steps):
+        """With few labels, a quarter of each batch is drawn from the labelled images."""
+        generator = torch.Generator().manual_seed(1000 * self.seed + epoch)
+        order = torch.randperm(len(self.train.labels), generator=generator)
+        order = order[: steps * self.batch].view(steps, -1)
+        if self.args.labels < 1:
+            order[:, : -(-self.batch // 4)].random_(self.labelled, generator=generator)
+        return order.to(self.args.device)
+
+    def _state(self, step, seconds):
+        random = torch.cuda if self.rate.is_cuda else torch
+        tensors = [tensor.to("cpu", copy=True) for tensor in self.tensors()]
+        return {"step": step, "seconds": seconds, "tensors": tensors, "rng": random.get_rng_state()}
+
+    def _restore(self, saved):
+        for tensor, value in zip(self.tensors(), saved["tensors"], strict=True):
+            tensor.copy_(value)
+        (torch.cuda if self.rate.is_cuda else torch).set_rng_state(saved["rng"])
+
+    def _megabytes(self):
+        """The most that forward and backward add to what was there, gradients included."""
+        self.step()
+        self.optimizer.zero_grad()
+        batch = self.draw()
+        if self.rate.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            self.backward(*batch)
+            return (torch.cuda.max_memory_allocated() - before) / 1e6
+        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+            self.backward(*batch)
+        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+        changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+        return torch.tensor([0, *changes]).cumsum(0).max().item() / 1e6
+
+    def _replayed(self):
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                self.step()
+        with torch.cuda.graph(graph, stream=stream):
+            self.step()
+        return graph.replay

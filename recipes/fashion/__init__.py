@@ -1,0 +1,1 @@
+"""Small nets on Fashion-MNIST, each on the schedule of its figure."""

@@ -1,0 +1,147 @@
+"""The laboratory, on a few images of noise."""
+
+import json
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from recipes.cifar import data, training
+from recipes.cifar.methods import METHODS
+from recipes.cifar.models import MODELS
+
+
+@pytest.fixture
+def folder(tmp_path):
+    rng = np.random.default_rng(0)
+    for part, count in (("train", 2), ("test", 1)):
+        for label in range(10):
+            (place := tmp_path / "images" / part / f"class {label}").mkdir(parents=True)
+            for i in range(count):
+                pixels = rng.integers(256, size=(32, 32, 3), dtype=np.uint8)
+                Image.fromarray(pixels).save(place / f"{i}.png")
+    return tmp_path / "images"
+
+
+@pytest.fixture
+def lab(recipe, folder):
+    common = "--data", folder, "--epochs", 1, "--batch", 6, "--width", 0.125
+    return lambda *flags, model="resnet14": recipe(f"cifar10 {model}", *common, *flags)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_gives_a_row_and_a_plot(lab, method):
+    printed = lab("--methods", method, "--views", 2)
+    (table,) = Path("out/cifar").glob("*/table.md")
+    assert f"| {method} | 0.2 |" in table.read_text()
+    assert table.read_text() in printed
+    assert table.with_name("plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("model", ["resnet32", "resnet18", "vgg8b"])
+def test_the_other_nets_with_few_labels(lab, model):
+    flags = "--methods", "auglocal", "contrast-layer", "--views", 2, "--labels", 0.3, "--batch", 18
+    assert lab(*flags, model=model).count("| 0.2 |") == 2
+
+
+def test_the_nets_have_their_published_sizes():
+    with torch.device("meta"):
+        sizes = {
+            name: sum(p.numel() for p in make(10, 1).parameters()) for name, make in MODELS.items()
+        }
+    found = [round(sizes[name] / 1e6, 1) for name in ("resnet32", "resnet110", "resnet18")]
+    assert found == [0.5, 1.7, 11.2]
+
+
+def test_a_run_that_is_stopped_resumes_to_the_same_state(lab, monkeypatch):
+    ends, accuracy = [], training.Run.accuracy
+
+    def noting(run, split):
+        ends.append([tensor.clone() for tensor in run.tensors()])
+        return accuracy(run, split)
+
+    monkeypatch.setattr(training.Run, "accuracy", noting)
+    flags = "--methods", "pyramid", "--epochs", 2, "--batch", 9
+    lab(*flags, "--out", "unbroken")
+    for _ in range(3):  # each takes one of the four steps
+        assert "Saved and stopped" in lab(*flags, "--minutes", 0)
+    printed = lab(*flags)
+    torch.testing.assert_close(ends[-1], ends[0], rtol=0, atol=0)
+    assert lab(*flags) == printed
+    assert len(ends) == 4
+
+
+def test_validation_alone_picks_the_rate(lab):
+    flags = "--methods", "backprop", "--seeds", 2, "--rates", 0.1, 0.3
+    lab(*flags[:4], "--rates", 0.1), lab(*flags[:4], "--rates", 0.3)
+    for path in Path("out/cifar").glob("*/*.json"):
+        scores = [60, 10] if "rate0.3" in path.name else [50, 90]
+        path.write_text(json.dumps([*scores, 1, 1]))
+    assert "| backprop | 0.3 | 60.0 ± 0.0 | 10.0 ± 0.0 |" in lab(*flags)
+
+
+def test_a_view_is_a_shift_or_its_mirror():
+    image = torch.rand(1, 3, 32, 32)
+    padded = torch.nn.functional.pad(image, [4] * 4, "reflect")[0]
+    crops = [padded[:, i : i + 32, j : j + 32] for i in range(9) for j in range(9)]
+    crops = torch.stack([*crops, *(crop.flip(2) for crop in crops)])
+    matches = (data.moved(image.expand(40, -1, -1, -1))[:, None] == crops).flatten(2).all(2)
+    assert matches.any(1).all()
+    assert matches[:, :81].any()
+    assert matches[:, 81:].any()
+
+
+def test_other_files_and_forms_of_image_are_taken_in_stride(folder):
+    place, clean = folder / "test/class 0", data.load("cifar10", folder, False, "cpu")
+    (place / "._0.png").write_bytes(b"a resource fork")
+    (place / "Thumbs.db").touch()
+    (folder / "train/.cache").mkdir()
+    Image.open(place / "0.png").convert("RGBA").save(place / "0.PNG")
+    (place / "0.png").unlink()
+    torch.testing.assert_close(data.load("cifar10", folder, False, "cpu"), clean)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda p: (p / "0.png").write_bytes((p / "0.png").read_bytes()[:99]), "not a whole image"),
+        (lambda p: Image.new("RGB", (64, 64)).save(p / "big.png"), "32 x 32 pixels"),
+        (lambda p: (p / "0.png").unlink(), "has no PNG or JPEG file"),
+        (lambda p: p.rename(p.with_name("other")), "is in only one of"),
+        (lambda p: p.with_name("extra").mkdir(), "Expected 10 folders"),
+        (lambda p: p.parents[1].rename("gone"), "no train/<class>"),
+    ],
+)
+def test_it_says_what_is_wrong_with_the_data(lab, folder, capsys, spoil, message):
+    spoil(folder / "test/class 3")
+    with pytest.raises(SystemExit):
+        lab()
+    assert message in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+def test_torchvisions_arrays_are_read(tmp_path, monkeypatch):
+    images = np.arange(10 * 3072).astype(np.uint8).reshape(10, 32, 32, 3)
+    if find_spec("torchvision") is None:
+        monkeypatch.setitem(sys.modules, "torchvision", SimpleNamespace(datasets=SimpleNamespace()))
+    from torchvision import datasets
+
+    found = SimpleNamespace(data=images, targets=list(range(10)))
+    monkeypatch.setattr(datasets, "CIFAR100", lambda *_, download: found, raising=False)
+    train, validation, test = data.load("cifar100", tmp_path, False, "cpu")
+    assert sorted([*train.labels, *validation.labels]) == list(range(10))
+    assert test.images[4, 2, 1, 0] == images[4, 1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    "flags", [("--epochs", 0), ("--labels", 2), ("--step", "graph"), ("--methods", "contrast-last")]
+)
+def test_bad_flags_are_refused(lab, capsys, flags):
+    with pytest.raises(SystemExit):
+        lab(*flags)
+    assert "error: " in capsys.readouterr().err

@@ -1,67 +1,75 @@
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 
 import sidegrad as sg
 from tests.project import ROOT, snippets
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NOT_CALLED = ["sg.Attached", "sg.TreeFunction"]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+NUMBER = r"(?<![\w.-])\d+(?:,\d{3})*(?:\.\d+)?"
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
-def test_snippets_run(page):
+def test_snippets_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
     namespace = {}
     for snippet in snippets(page, "python"):
         exec(compile(snippet, str(page), "exec"), namespace)
     assert namespace["sg"] is sg
+    if page.parent.name == "tutorials":  # it prints and draws what it shows, on any machine
+        printed, (shown,) = capsys.readouterr().out, snippets(page, "text")
+        assert re.sub(NUMBER, "", printed) == re.sub(NUMBER, "", shown)
+        found, expected = (list(map(float, re.findall(NUMBER, text))) for text in (printed, shown))
+        assert found == pytest.approx(expected, rel=0.06)
+        (plot,) = Path().glob("*.png")
+        assert f"(../plots/{plot.name})" in page.read_text()
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+def sections(page):
+    """The text under each heading, by its anchor."""
+    _, *parts = re.split(r"^#+ (.*)", page.read_text(), flags=re.MULTILINE)
+    anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in parts[::2]]
+    return dict(zip(anchors, parts[1::2], strict=True))
 
 
-def test_make_targets_and_links_exist():
+def test_make_targets_links_and_paths_exist():
     targets = re.search(r"\.PHONY: (.*)", (ROOT / "Makefile").read_text())[1].split()
     for page in PAGES:
-        assert set(re.findall(r"(?:^|`)make (\w+)", page.read_text(), re.MULTILINE)) <= set(targets)
-        for file, anchor in re.findall(r"\]\(([\w/.]+)#?([\w-]*)\)", page.read_text()):
+        text = page.read_text()
+        assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
+        for file, anchor in re.findall(r"\]\(([\w/.]+)#?([\w-]*)\)", text):
             assert (page.parent / file).exists(), (page.name, file)
-            assert not anchor or anchor in anchors(page.parent / file), (page.name, file, anchor)
+            assert not anchor or anchor in sections(page.parent / file), (page.name, file, anchor)
+        for path in re.findall(r"\b(?:examples|recipes|benchmarks|tests)/[\w/]+\.\w+", text):
+            assert (ROOT / path).exists(), (page.name, path)
 
 
-def test_the_reference_has_every_public_name_with_its_true_signature_and_a_meaning():
-    reference = (ROOT / "docs/api.md").read_text()
-    entries = dict(re.findall(r"^### `(sg[^`]*)`\n\n([^#\n]*)", reference, re.MULTILINE))
-    public = {
-        f"sg{module.__name__[8:]}.{name}": getattr(module, name)
-        for module in (
-            sg,
-            sg.feedback,
-            sg.functional,
-            sg.objectives,
-            sg.targets,
-            sg.heads,
-            sg.distributed,
-        )
-        for name in module.__all__
-    }
-    layers = [path for path in public if re.match(r"sg\.functional\.(linear|conv)", path)]
-    headings = [
-        path + ("" if path in NOT_CALLED else signature(value))
-        for path, value in public.items()
-        if not inspect.ismodule(value) and path not in layers
-    ]
-    assert sorted(entries) == sorted(headings)
-    assert all(entries.values())
-    for path in layers:  # they share one entry, which lists their keywords
-        assert f"`{path}`" in reference
-        for keyword in signature(public[path]).partition("*, ")[2][:-1].split(", "):
-            assert f"| `{keyword}` |" in reference
+def test_each_figure_of_the_readme_is_in_the_section_that_it_links_to():
+    _, *bullets = sections(ROOT / "README.md")["figures"].split("\n- ")
+    assert bullets
+    for bullet in bullets:
+        ((file, anchor),) = re.findall(r"\]\(([\w/.]+)#([\w-]+)\)", bullet)
+        there = re.findall(NUMBER, sections(ROOT / file)[anchor])
+        assert set(re.findall(NUMBER, bullet)) <= set(there), bullet
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+def test_the_reference_covers_every_public_name_and_each_has_a_docstring():
+    reference = (ROOT / "docs/reference.md").read_text()
+    listed = re.search(r"members: \[(.*)\]", reference)[1].split(", ")
+    public = {name: getattr(sg, name) for name in sg.__all__}
+    modules = [value for value in public.values() if inspect.ismodule(value)]
+    assert sorted(listed) == sorted(name for name, value in public.items() if value not in modules)
+    for module in (sg, *modules):
+        assert f"::: {module.__name__}\n" in reference
+        assert all(getattr(module, name).__doc__ for name in module.__all__)
+
+
+def test_the_workflow_runs_the_oldest_and_the_newest_torch():
+    oldest, beyond = re.search(
+        r'"torch>=2\.(\d+),<2\.(\d+)"', (ROOT / "pyproject.toml").read_text()
+    ).groups()
+    matrix = re.search(r"torch: \[(.*)\]", (ROOT / ".github/workflows/ci.yml").read_text())[1]
+    assert re.findall(r'"2\.(\d+)\.', matrix) == [oldest, str(int(beyond) - 1)]

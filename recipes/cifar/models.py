@@ -26,8 +26,13 @@ class Residual(nn.Module):
         return (self.second(self.first(maps).relu_()) + self.shortcut(maps)).relu_()
 
 
+def scaled(width, scale):
+    """A multiple of 8, which suits every device's convs."""
+    return 8 * max(1, round(width * scale / 8))
+
+
 def resnet(first, stages, blocks, classes, scale):
-    first = max(1, round(first * scale))
+    first = scaled(first, scale)
     widths = [first, *(first * 2**stage for stage in range(stages) for _ in range(blocks))]
     stem = conv_norm(3, first).append(nn.ReLU(inplace=True))
     last = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes))
@@ -38,7 +43,7 @@ def resnet(first, stages, blocks, classes, scale):
 
 def vgg8b(classes, scale):
     """The net of Nøkland and Eidnes 2019. Its hidden linear layer is part of the classifier."""
-    *widths, hidden = (max(1, round(n * scale)) for n in (128, 256, 256, 512, 512, 512, 1024))
+    *widths, hidden = (scaled(n, scale) for n in (128, 256, 256, 512, 512, 512, 1024))
     blocks = [conv_norm(*pair).append(nn.ReLU(inplace=True)) for pair in pairwise([3, *widths])]
     for i in (2, 4, 5):
         blocks[i].insert(0, nn.MaxPool2d(2))

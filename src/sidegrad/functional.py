@@ -7,6 +7,10 @@ output. In backward it evaluates `objective(output, target)`, and adds the gradi
     weight and bias receive   g + h
     the input receives        g
 
+A step costs one forward, one input gradient and one weight gradient. Unlike `attach`, these layers
+log no loss, and inject only if a backward reaches their output. A `local_weight` of zero skips the
+objective. For a padding mode, call `F.pad` first, as torch's modules do.
+
 >>> import torch
 >>> x, weight = torch.tensor([2.0], requires_grad=True), torch.tensor([[3.0]], requires_grad=True)
 >>> linear(x, weight, objective=lambda y, _: y.square().sum() / 2).backward()  # g = 1, h = 6

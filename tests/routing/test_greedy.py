@@ -116,6 +116,7 @@ def test_refusals():
 
 @pytest.mark.parametrize("sequential", [False, True])
 @pytest.mark.parametrize("make", [lambda: None, head, lambda: sg.heads.Pyramid(3, side=1)])
+@pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
 def test_a_cut_model_predicts_exports_and_skips_later_layers(sequential, make):
     model, name = (nn.Sequential(*Stack().blocks), "1") if sequential else (Stack(), "blocks.1")
     objective = o.CrossEntropy(3) if (given := make()) is None else o.CrossEntropy(head=given)
@@ -125,6 +126,7 @@ def test_a_cut_model_predicts_exports_and_skips_later_layers(sequential, make):
     assert not any("forward" in vars(m) or isinstance(m, sg.Attached) for m in cut.modules())
     assert not sequential or len(cut.model) == 2
     program = torch.export.export(cut, (x,), dynamic_shapes=(({0: torch.export.Dim.AUTO},),))
+    program = program if sequential else program.run_decompositions({})
     convs = [node for node in program.graph.nodes if "conv" in str(node.target)]
     assert sum(node.op == "call_function" for node in convs) == (4 if hasattr(given, "side") else 2)
     torch.testing.assert_close(program.module()(x[:3]), expected[:3])

@@ -94,7 +94,7 @@ class CutModel(nn.Module):
         return output
 
     def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        """No exception may cross a module while torch traces. It drops the unused layers itself."""
+        """No exception may cross a module while torch traces. Its later passes drop the rest."""
         if not torch.compiler.is_compiling():
             raise Reached(output)
         self.traced.append(trees.map_tensors(torch.clone, output))

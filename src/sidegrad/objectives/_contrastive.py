@@ -74,8 +74,8 @@ class SupCon(_Contrastive, PoolsFirst):
     """Pull samples of one class together: `supcon_loss(head(output), target)`.
 
     The default head averages each position axis down to 3 cells and projects linearly to 128
-    features. It sizes itself on the first forward, and needs `channel_dim` if the output has three
-    axes. Any other `head` must return (samples, features); `nn.Flatten()` means no head.
+    features. It sizes itself on the first forward. Any other `head` must return
+    (samples, features); `nn.Flatten()` means no head.
 
     `gather` compares with the samples of all ranks. Pass True, or the largest batch of any rank.
 
@@ -174,7 +174,7 @@ class FeatureMapContrast(_Contrastive):
     With `positives="sample"` a map's positives are the other maps of its sample, and the target is
     not used. This makes a sample's channels alike, which can lower accuracy. With
     `positives="class"` they are the same channel in the other samples of its class, and the target
-    holds the labels. An output with three axes needs `channel_dim`. `gather` is as in `SupCon`.
+    holds the labels. `gather` is as in `SupCon`.
     `sidegrad.functional.feature_map_contrast_loss` describes the other options.
 
     >>> FeatureMapContrast()(torch.ones(2, 2, 4, 4))  # log 3

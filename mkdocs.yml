@@ -19,6 +19,7 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/fences.py]
             filters: ["!^_", "!^(extra_repr|[gs]et_extra_state|prepare_local)$"]
             heading_level: 2
             merge_init_into_class: true
@@ -26,6 +27,7 @@ plugins:
             show_bases: false
             show_root_toc_entry: false
             show_source: false
+exclude_docs: "*.py"
 watch: [src]
 nav:
   - index.md

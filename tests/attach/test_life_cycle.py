@@ -223,3 +223,22 @@ def test_a_state_with_unsized_heads_loads_and_they_size_later():
 def test_the_model_exports_while_attached(name, strict):
     model = sg.attach(toy(), {name: pytest.fail}).model
     assert torch.export.export(model, (one(),), strict=strict).module()(one()) == 6
+
+
+def later_layers_net():
+    model = nn.Sequential(*(nn.Conv2d(n, n + 1, 3, 2, 1) for n in (1, 2, 3)))
+    heads = sg.heads.from_later_layers(model, list("012"), 2, torch.ones(2, 1, 8, 8), depth=1)
+    objectives = {name: sg.objectives.CrossEntropy(head=head) for name, head in heads.items()}
+    return sg.attach(model, objectives, reach="isolated")
+
+
+def test_heads_from_later_layers_that_the_first_release_stored_load_whole():
+    """Never regenerate this file either."""
+    saved, net = (
+        torch.load(FORMAT_1.with_name("state_format_1_later_layers.pt")),
+        later_layers_net(),
+    )
+    net.load_state_dict(saved["state"])
+    torch.testing.assert_close(net.state_dict(), saved["state"], check_device=False, rtol=0, atol=0)
+    found = net.predict(torch.arange(128.0).sin().view(2, 1, 8, 8))
+    torch.testing.assert_close(found, saved["predictions"], check_device=False)

@@ -2,8 +2,10 @@
 
 import copy
 import os
+import shutil
 import sys
 from functools import partial
+from pathlib import Path
 from types import MethodType
 
 import pytest
@@ -347,3 +349,26 @@ def test_lightnings_average_with_unsized_heads(tmp_path):
     trainer = lightning.Trainer(max_steps=3, accelerator="cpu", callbacks=[average], **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(torch.ones(6, 1), 2))
     assert module.net.objectives[""].head.weight.shape == (2, 1)
+
+
+def small_stepping():
+    reach = sg.Isolated(optimizer=partial(torch.optim.Adam, lr=0.01))
+    model = tiny_gpt2()
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight.detach().clone())
+    objectives = dict.fromkeys(["transformer.wpe", "transformer.h.1"], half_square)
+    return sg.attach(model, objectives, reach={"transformer.wpe": reach})
+
+
+def test_the_training_file_of_format_1_loads_whole(tmp_path):
+    """The file is a release's output. Never regenerate it; add a file for each new format."""
+    options = {"batch": 2, "max_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    trainer_for(small_stepping(), tmp_path, **options).train()
+    stored = Path(__file__).with_name("training_format_1.pt")
+    shutil.copy(stored, tmp_path / "checkpoint-1/sidegrad_training.pt")
+    trainer = trainer_for(small_stepping(), tmp_path / "resumed", **options)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    share = sg.Share(0.25, conflict="drop")
+    assert dict(trainer.net.weights) == {"transformer.wpe": 0.5, "transformer.h.1": share}
+    found, saved = trainer.net.optimizers["transformer.wpe"].state_dict(), torch.load(stored)
+    expected = saved["optimizers"]["transformer.wpe"]["state"]
+    torch.testing.assert_close(found["state"], expected, check_device=False, rtol=0, atol=0)

@@ -18,8 +18,8 @@ from sidegrad._api.rules import attention_around, check_rule, fit_rule
 from sidegrad._api.selection import select
 from sidegrad._api.tap import Tap, own_forward
 from sidegrad._api.wrapper import Attached
+from sidegrad._engine.checks import SENDS_NOTHING
 from sidegrad._engine.site import REACHES, Site
-from sidegrad._engine.step import SENDS_NOTHING
 from sidegrad._isolation.options import Isolated
 from sidegrad._isolation.plan import Plan
 from sidegrad._protocol import (

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from sidegrad._engine import injection, share, term
+from sidegrad._engine import checks, injection, share, term
 from sidegrad._engine.current import Current
 from sidegrad._engine.log import Log, Slot
 from sidegrad._engine.loop import Delivered, Loop
@@ -21,11 +21,8 @@ from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call
 from sidegrad._engine.term import Term
 from sidegrad._engine.ties import Gate, carriers_in, tie, total, trigger
-from sidegrad._masks import flags_of
 from sidegrad._protocol import has_state
-from sidegrad._text import add_context
 from sidegrad._torch import private, trees
-from sidegrad._torch.capture import is_capturing
 from sidegrad._torch.compiling import (
     Compiler,
     break_graph,
@@ -37,10 +34,6 @@ from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.precision import autocast_dtype, carriers
 from sidegrad._torch.sizing import has_no_size
 
-SENDS_NOTHING = (
-    'so with reach="layer" the model would get nothing from its objective. Pass reach="upstream", '
-    "or select the module around it. To measure the layer and not train it, use a Probe."
-)
 _NO_RUN = object.__new__(Run)  # of one type with what follows it, or torch would compile again
 
 
@@ -182,7 +175,7 @@ class Step:
             self._collect()
         for stage in self.stages[::-1]:
             output = stage.finish(self, output)
-        self._check_attendance()
+        checks.refuse_absent(self)
         share.refuse_changed(self.joints)
         with unhooked():  # a checkpoint's recomputation need not repeat this
             if self.injects and not self.is_traced:
@@ -256,7 +249,7 @@ class Step:
     def term_of(self, site: Site, autocast: torch.dtype | None, local: Tensor | None) -> Term:
         call, objective = self.call, site.objective
         assert objective is not None
-        keywords = {} if site.mask is None else mask_for(site, call.read(site.mask), local)
+        keywords = {} if site.mask is None else checks.mask_for(site, call.read(site.mask), local)
         if site.wants_layer:
             keywords = {**keywords, "layer": site.module}
         portion = None if self.portions is None else self.portions.get(site.name)
@@ -343,7 +336,7 @@ class Step:
             self.joints.append((site.label, run.joint))
             self.log.balances[site.name] = run.joint.balance, self.factor
         if not run.local.requires_grad and run.had_grad:
-            self._refuse_idle(run)
+            checks.refuse_idle(run, self.call)
         whole, run.local = run.local, run.for_objective()
         if self.is_traced:
             self.pending.append(run)
@@ -425,52 +418,8 @@ class Step:
                 return None
         return self.term_of(site, None, None)
 
-    def _refuse_idle(self, run: Run) -> None:
-        """Refuse an objective that sends its layer nothing, unless that is plainly meant."""
-        site = run.site
-        if getattr(site.objective, "sends_nothing", False) or private.transforms_active():
-            return
-        site.refuse_adapters()
-        if run.is_cut_off and any(p.requires_grad for p in site.model.parameters()):
-            raise RuntimeError(f"{site.label} has no parameter to train, {SENDS_NOTHING}")
-        heads = site.objective.parameters() if isinstance(site.objective, nn.Module) else ()
-        targets = trees.tensors(self.call.read(site.target))
-        if not any(tensor.requires_grad for tensor in (*heads, *targets)):
-            raise RuntimeError(
-                f"The objective of {site.label} trains nothing: all that it reaches is frozen, "
-                "and it has no head. Unfreeze that, or set its weight to zero until you do. With "
-                'reach="upstream" it reaches earlier layers; to measure a layer, use a Probe.'
-            )
-
     def _is_stateful(self, run: Run) -> bool:
         return any(map(has_state, self.contents(run.site.objective)[0]))
-
-    def _check_attendance(self) -> None:
-        """Refuse a step in which a selected module did not run, or ran inside a new adapter."""
-        for site in self.sites:
-            site.refuse_adapters()
-            needed = site.rule is not None or self.weight_of(site) is not None
-            if needed and site.name not in self.ran and site.is_output_layer and not site.may_skip:
-                raise RuntimeError(
-                    f"{site.label} has {site.attachment} but never ran in this call. A trainer "
-                    "may fuse the output layer into its loss, as TRL and Liger do. Select the last "
-                    "norm, and pass this layer as the objective's head=, as in "
-                    "SoftTargets(head=model.lm_head)."
-                )
-            if needed and site.name not in self.ran and not site.may_skip:
-                raise RuntimeError(
-                    f"{site.label} has {site.attachment} but never ran in this call. If its parent "
-                    "uses its weights directly, as MultiheadAttention does with out_proj, select "
-                    "the parent. If the model was compiled, or the module replaced, do that in "
-                    f"this order: edit, attach, compile. To skip it, {site.how_to_skip}; if "
-                    "the model drops it at random, pass may_skip=True."
-                )
-        for run in self.pending:
-            if run.site.sources and (source := self.call.missing(run.site.sources)) is not None:
-                raise RuntimeError(
-                    f"{run.site.label} takes its target from {source}, which never ran in "
-                    "this call. Name a module that the model calls."
-                )
 
 
 def _losses_of_checkpoint(owner: Current) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
@@ -486,23 +435,6 @@ def _losses_of_checkpoint(owner: Current) -> tuple[dict[Slot, Tensor] | None, di
         taken = notes.setdefault((id(owner), private.backward_id()), iter(calls))
         return None, next(taken, {})
     return None, {}
-
-
-def mask_for(site: Site, mask: Any, local: Tensor | None) -> dict[str, Any]:
-    """The keyword `mask`, if the site's serves this output."""
-    if site.mask_is_optional:
-        shape = () if local is None or local.ndim != 3 else local.shape
-        pairs = [shape[:2], shape[::2], shape[1::-1]] if shape else []
-        mask = mask if mask is not None and any(mask.shape == pair for pair in pairs) else None
-    try:
-        for part in trees.tensors(mask):
-            flags_of(part, may_wait=not site.mask_fitted and not is_capturing(part))
-    except ValueError as error:
-        add_context(error, f"It is the mask of {site.label}, from {site.mask}.")
-        raise
-    if not is_dynamo_compiling():
-        site.mask_fitted = mask is not None
-    return {} if mask is None and site.mask_is_optional else {"mask": mask}
 
 
 def _note(run: Run, call: Call) -> None:

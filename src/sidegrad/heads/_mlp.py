@@ -141,7 +141,8 @@ class Pyramid(MLP):
 
     def _features(self, maps: Tensor, valid: Tensor | None) -> Tensor:
         layers: Any = zip(self.convs, self.norms, strict=True)
-        is_new = has_no_size(self.layers[0].weight)
+        first: Any = self.layers[0]
+        is_new = has_no_size(first.weight)
         for conv, norm in layers:
             is_unused = has_no_size(conv.weight) or not conv.weight.numel()
             if all(n <= self.side for n in maps.shape[2:]) if is_new else is_unused:

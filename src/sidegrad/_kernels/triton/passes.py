@@ -87,7 +87,7 @@ def add_sums(
             if INSIDE_LOG:
                 pull_top, pull = _added(scores, pulled, pull_top, pull, COLD)
             else:
-                ones = tl.where(pulled, 1.0, 0.0)
+                ones = tl.where(pulled, scores * 0 + 1, 0.0)  # keeps the scores' layout
                 pull += tl.sum(ones * scores, 1)
                 positives += tl.sum(ones, 1)
     if LEAN:

@@ -1,0 +1,82 @@
+"""What a step checks of its layers and masks."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from sidegrad._engine.run import Run
+from sidegrad._engine.site import Site
+from sidegrad._engine.sources import Call
+from sidegrad._masks import flags_of
+from sidegrad._text import add_context
+from sidegrad._torch import private, trees
+from sidegrad._torch.capture import is_capturing
+
+SENDS_NOTHING = (
+    'so with reach="layer" the model would get nothing from its objective. Pass reach="upstream", '
+    "or select the module around it. To measure the layer and not train it, use a Probe."
+)
+
+
+def refuse_idle(run: Run, call: Call) -> None:
+    """Refuse an objective that sends its layer nothing, unless that is plainly meant."""
+    site = run.site
+    if getattr(site.objective, "sends_nothing", False) or private.transforms_active():
+        return
+    site.refuse_adapters()
+    if run.is_cut_off and any(p.requires_grad for p in site.model.parameters()):
+        raise RuntimeError(f"{site.label} has no parameter to train, {SENDS_NOTHING}")
+    heads = site.objective.parameters() if isinstance(site.objective, nn.Module) else ()
+    targets = trees.tensors(call.read(site.target))
+    if not any(tensor.requires_grad for tensor in (*heads, *targets)):
+        raise RuntimeError(
+            f"The objective of {site.label} trains nothing: all that it reaches is frozen, "
+            "and it has no head. Unfreeze that, or set its weight to zero until you do. With "
+            'reach="upstream" it reaches earlier layers; to measure a layer, use a Probe.'
+        )
+
+
+def refuse_absent(step: Any) -> None:
+    """Refuse a step in which a selected module did not run, or ran inside a new adapter."""
+    for site in step.sites:
+        site.refuse_adapters()
+        needed = site.rule is not None or step.weight_of(site) is not None
+        if needed and site.name not in step.ran and site.is_output_layer and not site.may_skip:
+            raise RuntimeError(
+                f"{site.label} has {site.attachment} but never ran in this call. A trainer "
+                "may fuse the output layer into its loss, as TRL and Liger do. Select the last "
+                "norm, and pass this layer as the objective's head=, as in "
+                "SoftTargets(head=model.lm_head)."
+            )
+        if needed and site.name not in step.ran and not site.may_skip:
+            raise RuntimeError(
+                f"{site.label} has {site.attachment} but never ran in this call. If its parent "
+                "uses its weights directly, as MultiheadAttention does with out_proj, select "
+                "the parent. If the model was compiled, or the module replaced, do that in "
+                f"this order: edit, attach, compile. To skip it, {site.how_to_skip}; if "
+                "the model drops it at random, pass may_skip=True."
+            )
+    for run in step.pending:
+        if run.site.sources and (source := step.call.missing(run.site.sources)) is not None:
+            raise RuntimeError(
+                f"{run.site.label} takes its target from {source}, which never ran in "
+                "this call. Name a module that the model calls."
+            )
+
+
+def mask_for(site: Site, mask: Any, local: Tensor | None) -> dict[str, Any]:
+    """The keyword `mask`, if the site's serves this output."""
+    if site.mask_is_optional:
+        shape = () if local is None or local.ndim != 3 else local.shape
+        pairs = [shape[:2], shape[::2], shape[1::-1]] if shape else []
+        mask = mask if mask is not None and any(mask.shape == pair for pair in pairs) else None
+    try:
+        for part in trees.tensors(mask):
+            flags_of(part, may_wait=not site.mask_fitted and not is_capturing(part))
+    except ValueError as error:
+        add_context(error, f"It is the mask of {site.label}, from {site.mask}.")
+        raise
+    if not is_dynamo_compiling():
+        site.mask_fitted = mask is not None
+    return {} if mask is None and site.mask_is_optional else {"mask": mask}

@@ -18,6 +18,7 @@ from sidegrad._protocol import Pick, check_pick
 from sidegrad._text import add_context, describe, label, nearest
 from sidegrad._torch import trees
 from sidegrad._torch.axis_tags import is_sequence_first
+from sidegrad._torch.precision import casts_uncached
 from sidegrad._torch.private import ForwardHooks, copy_on_write
 from sidegrad._torch.tracing import mark
 
@@ -207,24 +208,22 @@ class _Taught(Source):
 
     def _teach(self, call: Call) -> None:
         modules = list(self.teacher.modules())
-        modes, cached = [module.training for module in modules], torch.is_autocast_cache_enabled()
+        modes = [module.training for module in modules]
         # Their fast path would hand their layers nested tensors.
         nesting = [m for m in modules if getattr(m, "use_nested_tensor", False) is True]
         try:
             if any(modes):
                 self.teacher.eval()
-            # A cast that is cached without grad would cut a weight that the student shares.
-            torch.set_autocast_cache_enabled(False)
             for module in nesting:
                 module.use_nested_tensor = False  # type: ignore[assignment]
-            with torch.no_grad():
+            # A cast that is cached without grad would cut a weight that the student shares.
+            with torch.no_grad(), casts_uncached(next(iter(self.teacher.parameters()), None)):
                 args, kwargs = self._arguments(call)
                 self.teacher(*args, **kwargs)
         except Exception as error:
             add_context(error, f"Raised by the teacher of {call.user(self)}.")
             raise
         finally:
-            torch.set_autocast_cache_enabled(cached)
             for module in nesting:
                 module.use_nested_tensor = True  # type: ignore[assignment]
             for module, mode in zip(modules, modes, strict=True) if any(modes) else ():

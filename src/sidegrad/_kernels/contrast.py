@@ -147,7 +147,8 @@ class _Loss(torch.autograd.Function):
         ctx.save_for_backward(gradient, divisor, rows, labels)
         ctx.options = options
         loss: Tensor = totals[0] / divisor
-        return loss.to(torch.promote_types(rows.dtype, torch.float32))
+        # If this were the same tensor again, torch 2.11 would compile its gradient to zero.
+        return loss.to(torch.promote_types(rows.dtype, torch.float32), copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:

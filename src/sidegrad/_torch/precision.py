@@ -74,3 +74,10 @@ def carriers(outputs: Iterable[Tensor]) -> list[Tensor]:
     """The outputs that a loss can start from: those with a graph, or else all that can get one."""
     inexact = distinct([tensor for tensor in outputs if can_have_gradient(tensor)])
     return [tensor for tensor in inexact if tensor.requires_grad] or inexact
+
+
+def casts_uncached(beside: Tensor | None) -> AbstractContextManager[Any]:
+    """The present autocast, without its cache of weights."""
+    if beside is None or (dtype := autocast_dtype(beside)) is None:
+        return nullcontext()
+    return torch.autocast(beside.device.type, dtype, cache_enabled=False)

@@ -34,10 +34,11 @@ class OneDevice(TorchDispatchMode):
         ("beside", "isolated", "injected"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*seems to put the channels")
 def test_a_step_on_meta_tensors(objective, labels, reach, way):
-    model = nn.Sequential(conv_block(), conv_block(), nn.Linear(5, 2)).to("meta")
-    net = sg.attach(model, dict.fromkeys(["0.0", "1", "2"], OBJECTIVES[objective]()), reach=reach)
+    model = nn.Sequential(conv_block(), conv_block(), nn.Conv2d(3, 6, 1), nn.Linear(5, 6)).to(
+        "meta"
+    )
+    net = sg.attach(model, dict.fromkeys(["0.0", "1", "3"], OBJECTIVES[objective]()), reach=reach)
     x = torch.empty(4, 3, 5, 5, device="meta")
     target = [0, 0, 1, 1] if labels == "list" else torch.empty(4, dtype=torch.long, device="meta")
     scaling = {"local_scale": torch.empty((), device="meta")} if way == "injected" else {}

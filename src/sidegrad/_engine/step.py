@@ -130,8 +130,8 @@ class Step:
     def wants(self, site: Site) -> bool:
         # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
         if self.skipped and site.name in self.skipped:
-            return bool(site.feeds)
-        selected = self._acts(site) or (self.sees_all and site.is_attached) or bool(site.feeds)
+            return len(site.feeds) > 0
+        selected = self._acts(site) or (self.sees_all and site.is_attached) or len(site.feeds) > 0
         return selected and private.backward_id() in (None, self.backward_id)
 
     def run(self, run: Run, compiler: Compiler) -> Any:

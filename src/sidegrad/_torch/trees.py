@@ -55,7 +55,7 @@ def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any, copies_all: bool = Fa
         key = _identity(node)
         if children is not None:
             attributes, items = [_changes(names, results) for names in children[::-1]]
-            changed = copies_all or bool(items or attributes)
+            changed = copies_all or len(items) + len(attributes) > 0
             done[key] = _updated(node, items, attributes) if changed else node, changed
         elif isinstance(node, Tensor) and (key is None or key not in done):
             done[key] = (new := fn(node)), new is not node

@@ -10,6 +10,7 @@ import pytest
 from tests import standin
 from tests.project import ROOT, run
 
+pytestmark = pytest.mark.exhaustive
 TRIAL = """
 import os
 from functools import partial

@@ -12,6 +12,7 @@ import pytest
 from sidegrad._kernels import gpu, native
 from tests.project import run
 
+pytestmark = pytest.mark.exhaustive
 HERE = Path(__file__).parent
 needs_a_compiler = pytest.mark.skipif(
     platform.system() != "Linux" or not shutil.which("g++"), reason="needs Linux and g++"

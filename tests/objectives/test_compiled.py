@@ -29,6 +29,7 @@ def sized(name):
 
 
 @pytest.mark.parametrize("name", [name for name in OBJECTIVES if name not in DRAWING])
+@pytest.mark.exhaustive
 def test_one_graph_serves_every_batch_size(name):
     net, counter = sized(name), CompileCounterWithBackend("eager")
     compiled = torch.compile(net, backend=counter, fullgraph=True, dynamic=True)

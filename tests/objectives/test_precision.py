@@ -135,6 +135,7 @@ def test_early_exits_add_up_in_float32(at_once, dtype, tolerance, held, device, 
     assert error(grads(head), grads(exact)) < tolerance
 
 
+@pytest.mark.exhaustive
 def test_a_residual_net_under_autocast_is_one_inductor_graph(device):
     """The main job in small. `benchmarks/main_job.py` runs it on ResNet-18."""
     if device.type == "gpu":

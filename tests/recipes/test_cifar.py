@@ -44,6 +44,7 @@ def test_each_method_gives_a_row_and_a_plot(lab, method):
 
 
 @pytest.mark.parametrize("model", ["resnet32", "resnet18", "vgg8b"])
+@pytest.mark.exhaustive
 def test_the_other_nets_with_few_labels(lab, model):
     flags = "--methods", "auglocal", "contrast-layer", "--views", 2, "--labels", 0.3, "--batch", 18
     assert lab(*flags, model=model).count("| 0.2 |") == 2

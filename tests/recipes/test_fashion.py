@@ -61,6 +61,7 @@ def test_demo_refuses_bad_flags_before_training(recipe, capsys, flags):
 
 
 @pytest.mark.parametrize("job", ["distilling", "transformer", "without-teacher", "founding"])
+@pytest.mark.exhaustive
 def test_the_evidence_runs_and_resumes(recipe, idx_folder, job):
     command = f"fashion-mnist {job}"
     flags = ["--data", idx_folder, "--steps", 4, "--seeds", 2]
@@ -87,6 +88,7 @@ def short(recipe, idx_folder):
 
 
 @pytest.mark.parametrize("script", RECIPES)
+@pytest.mark.exhaustive
 def test_a_recipe_that_is_stopped_resumes_to_the_same_state(short, script, monkeypatch):
     unbroken, replace = short(script, "--out", "unbroken"), Path.replace
     assert len(accuracies(unbroken)) == RECIPES[script]

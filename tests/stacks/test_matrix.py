@@ -11,6 +11,7 @@ import torch
 from tests.stacks import distributed_stacks, local_stacks, ranks, resuming
 from tests.stacks.routes import ROUTES, WAYS, assert_same_gradients, batch, build, loss_of, site
 
+pytestmark = pytest.mark.exhaustive
 FIXES = "use_reentrant=False|fullgraph=False|return_local_loss=True|Use DistributedDataParallel"
 FIXES += "|a number as its weight"
 ELSEWHERE = [*distributed_stacks.STACKS, resuming.NAME]

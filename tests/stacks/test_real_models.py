@@ -129,6 +129,7 @@ for model in (torch.load("whole.pt", weights_only=False), saved.to(x.device)):
 """
 
 
+@pytest.mark.exhaustive
 def test_the_trained_model_loads_and_exports_without_sidegrad(tmp_path):
     model, x, blocks, layers = resnet()
     objectives = dict.fromkeys(blocks, sg.objectives.SupCon())

@@ -14,6 +14,7 @@ from tests.project import ROOT, run
 from tests.stacks.ranks import loopback
 from tests.stacks.routes import assert_close
 
+pytestmark = pytest.mark.exhaustive
 FOLDER = ROOT / "examples/trainers"
 
 

@@ -159,6 +159,7 @@ def on_two_ranks(**options):
     assert isinstance(trainer.model_wrapped, nn.parallel.DistributedDataParallel)
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_and_mixed_precision(device, subtests):
     jobs = [on_two_ranks, partial(on_two_ranks, **CHECKPOINTING), with_a_scaler, in_half_precision]
     for name, error in ranks.outcomes(
@@ -183,6 +184,7 @@ def test_resuming_with_the_heads(lora, tmp_path):
         trainer_for(build(lora), tmp_path / "c", **options).train(str(folder))
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_loads_without_sidegrad(tmp_path):
     trainer = trainer_for(build(), tmp_path, save_strategy="steps", save_steps=1)
     trainer.train()

@@ -79,7 +79,8 @@ def main():
                 print(text, end="", file=file, flush=True)
 
         for title, end, command in chosen:
-            limit = (SECONDS if title == chosen[-1][0] else end) - (time.monotonic() - start)
+            end = SECONDS if args.small or title == chosen[-1][0] else end
+            limit = end - (time.monotonic() - start)
             command = [str(limit - 2) if word == LEFT else word for word in command]
             write(f"\n## {title}\n\n")
             verdicts.append(f"{title}: {run(command, limit, write, args.device)}.\n")

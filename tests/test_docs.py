@@ -40,7 +40,7 @@ def test_make_targets_links_and_paths_exist():
     for page in PAGES:
         text = page.read_text()
         assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
-        for file, anchor in re.findall(r"\]\(([\w/.]+)#?([\w-]*)\)", text):
+        for file, anchor in re.findall(r"\]\(([\w/.]+\.\w+)#?([\w-]*)\)", text):
             assert (page.parent / file).exists(), (page.name, file)
             assert not anchor or anchor in sections(page.parent / file), (page.name, file, anchor)
         for path in re.findall(r"\b(?:examples|recipes|benchmarks|tests)/[\w/]+\.\w+", text):

@@ -120,11 +120,19 @@ def _items(node: Any) -> dict[Any, Any]:
     return node if isinstance(node, dict) else {}
 
 
+def _is_traced_record(node: Any) -> bool:
+    """A model's output in transformers, which torch 2.11 can trace only through its fields."""
+    is_record = isinstance(node, dict) and hasattr(type(node), "__dataclass_fields__")
+    return is_record and torch.compiler.is_dynamo_compiling()
+
+
 def _attributes(node: Any) -> dict[str, Any]:
     if node is None or type(node) in (list, tuple, dict):
         return {}
     if isinstance(node, (Tensor, ModuleType, Enum, int, float, str)) or callable(node):
         return {}
+    if _is_traced_record(node):
+        return {name: getattr(node, name) for name in type(node).__dataclass_fields__}
     classes = type(node).__mro__ if hasattr(node, "__slots__") else ()
     slots = [name for cls in classes for name in vars(cls).get("__slots__", ())]
     filled = {name: getattr(node, name) for name in slots if name[0] != "_" and hasattr(node, name)}
@@ -132,6 +140,8 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 
 def _updated(node: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
+    if _is_traced_record(node):
+        return type(node)(**(_attributes(node) | items | attributes))
     if isinstance(node, tuple):
         new = getattr(node, "_make", type(node))([items.get(i, old) for i, old in enumerate(node)])
     else:

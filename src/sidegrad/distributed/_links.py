@@ -31,7 +31,7 @@ class Links:
         except RuntimeError as error:
             add_context(error, _INTERFACE)
             raise
-        self.groups = [self.control] * 2
+        self.groups: list[Any] = [self.control] * 2
         if device.type != "cpu":
             backend = dist.Backend.default_device_backend_map.get(device.type)
             if backend in (None, "gloo") or not dist.is_backend_available(backend):
@@ -40,7 +40,8 @@ class Links:
                     'device="cpu", or a build with NCCL.'
                 )
             self.groups = [dist.new_group(timeout=timeout, backend=backend) for _ in range(2)]
-        self.outgoing, self.incoming = self.groups[self.rank % 2], self.groups[1 - self.rank % 2]
+        self.outgoing: Any = self.groups[self.rank % 2]
+        self.incoming: Any = self.groups[1 - self.rank % 2]
         self.sending: deque[list[Any]] = deque()
 
     def send(self, tree: Any) -> None:

@@ -368,9 +368,15 @@ def test_the_training_file_of_format_1_loads_whole(tmp_path):
     stored = Path(__file__).with_name("training_format_1.pt")
     shutil.copy(stored, tmp_path / "checkpoint-1/sidegrad_training.pt")
     trainer = trainer_for(small_stepping(), tmp_path / "resumed", **options)
+    found = {}
+
+    class BeforeAnyStep(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            found.update(copy.deepcopy(trainer.net.optimizers["transformer.wpe"].state_dict()))
+
+    trainer.add_callback(BeforeAnyStep)
     trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     share = sg.Share(0.25, conflict="drop")
     assert dict(trainer.net.weights) == {"transformer.wpe": 0.5, "transformer.h.1": share}
-    found, saved = trainer.net.optimizers["transformer.wpe"].state_dict(), torch.load(stored)
-    expected = saved["optimizers"]["transformer.wpe"]["state"]
+    expected = torch.load(stored)["optimizers"]["transformer.wpe"]["state"]
     torch.testing.assert_close(found["state"], expected, check_device=False, rtol=0, atol=0)

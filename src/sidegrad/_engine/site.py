@@ -49,6 +49,10 @@ class Site:
         self.label, self.sources = label(self.name), each_of((self.target, self.mask))
         parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()
         self.needs_axes = any(hasattr(part, "is_settled") for part in parts)
+        # A compiled part must not touch a function that is kept from the compiler.
+        self.may_shrink = any(
+            hasattr(o, "shrink_local") for o in (type(self.objective), self.objective)
+        )
         # What has yet to run while the axes are tracked.
         self.untracked = {"loss", "predict"} if self.needs_axes else set()
         self.is_attached = self.reach is not None or self.rule is not None

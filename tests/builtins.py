@@ -43,7 +43,7 @@ OBJECTIVES = {
     "classifier": lambda: objectives.CrossEntropy(2),
     "predsim": lambda: objectives.PredSim(2),
     "unsupervised": lambda: objectives.PredSim(mode="unsupervised"),
-    "patches": lambda: objectives.PatchInfoNCE(2),
+    "patches": lambda: objectives.PatchInfoNCE(2, skip=0),
     "goodness": objectives.ForwardForward,
     "competition": lambda: objectives.ChannelCompetition(3),
     "decorrelation": lambda: objectives.Decorrelation(1.0),

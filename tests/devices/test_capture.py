@@ -34,7 +34,7 @@ class Recording(TorchDispatchMode):
 
     def _frozen(self, leaf):
         if not isinstance(leaf, torch.Tensor):
-            return leaf
+            return repr(leaf) if isinstance(leaf, float) else leaf  # a NaN does not equal itself
         return leaf.tolist() if leaf.is_cpu else (leaf.shape, leaf.dtype)
 
 

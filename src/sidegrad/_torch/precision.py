@@ -15,9 +15,14 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
     if tensor.is_cpu or tensor.is_cuda:
         kind = "cpu" if tensor.is_cpu else "cuda"
-    elif not torch.amp.is_autocast_available(kind := tensor.device.type):
+    elif not _has_autocast(kind := tensor.device.type):
         return None
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+@torch.compiler.assume_constant_result  # torch 2.11 cannot trace it
+def _has_autocast(kind: str) -> bool:
+    return torch.amp.is_autocast_available(kind)
 
 
 def autocast_off(tensor: Tensor) -> AbstractContextManager[Any]:

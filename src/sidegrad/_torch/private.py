@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import _engine_run_backward
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
@@ -290,11 +291,11 @@ def backward_call(thread: int) -> tuple[list[Any], bool, bool]:
     return [], False, False
 
 
-def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+def has_scaled(scaler: GradScaler) -> bool:
     return bool(scaler._enabled) and scaler._scale is not None
 
 
-def scaler_factor(scaler: torch.amp.GradScaler) -> Any:
+def scaler_factor(scaler: GradScaler) -> Any:
     """What `scaler.scale` multiplies by, as a number or a tensor, with no sync."""
     if not scaler._enabled:
         return 1.0

@@ -151,3 +151,5 @@ def test_a_cut_model_reads_the_calls_mask():
     expected, cut = net.predict(x, attention_mask=mask)["first"], net.cut_at("first")
     torch.testing.assert_close(cut(x, attention_mask=mask), expected)
     assert not torch.allclose(cut(x), expected)
+    net.predict(x)  # the latest call had no mask
+    torch.testing.assert_close(net.cut_at("first")(x, attention_mask=mask), expected)

@@ -8,6 +8,7 @@ from torch import nn
 
 from sidegrad._api.sequentials import is_plain_sequential
 from sidegrad._api.tap import own_forward
+from sidegrad._engine.checks import fits_tokens
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call, Sources, each_of
 from sidegrad._protocol import Pick, call_in_precision, keywords_of, part_of, state_of
@@ -39,7 +40,7 @@ def shortened(site: Site) -> nn.Module:
             f"The head of {site.label} has yet to see an output. {INITIALIZE} first."
         )
     is_masked = site.mask is not None and "mask" in keywords_of(objective.predict)
-    mask = site.mask if is_masked and (site.mask_fitted or not site.mask_is_optional) else None
+    mask = site.mask if is_masked else None
     if any(source.layer is not None or source.models for source in each_of(mask)):
         raise ValueError(
             f"The mask of {site.label} comes from {mask}, which the cut model cannot read. Take it "
@@ -81,6 +82,10 @@ class CutModel(nn.Module):
                     f'The head of layer "{self.name}" needs its mask, from {self.mask}.'
                 )
         output = part_of(self._output(args, kwargs), self.pick)
+        if self.mask_is_optional and not fits_tokens(
+            keywords.get("mask"), trees.tensors(output)[0]
+        ):
+            keywords = {}
         return call_in_precision(self.head, self.head.predict, output, **keywords)
 
     def _output(self, args: Any, kwargs: Any) -> Any:

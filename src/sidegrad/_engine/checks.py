@@ -65,12 +65,17 @@ def refuse_absent(step: Any) -> None:
             )
 
 
+def fits_tokens(mask: Any, local: Tensor | None) -> bool:
+    """Whether a call's own padding mask is about this output."""
+    shape = () if local is None or local.ndim != 3 else local.shape
+    pairs = [shape[:2], shape[::2], shape[1::-1]] if shape else []
+    return mask is not None and any(mask.shape == pair for pair in pairs)
+
+
 def mask_for(site: Site, mask: Any, local: Tensor | None) -> dict[str, Any]:
     """The keyword `mask`, if the site's serves this output."""
-    if site.mask_is_optional:
-        shape = () if local is None or local.ndim != 3 else local.shape
-        pairs = [shape[:2], shape[::2], shape[1::-1]] if shape else []
-        mask = mask if mask is not None and any(mask.shape == pair for pair in pairs) else None
+    if site.mask_is_optional and not fits_tokens(mask, local):
+        mask = None
     try:
         for part in trees.tensors(mask):
             flags_of(part, may_wait=not site.mask_fitted and not is_capturing(part))

@@ -75,6 +75,16 @@ def test_nodes_are_numbered_in_order():
     assert private.is_hooked(x)
 
 
+def test_a_node_can_take_an_earlier_place():
+    x, order = torch.ones((), requires_grad=True), []
+    first, second, third = x.sin(), x.cos(), x.exp()
+    for name, each in {"first": first, "second": second, "third": third}.items():
+        each.register_hook(lambda _, name=name: order.append(name))
+    private.run_next_to(third.grad_fn, first.grad_fn)
+    torch.stack([first, second, third]).sum().backward()
+    assert order[0] == "second"
+
+
 def test_default_device():
     with torch.device("cpu"), torch.device("meta"):
         assert private.default_device() == torch.device("meta")

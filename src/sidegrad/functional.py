@@ -28,18 +28,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad._engine import injection
-from sidegrad._engine.loop import ScaleWatch
+from sidegrad._engine.loop import Delivered, ScaleWatch
 from sidegrad._engine.scale import (
     Factor,
     Scale,
     checked_factor,
     checked_scale,
     factor_of,
-    seed,
+    seeds,
     snapshot,
 )
 from sidegrad._engine.term import Term, evaluate, evaluate_and_check, prepare
-from sidegrad._engine.ties import Gate, tie, trigger
+from sidegrad._engine.ties import Gate, tie
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
 from sidegrad._protocol import Objective, check_objective, wants_layer_input
 from sidegrad._reach import conv_linear
@@ -221,25 +221,25 @@ def _layer(
     output, local = route(conv_linear.Wiring(), *args)
     assert local is not None
     term = Term(_Origin(layer), objective, target, {}, autocast_dtype(output), None)
-    factors = weight, factor_of(scale, layer, term.autocast)
+    factor = factor_of(scale, layer, term.autocast)
     prepare(term, local, layer_input, None)
     if torch.compiler.is_dynamo_compiling():
         loss = evaluate(term, local, layer_input, None)
-        return tie(output, trigger(loss, seed(loss, *factors, layer)))
-    gate = Gate()
+        (start,) = seeds([(loss, weight, layer)], factor)
+        return Delivered.apply("", None, start, loss, output)[0]  # type: ignore[no-any-return]
+    gate, kept = Gate(), copy_on_write(local)
     if scale is None:
         watch = ScaleWatch(partial(list, [t for t in args[1:3] if t is not None and t.is_leaf]))
-        gate.first = partial(watch.check, layer, threading.get_ident(), has_history=False)
+        gate.first.append(partial(watch.check, layer, threading.get_ident(), has_history=False))
     parts, parameters, buffers = contents(*[objective] if isinstance(objective, nn.Module) else [])
     if injection.can_wait(term, held := (parts, parameters + buffers), local):
-        waiting = injection.Waiting(term, held, None, factors, _forget, injection.surroundings())
-        return tie(output, gate.bundle([waiting.token(local, layer_input)]))
+        waiting = injection.Waiting(term, held, None, weight, _forget, injection.surroundings())
+        tokens = injection.tokens_of([(waiting, kept, layer_input)], factor)
+        return tie(output, gate.bundle(layer, tokens, [], factor))
     injection.save_as_token(local, layer_input)
-    local = copy_on_write(local)
     with unhooked():  # a checkpoint's recomputation may take the other path
-        loss = evaluate_and_check(term, local, layer_input, None)[0]
-    token = injection.token_of_loss(loss, seed(loss, *factors, layer), layer, _forget)
-    return tie(output, gate.bundle([token]))
+        loss = evaluate_and_check(term, kept, layer_input, None)[0]
+    return tie(output, gate.bundle(layer, [], [(loss, weight, layer)], factor))
 
 
 class _Origin(NamedTuple):

@@ -29,7 +29,9 @@ def test_programs_with_rare_turns(seed):
     assert check(seed, ["cpu"]) == ("refused" if seed == 84081 else "exact")
 
 
-@pytest.mark.parametrize("seed", [0, 2, 3, 16, 18, 47, 54, 63, 79, 112, 129, 182, 184])
+@pytest.mark.parametrize(
+    "seed", [0, 2, 3, 16, 18, 47, 54, 63, 79, 112, 129, 182, 184, 426, 580, 638]
+)
 @pytest.mark.exhaustive
 def test_compiled_programs(seed):
     """Among them are checkpoints between graphs, and kernels that overwrite what they saved."""

@@ -96,14 +96,76 @@ def test_a_lazy_objective_is_sized_inside_a_checkpoint(way, around):
     assert toy_grads(model) == pytest.approx((3 * total, 2 * (total + h)))
 
 
-def test_objectives_run_one_at_a_time_between_the_layers(reach):
+@pytest.mark.parametrize(
+    ("rows", "order"),
+    [(2**15, "L2 G2 L1 G1 L0 G0"), (2**14, "L2 G2 L1 L0 G1 G0"), (1, "L2 L1 L0 G2 G1 G0")],
+)
+def test_objectives_run_between_the_layers_and_only_small_ones_together(reach, rows, order):
     events = []
     model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2)), nn.Linear(2, 2))
-    objectives = {n: lambda y, _, n=n: events.append(f"loss {n}") or y.sum() for n in "012"}
+    objectives = {n: lambda y, _, n=n: events.append(f"L{n}") or y.sum() for n in "012"}
     for name, layer in model.named_children():
-        next(layer.parameters()).register_hook(lambda _, n=name: events.append(f"grad {n}"))
-    sg.attach(model, objectives, reach=reach)(torch.ones(2)).sum().backward()
-    assert events == ["loss 2", "grad 2", "loss 1", "grad 1", "loss 0", "grad 0"]
+        next(layer.parameters()).register_hook(lambda _, n=name: events.append(f"G{n}"))
+    sg.attach(model, objectives, reach=reach)(torch.ones(rows, 2)).sum().backward()
+    assert events == order.split()
+
+
+def test_a_large_target_or_head_keeps_small_outputs_apart():
+    class Noting(nn.Module):
+        def __init__(self, name, size):
+            super().__init__()
+            self.name, self.held = name, nn.Parameter(torch.ones(size))
+
+        def forward(self, y, _):
+            events.append(self.name)
+            return y.sum()
+
+    for head, target in (2**16, 1), (1, 2**16):
+        events, model = [], nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].weight.register_hook(lambda _, events=events: events.append("grad"))
+        net = sg.attach(model, {name: Noting(name, head) for name in "01"})
+        net(torch.ones(2), local_target=torch.ones(target)).sum().backward()
+        assert events == ["1", "grad", "0"]
+
+
+def test_heads_whose_gradient_is_the_weight_itself_share_no_grad():
+    class Offset(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.offset = nn.Parameter(torch.ones(1))
+
+        def forward(self, y, _):
+            return y.sum() + self.offset.view(())
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    net = sg.attach(model, {"0": Offset(), "1": Offset()}, weight=0.5)
+    for _ in range(2):
+        net(torch.ones(2)).sum().backward()
+    assert [float(each.offset.grad) for each in net.objectives.values()] == [1.0, 1.0]
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_a_target_that_the_model_changes_after_the_layer_is_refused(returned):
+    target, model = torch.ones(2), nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].register_forward_hook(lambda *_: target.__setitem__(0, 2))
+    net = sg.attach(model, {"0": lambda y, target: (y * target).sum()})
+    with pytest.raises(RuntimeError, match=r'layer "0".*changed in place while the model ran'):
+        net(torch.ones(2), local_target=target, return_local_loss=returned)
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_a_probe_reads_the_output_as_it_was_before_an_in_place_op(returned):
+    class Reading(nn.Module):
+        sends_nothing = True
+
+        def forward(self, y, _):
+            return y.sum()
+
+    model = nn.Sequential(nn.Tanhshrink(), nn.ReLU(inplace=True))
+    net, x = sg.attach(model, {"0": Reading()}, reach="upstream"), -torch.ones(2)
+    output = net(x.requires_grad_(), return_local_loss=returned)
+    (output[0] if returned else output).sum().backward()
+    torch.testing.assert_close(net.losses["0"], model[0](x).sum().detach())
 
 
 @pytest.mark.parametrize(

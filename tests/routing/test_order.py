@@ -1,5 +1,7 @@
 """When objectives run, in steps that mix the routes."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -39,10 +41,10 @@ def test_objectives_after_a_cut_run_in_their_own_layers_backward():
     for i in (1, 2):
         model[i].weight.register_hook(lambda _, i=i: events.append(f"grad {i}"))
     output = sg.attach(model, {name: noting(name) for name in "012"}, reach={"0": "isolated"})(
-        one()
+        one().expand(2**16, 1)
     )
     assert events == ["loss 0"]
-    output.backward()
+    output.sum().backward()
     assert events == ["loss 0", "loss 2", "grad 2", "loss 1", "grad 1"]
 
 
@@ -83,3 +85,26 @@ def test_a_pass_through_a_module_does_not_run_its_earlier_runs():
     net = sg.attach(Wired(wiring, cell=cell), {"cell": half_square})
     net(torch.randn(3, 2, requires_grad=True)).sum().backward()
     assert len(passes) == 2 * 6
+
+
+@pytest.mark.parametrize("length", [4, 5])
+def test_a_checkpoint_recomputes_a_sequence_first_output_as_its_objective_takes_it(length):
+    grads = []
+    for run in (lambda layer, x: layer(x)), partial(checkpoint, use_reentrant=False):
+        torch.manual_seed(0)
+        model, x = Calling(nn.GRU(3, 6), run), torch.randn(length, 4, 3)
+        net = sg.attach(model, {"layer": sg.objectives.Relational()}, pick=0)
+        for _ in range(2):  # the first call follows the axes
+            net.zero_grad()
+            net(x, local_target=torch.arange(8.0).view(4, 2).square()).sum().backward()
+        grads.append(model.layer.weight_hh_l0.grad)
+    torch.testing.assert_close(*grads)
+
+
+class Calling(nn.Module):
+    def __init__(self, layer, run):
+        super().__init__()
+        self.layer, self.run = layer, run
+
+    def forward(self, x):
+        return self.run(self.layer, x)[0]

@@ -21,7 +21,8 @@ from sidegrad._engine.loop import Loop
 from sidegrad._engine.scale import checked_scale
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call
-from sidegrad._engine.step import Stage, Step
+from sidegrad._engine.stage import Stage
+from sidegrad._engine.step import Step
 from sidegrad._isolation.plan import Plan
 from sidegrad._isolation.stage import Isolation
 from sidegrad._protocol import state_of
@@ -127,8 +128,10 @@ class Runner(nn.Module):
                     "gradients. Give DistributedDataParallel find_unused_parameters=True."
                 )
             stage = self._greedy.stage(self.model, self._sites, self._current, call)
-            stages, options, compiler = [stage], {"skipped": self._greedy.skipped}, None
-            options |= {} if torch.is_grad_enabled() or not injects else {"weights": {}}
+            skipped = self._greedy.skipped or ()
+            sites = self._sites if torch.is_grad_enabled() or not injects else ()
+            weights = {site.name: site.weight for site in sites if site.name not in skipped}
+            stages, options, compiler = [stage], {"skipped": skipped, "weights": weights}, None
         return self._step(
             call,
             stages,

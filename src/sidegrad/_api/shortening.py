@@ -35,7 +35,7 @@ def shortened(site: Site) -> nn.Module:
             f"The objective of {site.label} has no method predict, so there is no head to end in. "
             "Give the layer a CrossEntropy or a Probe, or give your objective that method."
         )
-    if any(map(has_no_size, state_of(objective))) or site.untracked == {"loss", "predict"}:
+    if any(map(has_no_size, state_of(objective))) or site.has_yet_to_run():
         raise RuntimeError(
             f"The head of {site.label} has yet to see an output. {INITIALIZE} first."
         )

@@ -9,7 +9,8 @@ from torch import Tensor
 from sidegrad._engine import term
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
-from sidegrad._engine.step import Stage, Step
+from sidegrad._engine.stage import Stage
+from sidegrad._engine.step import Step
 from sidegrad._isolation.plan import Plan
 from sidegrad._protocol import state_of
 from sidegrad._torch import trees

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from sidegrad._engine.log import Latest
 from sidegrad._engine.run import Run
-from sidegrad._engine.step import Stage, Step
+from sidegrad._engine.stage import Stage
+from sidegrad._engine.step import Step
 from sidegrad._engine.ties import tie
 from sidegrad._kernels.rows import unit_rows
 from sidegrad._reach.conv_linear import BackwardWeight

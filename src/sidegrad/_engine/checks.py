@@ -38,7 +38,7 @@ def refuse_idle(run: Run, call: Call) -> None:
 
 
 def refuse_absent(step: Any) -> None:
-    """Refuse a step in which a selected module did not run, or ran inside a new adapter."""
+    """Refuse a step that lacks a selected module's plain run, or that run's target as it was."""
     for site in step.sites:
         site.refuse_adapters()
         needed = site.rule is not None or step.weight_of(site) is not None
@@ -63,6 +63,12 @@ def refuse_absent(step: Any) -> None:
                 f"{run.site.label} takes its target from {source}, which never ran in "
                 "this call. Name a module that the model calls."
             )
+        for tensor, version in run.versions:
+            if private.version(tensor) != version:
+                raise RuntimeError(
+                    f"{run.site.label}: its target or its mask was changed in place while the "
+                    "model ran. Pass a copy."
+                )
 
 
 def fits_tokens(mask: Any, local: Tensor | None) -> bool:

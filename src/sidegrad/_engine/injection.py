@@ -1,7 +1,7 @@
-"""Give each term a token, whose node sends the term's gradient in backward.
+"""Let terms wait for backward, behind tokens whose nodes evaluate them.
 
-A token is made right after its layer has run, so autograd runs its node right before the layer's.
-The node evaluates the term, and so one objective's workspace is alive at a time.
+A token takes its layer's place in autograd's order, so that its node runs right before the layer's,
+and one objective's workspace is alive at a time. Small terms share a token, and its nested pass.
 """
 
 import contextvars
@@ -10,7 +10,6 @@ import gc
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from sidegrad._engine.scale import Factor, seed
+from sidegrad._engine.scale import Factor, seeds
 from sidegrad._engine.term import Term, Unpack, evaluate_and_check
-from sidegrad._engine.ties import OTHER_WAY, trigger
 from sidegrad._protocol import has_state
 from sidegrad._torch import graph, private, trees
 from sidegrad._torch.extra_passes import nested_grad
@@ -28,6 +26,9 @@ from sidegrad._torch.sizing import has_no_size
 
 Contents = tuple[Sequence[nn.Module], Sequence[Tensor]]  # of an objective
 Write = Callable[[Tensor], None]  # logs a loss
+Kept = tuple["Waiting", Tensor, Tensor | None]  # with its own copy of the output, and layer_input
+
+_SHARED = 2**16  # the most elements in the outputs, targets and heads of terms that share a token
 
 
 def can_wait(term: Term, contents: Contents, local: Tensor) -> bool:
@@ -45,17 +46,38 @@ def can_wait(term: Term, contents: Contents, local: Tensor) -> bool:
     return not any(has_state(part) or getattr(part, "needs_forward", False) for part in parts)
 
 
-def token_of_loss(loss: Tensor, start: Tensor, layer: str, write: Write) -> Tensor:
-    """The token of a term that has been evaluated. Only its gradient waits for backward."""
-    if not loss.requires_grad:  # else there would be no node, and no logged loss
-        loss = loss.detach().requires_grad_()
-    return trigger(loss, start, partial(_arrive, layer, write, loss.detach()))
+def tokens_of(terms: Sequence[Kept], factor: Factor) -> list[Tensor]:
+    """Tokens for `terms`, which come in the order of their runs."""
+    groups: list[list[Kept]] = []
+    room, device = 0, None
+    for kept in terms:
+        waiting, local, layer_input = kept
+        size = waiting.size + local.numel() + (0 if layer_input is None else layer_input.numel())
+        if size > room or local.device != device:
+            groups.append([])
+            room, device = _SHARED, local.device
+        groups[-1].append(kept)
+        room -= size
+    return [_token(group, factor) for group in groups]
+
+
+def _token(group: Sequence[Kept], factor: Factor) -> Tensor:
+    terms, outputs, inputs = zip(*group, strict=True)
+    heads = [head for waiting in terms for head in waiting.heads]
+    heads = trees.distinct(heads) if len(terms) > 1 else heads
+    # With nothing to train there would be no node, and then no logged loss.
+    trains = heads or outputs[-1].requires_grad
+    anchor = () if trains else (outputs[0].new_empty(0, requires_grad=True),)
+    token: Tensor = _inject(terms, factor, heads, inputs, *outputs, *heads, *anchor)[0]
+    private.run_next_to(token.grad_fn, outputs[-1].grad_fn)
+    return token
 
 
 def save_as_token(local: Tensor, layer_input: Tensor | None) -> None:
     """Save what a token saves, and nothing more, for a checkpoint that counts saved tensors."""
     if private.saving_is_hooked():
-        _inject(None, local, layer_input, local.new_empty(0, requires_grad=True))
+        anchor = local.new_empty(0, requires_grad=True)
+        _inject((), 1.0, (), (layer_input,), private.copy_on_write(local), anchor)
 
 
 def surroundings() -> tuple[contextvars.Context, torch.device | None]:
@@ -72,18 +94,18 @@ class Waiting:
     heads: Sequence[Tensor] = ()
     settings: Sequence[tuple[nn.Module, str, Any]] = ()
     stamps: Sequence[Any] = ()
+    size = 0  # of its target and its heads
 
     def __init__(
         self,
         term: Term,
         contents: Contents,
         unpack: Unpack,
-        factors: Any,
+        weight: Factor,
         write: Write,
         around: Any,
     ) -> None:
-        self.term, self.unpack, self.write = term, unpack, write
-        self.factors: tuple[Factor, Factor] = factors
+        self.term, self.unpack, self.weight, self.write = term, unpack, weight, write
         self.variables, self.device = around
         if parts := contents[0]:
             self.heads = [tensor for tensor in contents[1] if tensor.requires_grad]
@@ -92,60 +114,25 @@ class Waiting:
                 for part in parts
                 for name in ("training", *getattr(type(part), "scheduled", ()))
             ]
-        if term.target is not None or self.heads or term.keywords:
+        if term.target is not None or parts or term.keywords:
             self.stamps = self._stamps()
+            self.size = sum(map(Tensor.numel, (*trees.tensors(term.target), *contents[1])))
 
-    def token(self, local: Tensor, layer_input: Tensor | None) -> Tensor:
-        # With nothing to train there would be no node, and then no logged loss.
-        trains = local.requires_grad or self.heads
-        anchor = None if trains else local.new_empty(0, requires_grad=True)
-        return _inject(self, local, layer_input, anchor, *self.heads)[1]  # type: ignore[no-any-return]
-
-    def grads(self, node: Any) -> Sequence[Tensor | None]:
-        """For the output, and then for the heads."""
-        term, heads, (local, layer_input) = self.term, self.heads, node.saved_tensors
-        layer, sends = term.origin.label, node.needs_input_grad[1]
-        if torch.is_grad_enabled():
-            _refuse_higher_order(layer)
+    def evaluate(self, local: Tensor, layer_input: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """As `evaluate_and_check` would have in forward."""
         if self.stamps and self._stamps() != self.stamps:
             raise RuntimeError(
-                f"{layer}: the target or the objective's parameters changed in place between "
-                "forward and backward. Pass a copy of the target, and step optimizers after "
-                "backward."
+                f"{self.term.origin.label}: the target or the objective's parameters changed in "
+                "place between forward and backward. Pass a copy of the target, and step "
+                "optimizers after backward."
             )
-        leaf, edge = None, (node, 0)
-        private.set_grad_enabled(True)
-        try:
-            if not sends:
-                local = local.detach()
-            elif heads:  # a pass that asks for them would go on through this node
-                local = private.writable_alias(leaf := local.detach().requires_grad_())
-                edge = graph.edge_of(local)
-            if private.graph_is_retained():  # the objective may work in place
-                local = private.copy_on_write(local)
-                layer_input = None if layer_input is None else private.copy_on_write(layer_input)
-            inputs = term, local, layer_input, self.unpack
-            if self.device is None and not self.settings:
-                loss, leaves = self.variables.copy().run(evaluate_and_check, *inputs)
-            else:
-                loss, leaves = self._as_in_forward(*inputs)
-        finally:
-            private.set_grad_enabled(False)
-        wanted = (GradientEdge(*edge), *heads) if sends else heads
-        if wanted and loss.requires_grad:
-            grads = nested_grad(
-                (loss,), wanted, (seed(loss, *self.factors, layer),), parameters=heads
-            )
-        else:
-            grads = (None,) * len(wanted)
-        loss = loss.detach()
-        if leaves:
-            known = {id(leaf), *map(id, heads)}
-            strangers = [weakref.ref(tensor) for tensor in leaves if id(tensor) not in known]
-            del leaves, local, inputs
-            _refuse_survivors(layer, strangers)
-        self.write(loss)
-        return grads if sends else (None, *grads)
+        if private.graph_is_retained():  # the objective may work in place
+            local = private.copy_on_write(local)
+            layer_input = None if layer_input is None else private.copy_on_write(layer_input)
+        inputs = self.term, local, layer_input, self.unpack
+        if self.device is None and not self.settings:
+            return self.variables.copy().run(evaluate_and_check, *inputs)  # type: ignore[no-any-return]
+        return self._as_in_forward(*inputs)
 
     def _as_in_forward(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
         with ExitStack() as undo:
@@ -165,35 +152,66 @@ class Waiting:
 
 
 class _Inject(torch.autograd.Function):
-    """The heads are inputs, so their gradients travel through autograd, as DDP requires."""
+    """Its tensors are the outputs, and then the heads, whose gradients DDP needs from autograd."""
 
     @staticmethod
-    def forward(ctx: Any, waiting: Waiting, local: Tensor, layer_input: Any, *_: Any) -> Any:
-        """A copy that outlasts in-place ops, and the token. The objective starts from the copy."""
-        ctx.waiting, kept = waiting, private.copy_on_write(local)
-        ctx.save_for_backward(kept, layer_input)
+    def forward(ctx: Any, terms: Any, factor: Any, heads: Any, inputs: Any, *tensors: Any) -> Any:
+        """The token, and the aliases that the objectives start from."""
+        ctx.terms, ctx.factor, ctx.heads = terms, factor, heads
+        aliases = list(map(Tensor.detach, tensors[: len(inputs)]))
+        ctx.save_for_backward(*aliases, *inputs)
         ctx.set_materialize_grads(False)
-        return kept, local.new_empty(0)
+        return tensors[0].new_empty(0), *aliases
 
     @staticmethod
-    def backward(ctx: Any, _: None, signal: Tensor | None) -> tuple[Tensor | None, ...]:
-        if signal is None:
-            return (None,) * len(ctx.needs_input_grad)
-        h, *head_grads = ctx.waiting.grads(ctx)
-        return None, h, None, None, *head_grads
+    def backward(ctx: Any, signal: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        if signal is not None:
+            values, strangers = _send(ctx, grads)
+            if strangers:
+                _refuse_survivors(strangers)
+            for write, value in values:
+                write(value)
+        return tuple(grads)
 
 
 _inject = private.quick_apply(_Inject)
 
 
-def _arrive(layer: str, write: Write, loss: Tensor) -> None:
-    _refuse_higher_order(layer)
-    write(loss)
-
-
-def _refuse_higher_order(layer: str) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"{layer}: injection cannot serve create_graph=True. {OTHER_WAY}")
+def _send(node: Any, grads: list[Tensor | None]) -> tuple[list[Any], list[Any]]:
+    """Fill in `grads`. Returns the losses to log, and the other leaves of their graphs, weakly."""
+    terms, heads, saved, needs = node.terms, node.heads, node.saved_tensors, node.needs_input_grad
+    wanted: dict[int, Any] = dict(enumerate(heads, 4 + len(terms))) if heads else {}
+    roots, losses, values, strangers = [], [], [], []
+    for i in range(len(terms) - 1, -1, -1):
+        waiting, local, leaf = terms[i], saved[i], None
+        private.set_grad_enabled(True)
+        try:
+            if not needs[4 + i]:
+                local = local.detach()
+            elif heads:  # a pass that asks for them would go on through this node
+                local = private.writable_alias(leaf := local.detach().requires_grad_())
+                wanted[4 + i] = GradientEdge(*graph.edge_of(local))
+            else:
+                wanted[4 + i] = GradientEdge(node, 1 + i)
+            loss, leaves = waiting.evaluate(local, saved[len(terms) + i])
+        finally:
+            private.set_grad_enabled(False)
+        layer = waiting.term.origin.label
+        values.append((waiting.write, loss.detach()))
+        if loss.requires_grad:
+            roots.append(loss)
+            losses.append((loss, waiting.weight, layer))
+        if leaves:
+            known = {id(leaf), *map(id, waiting.heads)}
+            strangers += [(layer, weakref.ref(t)) for t in leaves if id(t) not in known]
+    if wanted and roots:
+        found = nested_grad(
+            roots, (*wanted.values(),), seeds(losses, node.factor), parameters=heads
+        )
+        for i, grad in zip(wanted, found, strict=True):
+            grads[i] = grad
+    return values, strangers
 
 
 def _same(present: Any, value: Any) -> bool:
@@ -211,11 +229,11 @@ def _stamp(leaf: Any) -> Any:
     return repr(leaf) if isinstance(leaf, (int, float, str)) else None
 
 
-def _refuse_survivors(layer: str, leaves: list[weakref.ref[Tensor]]) -> None:
+def _refuse_survivors(leaves: list[tuple[str, weakref.ref[Tensor]]]) -> None:
     """A leaf that went with the objective's graph was its own, and nobody misses its gradient."""
-    if any(ref() is not None for ref in leaves):
+    if any(ref() is not None for _, ref in leaves):
         gc.collect()
-    for ref in leaves:
+    for layer, ref in leaves:
         if (leaf := ref()) is not None:
             raise RuntimeError(
                 f"{layer}: the objective uses a trainable tensor of shape {tuple(leaf.shape)} "

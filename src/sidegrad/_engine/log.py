@@ -1,5 +1,6 @@
 """What steps log, and which step's records count as the latest."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -36,11 +37,15 @@ class Log:
             latest.losses, latest.balances = self.losses, self.balances
 
     def write(self, slot: Slot, loss: Tensor) -> None:
-        if transforms_active():  # such a tensor must not leave its transform
-            return
-        self.losses[slot] = loss
-        # A backward through several steps comes to the newest first, and that one stands.
+        if not transforms_active():  # such a tensor must not leave its transform
+            self.losses[slot] = loss
+            self.arrive()
+
+    def arrive(self, losses: Mapping[Slot, Tensor] | None = None) -> None:
+        """A backward through several steps comes to the newest first, and that one stands."""
         latest, backward = self.latest, backward_id()
+        if losses:
+            self.losses.update(losses)
         if backward is not None and backward != latest.backward_id:
             latest.losses, latest.balances = self.losses, self.balances
             latest.backward_id = backward

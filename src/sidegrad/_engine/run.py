@@ -1,6 +1,6 @@
 """One run of a selected module, and the choice of the way that its reach needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,7 @@ from sidegrad._torch.compiling import (
 )
 from sidegrad._torch.tracing import mark
 
-_SPLIT = Wiring()
+_SPLIT = {False: Wiring(), True: Wiring(copies=True)}
 
 
 class Run:
@@ -41,6 +41,8 @@ class Run:
     sources: list[Tensor]  # that one, or the several that it is packed from
     unpack: Callable[[Tensor], Any] | None = None
     local: Tensor | None = None  # an alias of `picked`, whose gradient goes where the reach says
+    is_copy = False  # whether `local` has values of its own
+    was_eager = False  # whether the compiler has left its route out
     layer_input: Tensor | None = None
     backward_weight: BackwardWeight | None = None  # in place of the rule's own
     _entry: any_module.Entry | None = None
@@ -55,6 +57,7 @@ class Run:
     had_grad = True
     is_cut_off = False  # whether its output has a graph that `local` does not lead into
     captured: list[Any]  # for each source that the site feeds
+    versions: Sequence[tuple[Tensor, int]] = ()  # of its target and its mask
     term: Term | None = None
     loss: Tensor | None = None  # with its graph, if the term was evaluated in forward
     token: Tensor | None = None  # if the term waits for backward
@@ -82,7 +85,7 @@ class Run:
         """Run the module. If no one graph can hold all of this, only its forward is compiled."""
         if is_dynamo_compiling():
             return self.route_with(None)
-        compiler = set_compiler(None)
+        compiler, self.was_eager = set_compiler(None), True
         try:
             return self.route_with(compiler)
         finally:
@@ -95,7 +98,8 @@ class Run:
         matrix = self._backward_weight() if site.replaces_weight else None
         splits = site.reach == "layer" and not self.confines
         if self.stock is not None and (splits or matrix is not None):
-            wiring = _SPLIT if matrix is None else Wiring(splits, matrix)
+            self.is_copy = matrix is None and not self.shrinks and not is_dynamo_compiling()
+            wiring = _SPLIT[self.is_copy] if matrix is None else Wiring(splits, matrix)
             self.output, self.local = self.stock(site.module, wiring, *args, **kwargs)
             return self.leave()
         forward = site.forward
@@ -128,7 +132,7 @@ class Run:
 
     def save_as_token(self) -> None:
         if self.local is not None and not self.shrinks:
-            injection.save_as_token(self.local, self.layer_input)
+            injection.save_as_token(self.for_objective(), self.layer_input)
 
     def enter(self) -> None:
         if self.site.wants_input:

@@ -1,17 +1,20 @@
 """The factors on a local gradient: its weight, and `local_scale`, which the task's loss has too."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._engine.ties import OTHER_WAY
 from sidegrad._torch.capture import refuse_capture
 from sidegrad._torch.private import scaler_factor, transforms_active
 
+OTHER_WAY = "Call the net with return_local_loss=True and add the returned loss to yours."
+
 Factor = float | Tensor
 Scale = Factor | torch.amp.GradScaler
+Weighted = tuple[Tensor, Factor, str]  # a loss, with its weight and its layer
 
 
 def checked_factor(value: Any, what: str) -> Factor:
@@ -64,8 +67,22 @@ def times(value: Tensor, factor: Factor, layer: str) -> Tensor:
     return value * (factor if factor.is_cpu else factor.to(value.device)).to(value.dtype)
 
 
-def seed(loss: Tensor, weight: Factor, factor: Factor, layer: str) -> Tensor:
-    """The gradient that `loss` starts from."""
-    if not isinstance(weight, Tensor) and not isinstance(factor, Tensor):
-        return torch.full_like(loss, weight * factor)
-    return times(times(torch.ones_like(loss), weight, layer), factor, layer)
+def seeds(losses: Sequence[Weighted], factor: Factor) -> list[Tensor]:
+    """The gradients that `losses` start from. None is shared, since it may end up as a `.grad`."""
+    if len(losses) == 1:
+        return [_seed(*losses[0], factor)]
+    alike: dict[Any, list[int]] = {}
+    for i, (loss, weight, _) in enumerate(losses):
+        alike.setdefault((loss.dtype, loss.device, weight), []).append(i)
+    found: dict[int, Tensor] = {}
+    for places in alike.values():
+        loss, weight, layer = losses[places[0]]
+        values = _seed(loss.new_empty(len(places)), weight, layer, factor)
+        found.update(zip(places, values.unbind(), strict=True))
+    return [found[i] for i in range(len(losses))]
+
+
+def _seed(like: Tensor, weight: Factor, layer: str, factor: Factor) -> Tensor:
+    if type(weight) is type(factor) is float:
+        return torch.full_like(like, weight * factor)
+    return times(times(torch.ones_like(like), weight, layer), factor, layer)

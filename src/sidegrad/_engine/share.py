@@ -55,7 +55,7 @@ class Balance(NamedTuple):
     cosine: Tensor
 
 
-def balance_of(values: Sequence[Tensor], factor: Factor | None) -> Balance:
+def balance_of(values: Sequence[Tensor], factor: Factor) -> Balance:
     """From what a joint has written. Injection had multiplied u by `factor`."""
     task_norm, norm, cosine = (value.clone() for value in values)
     if isinstance(factor, Tensor):

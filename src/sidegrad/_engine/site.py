@@ -78,6 +78,10 @@ class Site:
         parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()
         return all(getattr(part, "is_settled", True) for part in parts)
 
+    def has_yet_to_run(self) -> bool:
+        """Whether its objective needs the axes, and no loss or prediction has shown them."""
+        return len(self.untracked) == 2
+
     def stock_route(self) -> Callable[..., Any] | None:
         """The route of a conv or linear layer with torch's own forward, if this is one."""
         return stock_route(self.module) if self.own_forward is None else None

@@ -1,8 +1,7 @@
-"""One call of the wrapper, and the interface of its optional stages."""
+"""One call of the wrapper."""
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -15,12 +14,13 @@ from sidegrad._engine.current import Current
 from sidegrad._engine.log import Log, Slot
 from sidegrad._engine.loop import Delivered, Loop
 from sidegrad._engine.run import Run
-from sidegrad._engine.scale import Factor, Scale, factor_of, seed, snapshot, times
+from sidegrad._engine.scale import Factor, Scale, Weighted, factor_of, seeds, snapshot, times
 from sidegrad._engine.share import Share
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call
+from sidegrad._engine.stage import Stage
 from sidegrad._engine.term import Term
-from sidegrad._engine.ties import Gate, carriers_in, tie, total, trigger
+from sidegrad._engine.ties import Gate, carriers_in, tie, total
 from sidegrad._protocol import has_state
 from sidegrad._torch import private, trees
 from sidegrad._torch.compiling import (
@@ -37,35 +37,11 @@ from sidegrad._torch.sizing import has_no_size
 _NO_RUN = object.__new__(Run)  # of one type with what follows it, or torch would compile again
 
 
-class Stage:
-    """An optional concern of a step. `before` and `after` take them in order, `finish` back."""
-
-    sees_all = False  # whether it also needs the runs of layers that would do nothing
-
-    def needs_eager(self, site: Site) -> bool:
-        """Whether it must see this site's runs from outside any compiled part of the model."""
-        return True
-
-    def around(self) -> AbstractContextManager[Any] | None:
-        """A context for the model's forward."""
-        return None
-
-    def before(self, step: "Step", run: Run) -> None:
-        """A selected module is about to run. A stage may replace its arguments."""
-
-    def after(self, step: "Step", run: Run) -> None:
-        """The module has run. A stage may replace its output."""
-
-    def finish(self, step: "Step", output: Any) -> Any:
-        """The model has returned `output`. Returns what takes its place."""
-        return output
-
-
 class Step:
     """Runs the selected modules while the model's forward lasts, and then delivers their gradients.
 
-    A term that can wait gets its token at once. The other runs stay in `pending`, and are evaluated
-    after the model's forward, where they disturb neither a checkpoint nor its random numbers.
+    The runs stay in `pending` until the model has returned. Each then gets a token that evaluates
+    its term in backward, or is evaluated, where it disturbs neither a checkpoint nor its draws.
     """
 
     def __init__(
@@ -103,7 +79,6 @@ class Step:
         self.count = 0
         self.pending: list[Run] = []
         self.losses: list[Tensor] = []  # weighted; a stage adds those of the runs that it takes
-        self.tokens: list[Tensor] = []
         self.joints: list[Any] = []
         self.gate, self.loop = Gate(), loop
         self.notes = None
@@ -117,12 +92,10 @@ class Step:
             if site.untracked
         )
         self.surroundings = None if self.is_traced or not injects else injection.surroundings()
-        self.factor: Factor | None = None
+        self.factor: Factor = 1.0  # on injected gradients
 
     def weight_of(self, site: Site) -> Any:
         """None if the site has no objective in this step."""
-        if self.skipped and site.name in self.skipped:
-            return None
         if self.weights is None or not site.is_attached:
             return site.weight
         return self.weights.get(site.name)
@@ -177,41 +150,44 @@ class Step:
             output = stage.finish(self, output)
         checks.refuse_absent(self)
         share.refuse_changed(self.joints)
+        tokens: list[Tensor] = []
+        losses: list[Weighted] = []
         with unhooked():  # a checkpoint's recomputation need not repeat this
             if self.injects and not self.is_traced:
-                self.tokens += [self._late_token(run) for run in self.pending]
+                tokens, losses = self._wait_or_evaluate()
             else:
                 self.losses += [self.weighted_loss(run) for run in self.pending]
         for site in self.sites if self.tracks and not self.is_traced else ():
             if site.name in self.ran and self.weight_of(site) is not None:
                 site.untracked.clear()
-        if not self.injects:
-            # Where the task's loss will be, so that the two can be added.
-            beside = [*carriers(trees.tensors(output)), *self.losses, *trees.tensors(output)]
-            loss = total(self.losses, beside[0].device if beside else None)
-            if self.is_traced and self.loop and self.loop.has_heads and loss.requires_grad:
-                (loss,) = Delivered.apply("", self.loop.handle, None, None, loss)
-            return output, loss
-        layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
-        if self.losses:
-            loss = total(self.losses, self.losses[-1].device)
-            start = seed(loss, 1.0, 1.0 if self.factor is None else self.factor, layer)
-            if self.is_traced:
-                return self._delivered(output, loss, start, layer)
-            self.tokens.append(trigger(loss, start))
-        if not self.tokens:
-            return output
-        if self.loop and self.scale is None and self.factor is not None:
-            self.gate.first = partial(self.loop.scale.check, layer, threading.get_ident())
-        token = self.gate.bundle(self.tokens)
-        found = carriers_in(output, None if self.factor is None else layer)
-        return trees.replaced(output, found, [tie(tensor, token) for tensor in found])
+        if self.injects:
+            return self._tied(output, tokens, losses) if tokens or losses or self.losses else output
+        # Where the task's loss will be, so that the two can be added.
+        beside = [*carriers(trees.tensors(output)), *self.losses, *trees.tensors(output)]
+        loss = total(self.losses, beside[0].device if beside else None)
+        if self.is_traced and self.loop and self.loop.has_heads and loss.requires_grad:
+            (loss,) = Delivered.apply("", self.loop.handle, None, None, loss)
+        return output, loss
 
-    def _delivered(self, output: Any, loss: Tensor, start: Tensor, layer: str) -> Any:
-        found = carriers_in(output, None if self.factor is None else layer)
-        unscaled = layer if self.scale is None and self.factor is not None else ""
-        handle = self.loop.handle if self.loop and (unscaled or self.loop.has_heads) else None
-        return trees.replaced(output, found, Delivered.apply(unscaled, handle, start, loss, *found))
+    def _tied(self, output: Any, tokens: list[Tensor], losses: list[Weighted]) -> Any:
+        """`output`, with a backward that also runs `tokens` and starts the losses."""
+        layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
+        unscaled = layer if self.loop and self.scale is None and self.count else ""
+        found = carriers_in(output, layer if self.count else None)
+        if self.losses:
+            losses.append((total(self.losses, self.losses[-1].device), 1.0, layer))
+        if self.is_traced:
+            handle = self.loop.handle if self.loop and (unscaled or self.loop.has_heads) else None
+            (start,) = seeds(losses, self.factor)
+            delivered = Delivered.apply(unscaled, handle, start, losses[0][0], *found)
+            return trees.replaced(output, found, delivered)
+        if self.loop and unscaled:
+            self.gate.first.append(partial(self.loop.scale.check, layer, threading.get_ident()))
+        known = {run.slot: run.loss.detach() for run in self.pending if run.loss is not None}
+        self.gate.first.append(partial(self.log.arrive, known))
+        injecting = self.pending[0].site.label if self.pending else None
+        token = self.gate.bundle(injecting, tokens, losses, self.factor)
+        return trees.replaced(output, found, [tie(tensor, token) for tensor in found])
 
     def take(self, runs: Collection[Run]) -> None:
         """Leave these pending runs to the calling stage. State still changes in their order."""
@@ -266,8 +242,6 @@ class Step:
         return parts, parameters + buffers
 
     def _acts(self, site: Site) -> bool:
-        if self.skipped and site.name in self.skipped:
-            return False
         if self.weights is None and site.weight is not None:
             return True
         changes = self.grad_enabled and site.changes_task_gradient
@@ -307,7 +281,7 @@ class Step:
     def _admit(self, run: Run) -> None:
         """Take note of a run that has ended, and give it a token or a place in `pending`."""
         site, weight = run.site, self.weight_of(run.site)
-        if self.grad_enabled and not run.had_grad and self._acts(site):
+        if self.grad_enabled and not run.had_grad and site in self.sites:
             raise RuntimeError(
                 f"{site.label} ran without grad, so its {site.purpose} would be lost. If it is "
                 "inside a checkpoint, pass use_reentrant=False. If it is under no_grad(), "
@@ -325,7 +299,7 @@ class Step:
         run.weight = (
             1.0 if run.share is not None else weight if type(weight) is float else snapshot(weight)
         )
-        if self.injects and (self.factor is None or run.autocast == torch.float16):
+        if self.injects and (self.count == 1 or run.autocast == torch.float16):
             self.factor = factor_of(self.scale, site.label, run.autocast)
         if run.share is not None and site.wants_layer:
             raise ValueError(
@@ -338,26 +312,38 @@ class Step:
         if not run.local.requires_grad and run.had_grad:
             checks.refuse_idle(run, self.call)
         whole, run.local = run.local, run.for_objective()
-        if self.is_traced:
-            self.pending.append(run)
-            return
-        if run.loss is None and (not site.sources or self.call.missing(site.sources) is None):
+        self.pending.append(run)
+        if not self.is_traced:
+            self._keep(run, whole)
+
+    def _keep(self, run: Run, whole: Tensor) -> None:
+        """Keep what the objective needs of the output `whole`, where no in-place op reaches it."""
+        site, is_hooked = run.site, private.saving_is_hooked()
+        injects = self.injects and site.reach != "isolated"
+        if injects:
+            self.gate.watch(run.sources, whole, site.label)
+        if site.sources or self.call.local_target is not None:
+            given = trees.tensors(self.call.read(site.target))
+            given += () if site.mask is None else trees.tensors(self.call.read(site.mask))
+            run.versions = [(tensor, private.version(tensor)) for tensor in given]
+        is_urgent = run.shrinks or is_hooked or self.stages
+        if is_urgent and run.loss is None and self.call.missing(site.sources) is None:
             found = self._prepared(run)
             if run.shrinks and run.unpack is None:
                 with unhooked():
-                    run.term, run.local = term.shrink(found, run.local)
-        if self.injects and site.reach != "isolated":
-            self.gate.watch(run.sources, whole, site.label)
-            if run.term is not None and (token := self._waiting(run)) is not None:
-                if not self.has_cuts:  # else a later cut may take the run into its block
-                    self.tokens.append(token)
-                    return
-                run.token = token
-        if run.token is None and private.saving_is_hooked():
-            run.save_as_token()
-        if run.local is whole or private.base(run.local) is private.base(whole):
-            run.local = private.copy_on_write(run.local)  # in-place ops must not reach it
-        self.pending.append(run)
+                    run.term, run.local = term.shrink(found, run.local)  # type: ignore[arg-type]
+                run.is_copy = not private.is_alias(whole, run.local)
+        assert run.local is not None
+        if not run.is_copy:
+            run.local = private.copy_on_write(run.local)
+        if not is_hooked or run.shrinks:
+            return
+        if injects and run.term is not None and (kept := self._waiting(run)) is not None:
+            (run.token,) = injection.tokens_of([kept], self.factor)  # the checkpoint takes the copy
+            if not self.has_cuts:  # else a later cut may take the run into its block
+                run.local = run.layer_input = None
+        else:
+            injection.save_as_token(run.local, run.layer_input)
 
     def _prepared(self, run: Run) -> Term:
         if run.term is None:
@@ -373,34 +359,31 @@ class Step:
                 term.prepare(run.term, run.local, run.layer_input, run.unpack)  # type: ignore[arg-type]
         return run.term
 
-    def _waiting(self, run: Run) -> Tensor | None:
-        """A token that evaluates the run's term in backward, if that is right."""
-        assert run.term is not None
+    def _waiting(self, run: Run) -> injection.Kept | None:
+        """The run's term, if it is right to evaluate that in backward."""
         assert run.local is not None
-        contents = self.contents(run.site.objective)
+        found, contents = self._prepared(run), self.contents(run.site.objective)
         if self.tracks and run.site.untracked and not run.site.is_settled():
             return None
-        if self.compiler is not None or not injection.can_wait(run.term, contents, run.local):
+        if self.compiler is not None or not injection.can_wait(found, contents, run.local):
             return None
-        factors, write = (run.weight, self.factor), partial(self.log.write, run.slot)
+        write = partial(self.log.losses.__setitem__, run.slot)
         waiting = injection.Waiting(
-            run.term, contents, run.unpack, factors, write, self.surroundings
+            found, contents, run.unpack, run.weight, write, self.surroundings
         )
-        if not run.shrinks:
-            return waiting.token(run.local, run.layer_input)
-        with unhooked():  # a recomputation does not shrink
-            return waiting.token(run.local, run.layer_input)
+        return waiting, run.local, run.layer_input
 
-    def _late_token(self, run: Run) -> Tensor:
-        if run.token is None and run.loss is None:
-            self._prepared(run)
-            run.token = self._waiting(run)
-        if run.token is not None:
-            return run.token
-        loss, layer = self.loss(run), run.site.label
-        assert self.factor is not None
-        start = seed(loss, run.weight, self.factor, layer)
-        return injection.token_of_loss(loss, start, layer, partial(self.log.write, run.slot))
+    def _wait_or_evaluate(self) -> tuple[list[Tensor], list[Weighted]]:
+        """The tokens of the pending runs that can wait, and the losses of the others."""
+        tokens, waiting, losses = [], [], []
+        for run in self.pending:
+            if run.token is not None:
+                tokens.append(run.token)
+            elif run.loss is None and (kept := self._waiting(run)) is not None:
+                waiting.append(kept)
+            else:
+                losses.append((self.loss(run), run.weight, run.site.label))
+        return tokens + injection.tokens_of(waiting, self.factor), losses
 
     def _ready(self, run: Run) -> Term | None:
         """The term of a run that has yet to start, if the layer's graph can hold it too."""
@@ -453,7 +436,8 @@ def _whole_run(run: Run, call: Call, ready: Term | None) -> None:
     """A module and its objective, as one graph."""
     run.route()
     _note(run, call)
-    if ready is not None and run.local is not None:
+    # After a break, the graph would save its input, which the model may yet change in place.
+    if ready is not None and run.local is not None and not run.was_eager:
         # An isolated block in float16 has to find its scale between the two.
         if run.site.reach == "isolated" and torch.float16 in (run.autocast, run.local.dtype):
             return

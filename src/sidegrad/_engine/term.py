@@ -89,7 +89,7 @@ def prepare(term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpac
     if torch.compiler.is_dynamo_compiling():
         while_tracing(_size, term.objective, given, term.target, term.keywords, layer_input)
     if (check := getattr(term.objective, "prepare_local", None)) is not None:
-        _explained(term, check, given, (term.target,), {})
+        _explained(term, check, given, term.target)
 
 
 def _size(*inputs: Callable[[], Any]) -> None:
@@ -108,7 +108,7 @@ def _size(*inputs: Callable[[], Any]) -> None:
 def shrink(term: Term, local: Tensor) -> tuple[Term, Tensor]:
     """A smaller output on which the objective gives the same loss, and its term."""
     method = term.objective.shrink_local  # type: ignore[attr-defined]
-    small, mask = _explained(term, method, local, (term.keywords.get("mask"),), {})
+    small, mask = _explained(term, method, local, term.keywords.get("mask"))
     return term._replace(keywords={"mask": mask}) if term.keywords else term, small
 
 
@@ -139,33 +139,38 @@ def _call(
     steps.append(HEAD)
     try:
         if dtype is None and autocast_dtype(output) is None:
-            return _explained(term, function, given, args, keywords)
+            return function(given, *args, **keywords)
         with autocast_to(output, dtype):
-            return _explained(term, function, given, args, keywords)
+            return function(given, *args, **keywords)
+    except Exception as error:
+        _explain(error, term, given)
+        raise
     finally:
         steps.pop()
 
 
-def _explained(
-    term: Term, function: Callable[..., Any], output: Any, args: Any, keywords: Mapping[str, Any]
-) -> Any:
+def _explained(term: Term, function: Callable[..., Any], output: Any, other: Any) -> Any:
     try:
-        return function(output, *args, **keywords)
+        return function(output, other)
     except Exception as error:
-        context = (
-            f"Raised by the objective of {term.origin.label}, with output {describe(output)} and "
-            f"target {describe(term.target)}."
-        )
-        if term.origin.sources:
-            context += f" It reads {' and '.join(map(str, term.origin.sources))}."
-        heads = {str(tensor.device) for tensor in state_of(term.objective)}
-        if isinstance(output, Tensor) and (others := heads - {str(output.device)}):
-            context += (
-                f" The layer is on {output.device}, and its head on {' and '.join(others)}. "
-                "Move the wrapper with net.to(device), or the objective before you attach."
-            )
-        add_context(error, context)
+        _explain(error, term, output)
         raise
+
+
+def _explain(error: Exception, term: Term, output: Any) -> None:
+    context = (
+        f"Raised by the objective of {term.origin.label}, with output {describe(output)} and "
+        f"target {describe(term.target)}."
+    )
+    if term.origin.sources:
+        context += f" It reads {' and '.join(map(str, term.origin.sources))}."
+    heads = {str(tensor.device) for tensor in state_of(term.objective)}
+    if isinstance(output, Tensor) and (others := heads - {str(output.device)}):
+        context += (
+            f" The layer is on {output.device}, and its head on {' and '.join(others)}. "
+            "Move the wrapper with net.to(device), or the objective before you attach."
+        )
+    add_context(error, context)
 
 
 def _refuse_constant(term: Term, local: Tensor) -> None:

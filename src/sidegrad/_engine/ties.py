@@ -11,16 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
+from sidegrad._engine.scale import OTHER_WAY, Factor, Weighted, seeds
 from sidegrad._text import describe
 from sidegrad._torch import trees
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.extra_passes import in_second_pass
 from sidegrad._torch.precision import carriers
-from sidegrad._torch.private import will_run
-
-OTHER_WAY = "Call the net with return_local_loss=True and add the returned loss to yours."
+from sidegrad._torch.private import quick_apply, will_run
 
 
 def tie(output: Tensor, *tokens: Tensor) -> Tensor:
@@ -46,12 +44,6 @@ def total(losses: list[Tensor], device: torch.device | None) -> Tensor:
     return torch.stack([x if x.device == device else x.to(device) for x in losses]).sum()
 
 
-def trigger(loss: Tensor, seed: Tensor, first: Callable[[], None] | None = None) -> Tensor:
-    """A token that calls `first`, and sends `seed` to the scalar `loss`."""
-    token: Tensor = _Trigger.apply(loss, seed, first)
-    return token
-
-
 class Gate:
     """Bundles a step's tokens, and refuses a backward that reaches a layer but would miss them.
 
@@ -60,19 +52,34 @@ class Gate:
 
     def __init__(self) -> None:
         self.armed = False
-        self.first: Callable[[], None] | None = None  # a check, before any gradient is sent
+        self.first: list[Callable[[], None]] = []  # run before any gradient is sent
         self.node: Callable[[], Any] = lambda: None
 
     def watch(self, outputs: Sequence[Tensor] | None, local: Tensor, layer: str) -> None:
         """A compiled part keeps a layer's `outputs` inside, and has one node for all."""
         for output in outputs or (local,):
-            if (node := output.grad_fn) is not None:
+            if hasattr(node := output.grad_fn, "watchers"):  # ours; a hook would cost more
+                node.watchers += (partial(self._check, layer, 0),)  # type: ignore[union-attr]
+            elif node is not None:
                 slot = output.output_nr if outputs else None
                 node.register_prehook(partial(self._check, layer, slot))
 
-    def bundle(self, tokens: Sequence[Tensor]) -> Tensor:
-        """One token for all, so that each of many outputs needs only one tie."""
-        token: Tensor = _Bundle.apply(self, *tokens)
+    def bundle(
+        self,
+        layer: str | None,
+        tokens: Sequence[Tensor],
+        losses: Sequence[Weighted],
+        factor: Factor,
+    ) -> Tensor:
+        """One token that runs `tokens` and starts `losses`, so that each output needs one tie.
+
+        `layer` is one that injects, or None if there are only isolated blocks.
+        """
+        scalars = [loss for loss, _, _ in losses]
+        starts = [(loss.detach(), weight, name) for loss, weight, name in losses]
+        # With nothing to train there would be no node, and then no logged loss.
+        anchor = [] if tokens or layer is None else [scalars[0].new_empty(0, requires_grad=True)]
+        token: Tensor = _bundle(self, layer, starts, factor, *scalars, *tokens, *anchor)
         if token.grad_fn is not None:
             self.armed, self.node = True, weakref.ref(token.grad_fn)
         return token
@@ -93,35 +100,32 @@ class Gate:
 
 class _Bundle(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Gate, *tokens: Tensor) -> Tensor:
-        ctx.gate, ctx.tokens = gate, list(map(Tensor.detach, tokens))
+    def forward(
+        ctx: Any, gate: Gate, layer: Any, losses: Any, factor: Any, *tensors: Tensor
+    ) -> Tensor:
+        ctx.gate, ctx.layer, ctx.losses, ctx.factor = gate, layer, losses, factor
+        ctx.tokens = list(map(Tensor.detach, tensors[len(losses) :]))
         ctx.set_materialize_grads(False)
-        return tokens[-1].new_empty(0)
+        return tensors[-1].new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, ...]:
-        if signal is not None:
-            if ctx.gate.first is not None:
-                ctx.gate.first()
-            ctx.gate.armed = False
-            return None, *ctx.tokens
-        if not in_second_pass():
-            ctx.gate.node = lambda: None
-        return (None,) * len(ctx.needs_input_grad)
+        gate = ctx.gate
+        if signal is None:
+            if not in_second_pass():
+                gate.node = lambda: None
+            return (None,) * len(ctx.needs_input_grad)
+        if torch.is_grad_enabled() and ctx.layer is not None:
+            raise RuntimeError(
+                f"{ctx.layer}: injection cannot serve create_graph=True. {OTHER_WAY}"
+            )
+        for action in gate.first:
+            action()
+        gate.armed = False
+        return None, None, None, None, *seeds(ctx.losses, ctx.factor), *ctx.tokens
 
 
-class _Trigger(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, seed: Tensor, first: Callable[[], None] | None) -> Tensor:
-        ctx.seed, ctx.first = seed, first  # not saved: a checkpoint does not recompute this
-        ctx.set_materialize_grads(False)
-        return loss.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, None, None]:
-        if signal is not None and ctx.first is not None:
-            ctx.first()
-        return None if signal is None else ctx.seed, None, None
+_bundle = quick_apply(_Bundle)
 
 
 class _Tie(torch.autograd.Function):
@@ -130,12 +134,10 @@ class _Tie(torch.autograd.Function):
         ctx.main_inputs = 1  # a message follows the output, not the tokens
         ctx.tokens = [token.detach() for token in tokens]
         ctx.set_materialize_grads(False)
-        if is_dynamo_compiling():  # which would rebuild an alias without this node
-            return output.clone()
         return output.detach()  # no copy, and unlike a view it may be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or (not is_dynamo_compiling() and in_second_pass()):
+        if grad is None or in_second_pass():
             return grad, *[None] * len(ctx.tokens)
         return grad, *ctx.tokens

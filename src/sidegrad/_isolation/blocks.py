@@ -25,6 +25,7 @@ class Block:
 
     nodes: set[Node] = field(default_factory=set)
     ends: dict[Edge, Tensor] = field(default_factory=dict)  # leaves, arguments, kept blocks
+    kinds: set[str] = field(default_factory=set)  # the class names of its nodes
     behind: str | None = None  # a layer whose cut it goes around
 
     def refuse_bypass(self, reader: str) -> None:
@@ -62,6 +63,7 @@ class Cuts:
             elif node is not None and node not in block.nodes:
                 if kind != "ToCopyBackward0" or not _is_cached_cast(node):
                     block.nodes.add(node)
+                    block.kinds.add(kind)
                     block.behind = block.behind or node.metadata.get(_SPENT)
                 stack += node.next_functions
         if dead_ends:

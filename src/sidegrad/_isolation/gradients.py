@@ -16,8 +16,13 @@ from torch.autograd.graph import GradientEdge
 
 from sidegrad._isolation.blocks import Block
 from sidegrad._torch import graph
-from sidegrad._torch.extra_passes import ExtraPass, nested_grad, refuse_reentrant_checkpoint
-from sidegrad._torch.group_norm import mend
+from sidegrad._torch.extra_passes import (
+    REENTRANT,
+    ExtraPass,
+    nested_grad,
+    refuse_reentrant_checkpoint,
+)
+from sidegrad._torch.group_norm import GROUP_NORM, mend
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.private import quick_apply
 
@@ -47,14 +52,17 @@ def differentiate(
 
     There are `probes` if the block works in float16.
     """
-    if keeps or loss.requires_grad:
+    if REENTRANT in block.kinds and (keeps or loss.requires_grad):
         refuse_reentrant_checkpoint(block.nodes, f"The isolated block of {layer}")
     if not (loss.requires_grad and ends):
         return [None] * len(ends), None
-    mend(block.nodes)
-    edges = [GradientEdge(*edge) for edge in ends]
-    # The pass may run on beyond an argument, on its way to a parameter that is used there too.
-    outside = [edge for edge in ends if edge[0].next_functions]
+    if GROUP_NORM in block.kinds:
+        mend(block.nodes)
+    edges, outside = [], []
+    for edge in ends:
+        edges.append(GradientEdge(*edge))
+        if edge[0].next_functions:  # the pass may go on, to an earlier use of a parameter
+            outside.append(edge)
     grad = partial(nested_grad, parameters=list(ends.values()), retain_graph=keeps or bool(outside))
     with ExtraPass(block.nodes if keeps else (), outside) if keeps or outside else nullcontext():
         scale = _scale_for_float16(grad, probes, loss) if probes else None
@@ -65,11 +73,14 @@ def carrier(
     layer: str, loss: Tensor, ends: list[Tensor], grads: Grads, scale: Tensor | None
 ) -> Tensor:
     """A copy of `loss` whose backward hands `grads` to `ends`, times its own gradient."""
-    reached = [end for end, grad in zip(ends, grads, strict=True) if grad is not None]
+    reached, kept = [], [scale]
+    for end, grad in zip(ends, grads, strict=True):
+        if grad is not None:
+            reached.append(end)
+            kept.append(grad)
     if not reached:  # the usual loop still calls backward
         return loss.detach().requires_grad_(loss.requires_grad)
-    kept = [scale, *[grad for grad in grads if grad is not None]]
-    return _deliver(layer, kept, loss.detach(), *reached)  # type: ignore[no-any-return]
+    return _deliver(layer, kept, [loss], *reached)  # type: ignore[no-any-return]
 
 
 def refuse_higher_order(layer: str) -> None:
@@ -106,14 +117,16 @@ def _scale_for_float16(grad: Callable[..., Grads], probes: Sequence[Probe], like
 
 
 class _Deliver(torch.autograd.Function):
-    """`kept` holds a scale or None, and then the gradients of the ends times that scale."""
+    """`kept` is a scale or None, and then the scaled gradients. `loss` is hidden in a list."""
 
     @staticmethod
-    def forward(ctx: Any, layer: str, kept: list[Tensor], value: Tensor, *ends: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, layer: str, kept: list[Tensor], loss: list[Tensor], *ends: Tensor
+    ) -> Tensor:
         ctx.layer = layer
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
-        return value.detach()
+        return loss[0].detach()
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor | None) -> tuple[Tensor | None, ...]:

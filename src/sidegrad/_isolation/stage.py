@@ -11,7 +11,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call
-from sidegrad._engine.step import Stage, Step
+from sidegrad._engine.stage import Stage
+from sidegrad._engine.step import Step
 from sidegrad._isolation import blocks
 from sidegrad._isolation.gradients import Probe, carrier, differentiate
 from sidegrad._isolation.plan import Plan
@@ -39,7 +40,7 @@ class Isolation(Stage):
                 f"{layer} is isolated, and torch.func cannot see a backward that runs in forward. "
                 'Use reach="layer" or "upstream", with return_local_loss=True.'
             )
-        if any(map(private.is_fsdp_unit, private.contents(net)[0])):
+        if any(map(private.is_fsdp_unit, private.modules_in(net))):
             raise RuntimeError(
                 f"{layer} is isolated, and FSDP cannot serve a backward that runs in forward. Use "
                 'DistributedDataParallel, or reach="layer" or "upstream".'
@@ -102,7 +103,9 @@ class Isolation(Stage):
         block = self.cuts.trace(outputs)
         block.refuse_bypass(site.label)
         self.cuts.claim(block, site.label)
-        inside = {r: None for r in step.pending if r is run or self.cuts.meets(r.local, block)}
+        # A graph that the compiler has made of the module and its objective is freed as a whole.
+        freed = block if run.loss is None else self.cuts.trace([*outputs, run.loss])
+        inside = {r: None for r in step.pending if r is run or self.cuts.meets(r.local, freed)}
         # In a checkpoint, each pass makes the model recompute once more than it otherwise would.
         recomputable = site.model if private.in_foreign_checkpoint() else None
         kept = None
@@ -110,7 +113,8 @@ class Isolation(Stage):
             mend(block.nodes)
             held = site.model if recomputable or private.has_packed_tensors(block.nodes) else None
             kept = KeptBlock(number, site.label, self.window, block, outputs, held)
-        self.cuts.trace([r.local for r in inside if r is not run and r.local is not None], block)
+        if others := [r.local for r in inside if r is not run and r.local is not None]:
+            self.cuts.trace(others, block)
         nodes = list(block.nodes)  # the objectives add theirs, which nothing else can reach
         self.closed, self.last_window = number + 1, self.plan.cuts[site.name].window
         self.window.first = self.closed - self.last_window
@@ -156,14 +160,17 @@ class Isolation(Stage):
         self, step: Step, site: Site, block: blocks.Block, runs: list[Run], keeps: bool
     ) -> Tensor:
         """The weighted loss of `runs`. Its backward delivers the block's finished gradients."""
-        is_half = any(torch.float16 in (run.local.dtype, run.autocast) for run in runs)  # type: ignore[union-attr]
+        borders: list[Any] = []
         with unhooked():
-            borders = [_border(run) for run in runs] if is_half else []
+            for run in runs:
+                if torch.float16 in (run.local.dtype, run.autocast):  # type: ignore[union-attr]
+                    borders = [_border(run) for run in runs]
+                    break
             step.take(runs)
-            *others, loss = [step.weighted_loss(run) for run in runs]
-            probes = [
+            *others, loss = map(step.weighted_loss, runs)
+            probes = borders and [
                 Probe(step.loss(run), border, run.weight, step.contents(run.site.objective)[1])
-                for run, border in zip(runs, borders, strict=False)
+                for run, border in zip(runs, borders, strict=True)
             ]
             for other in others:
                 loss = loss + other.to(loss.device)

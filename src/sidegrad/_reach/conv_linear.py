@@ -30,6 +30,7 @@ class Wiring:
 
     local: bool = True  # whether it returns its output a second time, for an objective
     backward_weight: BackwardWeight | None = None  # maps the weight to what backward uses
+    copies: bool = False  # whether that second one is a copy, which in-place ops do not reach
     parameters: frozenset[int] = frozenset()  # the ids of weight and bias, if `merging` may apply
 
 
@@ -155,7 +156,7 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     if frozen and wiring.backward_weight is None:
         output = op.forward(input, weight, bias)
-        return output, twin(output.detach())
+        return output, _second(wiring, output.detach())
     if not torch.compiler.is_dynamo_compiling():
         outputs = _split(
             op, wiring, private.unwrapped(input), private.unwrapped(weight), bias, matrix
@@ -163,6 +164,10 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
     else:
         outputs = _Split.apply(op, wiring, input, weight, bias, matrix)
     return outputs[0], outputs[1] if wiring.local else None
+
+
+def _second(wiring: Wiring, output: Tensor) -> Tensor:
+    return private.copy_on_write(output) if wiring.copies else twin(output)
 
 
 class _Split(torch.autograd.Function):
@@ -181,6 +186,7 @@ class _Split(torch.autograd.Function):
         # The matrix is not saved, since a checkpoint's recomputation knows of no feedback.
         ctx.op, ctx.matrix = op, None if matrix is None else matrix.detach()
         ctx.kept = Kept(wiring.parameters) if wiring.parameters else None
+        ctx.watchers = ()  # may gain checks, which act as prehooks would
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
         output = op.forward(input, weight, bias)
@@ -188,10 +194,12 @@ class _Split(torch.autograd.Function):
             output = output.detach()
         if not wiring.local:
             return (output,)
-        return output, twin(output)
+        return output, _second(wiring, output)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, h: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        for check in ctx.watchers:
+            check((g,))
         _, _, *wanted, matrix_wanted = ctx.needs_input_grad
         if (kept := ctx.kept) is not None and kept.owner is not None:
             kept.keep(g)

@@ -16,6 +16,8 @@ from sidegrad._torch.sparing import spare
 
 T = TypeVar("T")
 
+REENTRANT = "CheckpointFunctionBackward"  # the class name of such a checkpoint's node
+
 
 class _Thread(threading.local):
     """Like grad mode: flags of one thread, for the length of a `with`."""
@@ -140,7 +142,7 @@ def unhooked() -> AbstractContextManager[Any]:
 
 def refuse_reentrant_checkpoint(nodes: Iterable[Node], holder: str) -> None:
     """A reentrant checkpoint hides its parameters from the graph, so a nested pass misses them."""
-    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
+    if any(type(node).__name__ == REENTRANT for node in nodes):
         raise RuntimeError(
             f"{holder} contains a reentrant checkpoint, whose parameters its local gradient "
             "cannot reach. Pass use_reentrant=False to checkpoint."

@@ -17,13 +17,14 @@ from sidegrad._torch.private import input_gradient_is_wanted
 
 Grads = tuple[Tensor | None, ...]
 
+GROUP_NORM = "NativeGroupNormBackward0"  # the class name of its node
 _MENDED = "sidegrad.mended"  # in a node's metadata
 
 
 def mend(nodes: Iterable[Node]) -> None:
     """Make the GroupNorms among `nodes` safe in any backward pass."""
     for node in nodes:
-        if type(node).__name__ == "NativeGroupNormBackward0" and _MENDED not in graph.notes(node):
+        if type(node).__name__ == GROUP_NORM and _MENDED not in graph.notes(node):
             detour = graph.notes(node)[_MENDED] = _Detour()
             node.register_prehook(detour.enter)
             node.register_hook(detour.leave)

@@ -83,6 +83,4 @@ def carriers(outputs: Iterable[Tensor]) -> list[Tensor]:
 
 def casts_uncached(beside: Tensor | None) -> AbstractContextManager[Any]:
     """The present autocast, without its cache of weights."""
-    if beside is None or (dtype := autocast_dtype(beside)) is None:
-        return nullcontext()
-    return torch.autocast(beside.device.type, dtype, cache_enabled=False)
+    return nullcontext() if beside is None else autocast_to(beside, autocast_dtype(beside))

@@ -192,6 +192,12 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def run_next_to(node: Any, other: Any) -> None:
+    """Have backward run `node` as late as if it had been made with `other`, if there is one."""
+    if other is not None:
+        node._set_sequence_nr(other._sequence_nr())
+
+
 def function_of(node: Any) -> type:
     """The custom Function that made `node`."""
     function: type = node._forward_cls
@@ -218,6 +224,16 @@ def child(module: nn.Module, name: str) -> nn.Module | None:
     return module._modules.get(name)
 
 
+def modules_in(*roots: nn.Module) -> list[nn.Module]:
+    modules, seen = list(roots), {None, *roots}
+    for module in modules:
+        for inner in module._modules.values():
+            if inner not in seen:
+                seen.add(inner)
+                modules.append(inner)  # type: ignore[arg-type]
+    return modules
+
+
 def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Tensor]]:
     """All modules, parameters and buffers, each once. It is several times quicker than torch's.
 
@@ -226,12 +242,7 @@ def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Ten
     if is_dynamo_compiling():
         modules = [module for root in roots for module in root.modules()]
         return modules, [p for root in roots for p in root.parameters()], []
-    modules, seen = list(roots), {None, *roots}
-    for module in modules:
-        for inner in module._modules.values():
-            if inner not in seen:
-                seen.add(inner)
-                modules.append(inner)  # type: ignore[arg-type]
+    modules = modules_in(*roots)
     parameters = {id(t): t for m in modules for t in m._parameters.values() if t is not None}
     buffers = {id(t): t for m in modules for t in m._buffers.values() if t is not None}
     return modules, list(parameters.values()), list(buffers.values())

@@ -10,7 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from sidegrad import _checks
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
-from sidegrad._engine.step import Stage, Step
+from sidegrad._engine.stage import Stage
+from sidegrad._engine.step import Step
 from sidegrad._reach.rule import Rule
 from sidegrad._text import describe
 from sidegrad._torch import graph, trees

@@ -1,0 +1,31 @@
+"""The interface of a step's optional concerns."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from sidegrad._engine.run import Run
+from sidegrad._engine.site import Site
+
+
+class Stage:
+    """An optional concern of a step. `before` and `after` take them in order, `finish` back."""
+
+    sees_all = False  # whether it also needs the runs of layers that would do nothing
+
+    def needs_eager(self, site: Site) -> bool:
+        """Whether it must see this site's runs from outside any compiled part of the model."""
+        return True
+
+    def around(self) -> AbstractContextManager[Any] | None:
+        """A context for the model's forward."""
+        return None
+
+    def before(self, step: Any, run: Run) -> None:
+        """A selected module is about to run. A stage may replace its arguments."""
+
+    def after(self, step: Any, run: Run) -> None:
+        """The module has run. A stage may replace its output."""
+
+    def finish(self, step: Any, output: Any) -> Any:
+        """The model has returned `output`. Returns what takes its place."""
+        return output

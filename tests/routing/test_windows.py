@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sidegrad as sg
+from sidegrad._torch import graph
 from tests.programs.drawing import Gain
 from tests.stacks.routes import assert_close
 from tests.steps import Probe, Wired, assert_matches_oracle, loss_of, task, wavy
@@ -31,6 +32,13 @@ def chain(self, x, call=lambda i, layer, x: layer(x)):
     return self.last(x)
 
 
+def densely(self, x, call=lambda i, layer, x: layer(x)):
+    outputs = [call(0, self.stages[0], x)]
+    for i, layer in enumerate(self.stages[1:], 1):
+        outputs.append(call(i, layer, sum(outputs).tanh()))
+    return self.last(sum(outputs))
+
+
 def windowed(model, heads, windows, weights, x):
     """Each loss gets a forward in which the cuts before its window are detached."""
     total = 0
@@ -45,7 +53,7 @@ def windowed(model, heads, windows, weights, x):
             return (outputs[-1].detach() if i < first else outputs[-1]).clone()
 
         torch.manual_seed(1)
-        output = chain(model, x, call)
+        output = model.wiring(model, x, call)
         is_task = number == len(windows)
         total = total + (
             task(output) if is_task else weights[number] * heads[number](outputs[number], None)
@@ -53,21 +61,22 @@ def windowed(model, heads, windows, weights, x):
     return total
 
 
-@settings(max_examples=25)
+@settings(max_examples=30)
 @given(
     windows=st.lists(st.integers(1, 5), min_size=4, max_size=4),
     idle=st.integers(0, 7),
     tied=st.booleans(),
     kind=st.sampled_from(["plain", "fused", "checkpoints", "twice"]),
+    wiring=st.sampled_from([chain, densely]),
 )
-def test_any_windows(way, windows, idle, tied, kind):
+def test_any_windows(way, windows, idle, tied, kind, wiring):
     stages = nn.ModuleList(stage(kind == "fused") for _ in windows)
     if tied:
         stages[2][0].weight = stages[0][0].weight
-    model, heads = Wired(chain, stages=stages, last=nn.Linear(3, 2)), [Probe(18) for _ in windows]
+    model, heads = Wired(wiring, stages=stages, last=nn.Linear(3, 2)), [Probe(18) for _ in windows]
     plain, plain_heads = copy.deepcopy((model, nn.ModuleList(heads)))
     if kind == "checkpoints":
-        model.wiring = lambda self, x: chain(
+        model.wiring = lambda self, x: wiring(
             self, x, lambda _, f, x: checkpoint(f, x, use_reentrant=False)
         )
     weights = [0.7 * (i != idle) for i in range(4)]
@@ -87,6 +96,34 @@ def test_any_windows(way, windows, idle, tied, kind):
     theirs = [x, *plain.parameters(), *plain_heads.parameters()]
     torch.testing.assert_close(ours, torch.autograd.grad(right, theirs, materialize_grads=True))
     assert all(each[1].num_batches_tracked <= 1 + (kind == "checkpoints") for each in stages)
+
+
+@pytest.mark.parametrize("window", [2, 3, 5])
+def test_a_block_that_several_later_ones_read_steps_once_on_their_sum(window):
+    model = Wired(densely, stages=nn.ModuleList(stage() for _ in range(4)), last=nn.Linear(3, 2))
+    plain, x, steps = copy.deepcopy(model), torch.randn(4, 2, 3, 3), []
+
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters, 1.0)
+        made.register_step_post_hook(lambda *_: steps.append(made))
+        return made
+
+    net = sg.attach(model, {"stages.?": wavy}, reach=sg.Isolated(window, optimizer=optimizer))
+    net.initialize(x)
+    torch.manual_seed(1)
+    task(net(x)).backward()
+    windowed(plain, [wavy] * 4, [window] * 4, [1] * 4, x).backward()
+    assert len(steps) == len(set(steps)) == 4
+    right = [p - p.grad for p in plain.stages.parameters()]
+    torch.testing.assert_close(list(model.stages.parameters()), right)
+
+
+def test_the_graph_behind_a_block_does_not_grow_with_depth():
+    model, sizes = nn.Sequential(*(nn.Linear(2, 2) for _ in range(12))), []
+    for layer in model:
+        layer.register_forward_hook(lambda _, __, y: sizes.append(len(graph.walk([y.grad_fn]))))
+    sg.attach(model, {"*": wavy}, reach=sg.Isolated(3))(torch.ones(2))
+    assert sizes[0] < sizes[1] == sizes[-1]
 
 
 def test_a_window_as_long_as_the_net_is_upstream(way):

@@ -129,17 +129,11 @@ class Isolation(Stage):
         if kept is None:
             run.output = trees.map_tensors(cut, run.output)
         else:
-            taken = set()
-            if (
-                self.stepping is not None
-                and self.stepping.live
-                and site.name in self.stepping.names
-            ):
-                kept.sink, taken = (
-                    partial(self.stepping.sink, site.name),
-                    set(map(id, _parameters(block))),
-                )
-            aliases, twins = kept.opened(taken)
+            taken, stepping = set(), self.stepping
+            if stepping is not None and stepping.live and site.name in stepping.names:
+                kept.sink, kept.step = stepping.absorb, partial(stepping.step, site.name)
+                taken = set(map(id, _parameters(block)))
+            aliases, twins = kept.opened(self.closed + 1 - self.widest, taken)
             self.cuts.openings[aliases[0].grad_fn] = twins
             self.kept.append((site.name, kept, aliases[0].grad_fn))
             run.output = trees.replaced(run.output, outputs, aliases)
@@ -175,17 +169,12 @@ class Isolation(Stage):
             for other in others:
                 loss = loss + other.to(loss.device)
             self.cuts.trace([loss], block)
-            ends = block.ends
-            if self.kept:  # the pass goes on through the blocks in the window
-                reached = [k.wanted() for _, k, _ in self.kept if k.number >= self.window.first]
-                ends = {
-                    edge: end
-                    for each in (ends, *reached)
-                    for edge, end in each.items()
-                    if type(edge[0]).__name__ != blocks.OPENING
-                }
+            ends = self.window.within(block.ends) if self.kept else block.ends
             grads, scale = differentiate(site.label, block, ends, loss, probes, keeps)
             tensors = list(ends.values())
+            if self.kept:
+                reached = self.window.carry(ends, grads).values()
+                tensors, grads = [end for end, _ in reached], [grad for _, grad in reached]
             if self.stepping is not None:
                 self.stepping.claim(site.name, self.closed - 1, _parameters(block))
                 grads = self.stepping.absorb(tensors, grads, scaled=False)

@@ -93,12 +93,6 @@ class Stepping:
         optimizer.zero_grad()
         torch.clear_autocast_cache()
 
-    def sink(self, name: str, ends: list[Tensor], grads: list[Any], of_task: bool) -> None:
-        """Take what a window brings to a block. The task's gradients come last, and are scaled."""
-        self.absorb(ends, grads, scaled=of_task)
-        if of_task:
-            self.step(name)
-
     def _refusal(self, name: str, what: str) -> RuntimeError:
         return RuntimeError(
             f"{label(name)} has an optimizer that steps in forward, which {what} cannot serve. "

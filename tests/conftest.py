@@ -49,8 +49,10 @@ def device(request):
     if name == "cpu":
         yield torch.device("cpu")
         return
-    with torch.device(name), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield torch.empty(0).device
+    # With its index, since torch 2.11's nested checkpoints make a tensor on the default device.
+    place = torch.empty(0, device=name).device
+    with place, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield place
 
 
 @pytest.fixture

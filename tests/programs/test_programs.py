@@ -1,3 +1,4 @@
+import warnings
 from collections import Counter
 
 import pytest
@@ -10,6 +11,8 @@ from tests.programs.drawing import Program
 @pytest.mark.device
 @pytest.mark.parametrize("first", range(0, 300, 100))
 def test_random_programs(first, device):
+    if torch.__version__ < "2.12":  # it also warns for a plain weight.to(another_device)
+        warnings.filterwarnings("ignore", "The AccumulateGrad node's stream does not match")
     devices = ["cpu"]
     if device.type != "cpu":
         devices += [f"{device.type}:{i}" for i in range(min(2, torch.accelerator.device_count()))]

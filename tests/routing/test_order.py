@@ -92,7 +92,7 @@ def test_a_checkpoint_recomputes_a_sequence_first_output_as_its_objective_takes_
     grads = []
     for run in (lambda layer, x: layer(x)), partial(checkpoint, use_reentrant=False):
         torch.manual_seed(0)
-        model, x = Calling(nn.GRU(3, 6), run), torch.randn(length, 4, 3)
+        model, x = Calling(nn.RNN(3, 6), run), torch.randn(length, 4, 3)
         net = sg.attach(model, {"layer": sg.objectives.Relational()}, pick=0)
         for _ in range(2):  # the first call follows the axes
             net.zero_grad()

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sidegrad as sg
 from sidegrad import heads
@@ -46,18 +47,24 @@ JOBS = {
     # Its random matrix has a column for each element, in the order in which they lie.
     "DRTP": (o.DRTP, "labels", {"layout", "tokens"}),
 }
-CHANGES = ["layout", "tokens", "padding", "split", "type"]
+LOOPS = ["checkpoint", "in place", "returned"]  # tried in every form, and past the first call
+CHANGES = ["layout", "tokens", "padding", "split", "type", *LOOPS]
 
 
 class Net(nn.Module):
     """Two layers at each position. The second returns its axes in `order`, as `form` makes them."""
+
+    loop = None
 
     def __init__(self, inputs, width):
         super().__init__()
         self.stem, self.layer = nn.Linear(inputs, width), Layer(width)
 
     def forward(self, x, attention_mask=None):
-        return self.layer(self.stem(x.movedim(1, -1)).tanh())
+        x = self.stem(x.movedim(1, -1)).tanh()
+        if self.loop == "checkpoint":
+            return checkpoint(self.layer, x, use_reentrant=False)
+        return self.layer(x).mul_(-2) if self.loop == "in place" else self.layer(x)
 
 
 class Layer(nn.Linear):
@@ -90,9 +97,12 @@ class Job:
         self.labels = torch.randint(self.classes, (len(self.x) // 2,)).repeat(2)
         self.dense = torch.randint(self.classes, (len(self.x), *self.positions))
 
-    def gradient(self, forms=("maps", "maps"), padding=None, parts=1, dtype=torch.float64):
+    def gradient(self, forms=("maps", "maps"), padding=None, parts=1, dtype=torch.float64, loop=()):
         model, teacher = (copy.deepcopy(each).to(dtype) for each in (self.model, self.teacher))
-        model.layer.form, teacher.layer.form = forms
+        model.layer.form, teacher.layer.form, model.loop = *forms, loop
+        if forms[0] == "linear":  # torch's own module, which takes another route
+            layer, model.layer = model.layer, nn.Linear(*model.layer.weight.shape)
+            model.layer.weight, model.layer.bias = layer.weight, layer.bias
         source = sg.targets.Teacher(teacher) if self.target == "teacher" else None
         x, dense, options, mask = self.x.to(dtype), self.dense, {}, None
         if padding is not None:
@@ -108,17 +118,22 @@ class Job:
         pieces = (
             [(x, target)] if parts == 1 else zip(x.chunk(parts), target.chunk(parts), strict=True)
         )
-        for inputs, goal in pieces:
-            (0 * net(inputs, local_target=goal, local_scale=1 / parts, **options).sum()).backward()
+        for inputs, goal in pieces if loop == () else pieces * 2:
+            if loop == "returned":
+                output, loss = net(inputs, local_target=goal, return_local_loss=True)
+                (0 * output.sum() + loss).backward()
+            else:
+                output = net(inputs, local_target=goal, local_scale=1 / parts, **options)
+                (0 * output.sum()).backward()
         grads = [p.grad for p in net.parameters() if p.grad is not None]
         return torch.cat([grad.flatten() for grad in grads]).double()
 
     def changed(self):
         r = self.random
-        if self.change == "layout":
-            return {
-                "forms": [r.choice(["last", "sequence"]), r.choice(["maps", "last", "sequence"])]
-            }
+        if self.change in ("layout", *LOOPS):
+            own = ["last", "linear", "sequence", *["maps"] * (self.change != "layout")]
+            forms = [r.choice(own), r.choice(["maps", "last", "sequence"])]
+            return {"forms": forms} | ({"loop": self.change} if self.change in LOOPS else {})
         if self.change == "tokens":
             return {"forms": ["tokens", r.choice(["maps", "tokens"])]}
         if self.change == "padding":
@@ -131,11 +146,14 @@ def check(seed):
     """Returns "same" or "refused", and fails if the gradient has changed."""
     job = Job(seed)
     try:
-        found = job.gradient(**job.changed())
+        found = job.gradient(**(changed := job.changed()))
     except ValueError as error:
         assert 'layer "layer"' in str(error)  # noqa: PT017
         return f"refused: {job.name}, {job.change}"
-    expected = job.gradient(padding=(0, 0) if job.change == "padding" else None)
+    if job.change in LOOPS:
+        expected = job.gradient(changed["forms"], loop=None)
+    else:
+        expected = job.gradient(padding=(0, 0) if job.change == "padding" else None)
     # A gradient that cancels to zero leaves float32's rounding.
     tolerance, floor = (1e-2, 1e-5) if job.change == "type" else (1e-8, 1e-12)
     error = (found - expected).norm()

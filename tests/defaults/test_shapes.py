@@ -331,3 +331,11 @@ def test_an_exit_that_would_miss_a_factor(name, options):
     objective = o.DenseCrossEntropy(head=nn.Sequential(model.model.norm, model.lm_head), shift=1)
     with pytest.raises(ValueError, match=r'layer "model.layers.0".*its logits'):
         sg.attach(model, {"model.layers.0": objective})
+
+
+def test_soft_targets_never_take_a_softmax_of_more_than_a_chunk(monkeypatch):
+    monkeypatch.setattr("sidegrad._kernels.logits._LOGITS_AT_ONCE", 8000)
+    logits, target = torch.randn(1, 10, 200, requires_grad=True), torch.randn(1, 10, 200)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        sg.objectives.SoftTargets(channel_dim=-1)(logits, target).backward()
+    assert max(e.input_shapes[0][0] for e in profile.events() if "softmax" in e.name) == 5

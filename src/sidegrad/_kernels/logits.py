@@ -33,7 +33,7 @@ def mean_logit_loss(
     """
     count = (labels != IGNORED_LABEL).sum().clamp(min=1)
     classes = rows.shape[1] if weight is None else len(weight)
-    if len(rows) * classes <= _LOGITS_AT_ONCE or transforms_active():
+    if len(rows) <= _rows_at_once(classes, None, teacher is not None) or transforms_active():
         return _total(rows, weight, bias, labels, teacher, temperature) / count
     dtype = rows.dtype if weight is None else weight.dtype
     if weight is not None and dtype != torch.float64:

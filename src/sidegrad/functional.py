@@ -46,6 +46,7 @@ from sidegrad._reach import conv_linear
 from sidegrad._reach.operators import Size
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.extra_passes import unhooked
+from sidegrad._torch.overwriting import keep_overwritten_inputs
 from sidegrad._torch.precision import autocast_dtype
 from sidegrad._torch.private import contents, copy_on_write
 
@@ -225,6 +226,7 @@ def _layer(
     prepare(term, local, layer_input, None)
     if torch.compiler.is_dynamo_compiling():
         loss = evaluate(term, local, layer_input, None)
+        keep_overwritten_inputs()
         (start,) = seeds([(loss, weight, layer)], factor)
         return Delivered.apply("", None, start, loss, output)[0]  # type: ignore[no-any-return]
     gate, kept = Gate(), copy_on_write(local)

@@ -60,6 +60,15 @@ def test_tokens_as_many_as_their_features(build, local):
     torch.testing.assert_close(found, o.Decorrelation(channel_dim=-1)(model(x)))
 
 
+def test_a_share_keeps_the_axes_of_an_output_that_is_shaped_like_its_input(local):
+    parts = {"linear": nn.Linear(4, 4), "conv": nn.Conv1d(4, 4, 1), "after": nn.Tanh()}
+    model, x = Wired(lambda m, x: m.after(m.conv(m.linear(x))), **parts), torch.randn(2, 4, 4)
+    maps, loss = model.conv(model.linear(x)), o.Decorrelation(channel_dim=1)
+    objectives = {("conv", "after"): o.Decorrelation()}
+    net = sg.attach(model, objectives, weight={"conv": sg.Share(1)}, reach="upstream")
+    torch.testing.assert_close(local(net, x), loss(maps) + loss(maps.tanh()))
+
+
 @pytest.mark.parametrize("pick", [None, lambda y: y[:2]])
 @pytest.mark.parametrize("name", ["0", "1"])
 def test_a_linear_layer_on_maps(name, pick, local):

@@ -33,7 +33,7 @@ def test_programs_with_rare_turns(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 2, 3, 16, 18, 47, 54, 63, 79, 112, 129, 182, 184, 426, 580, 638]
+    "seed", [0, 2, 3, 16, 18, 47, 54, 63, 79, 112, 129, 182, 184, 426, 580, 1524, 1701]
 )
 @pytest.mark.exhaustive
 def test_compiled_programs(seed):

@@ -261,3 +261,69 @@ def test_chunked_logits_stay_chunked(monkeypatch):
     assert_as_eager(net, compiled, "injected", torch.randn(2, 9, 3), local_target=labels)
     values = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
     assert 150 <= max(v.numel() for v in values if isinstance(v, torch.Tensor)) <= 200
+
+
+class Centred(nn.Module):
+    """It reads its state, and then writes to it, as a queue of negatives does."""
+
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+        self.register_buffer("centre", torch.randn(4, 3))
+
+    def forward(self, output, target):
+        loss = (output - self.centre).square().sum()
+        self.write(self.centre, output.detach())
+        return loss
+
+
+WRITES = {
+    "lerp_": lambda state, new: state.lerp_(new, 0.5),
+    "rows": lambda state, new: state.__setitem__(slice(2), new[:2]),
+    "data": lambda state, new: state.data.lerp_(new, 0.5),
+}
+
+
+@pytest.mark.parametrize(
+    ("write", "where"), [("data", "layer"), ("rows", "isolated"), ("lerp_", "functional")]
+)
+def test_state_that_is_overwritten_after_it_was_read(write, where):
+    grads = []
+    for compile in (lambda f: f), lambda f: torch.compile(f, backend=Counting()):
+        torch.manual_seed(0)
+        layer, objective = nn.Linear(2, 3), Centred(WRITES[write])
+        if where == "functional":
+            net = Wired(lambda m, x: sg.functional.linear(x, m.f.weight, objective=m.o), f=layer)
+            net.o = objective
+        else:
+            net = sg.attach(layer, objective, reach=where)
+        net = compile(net)
+        sum(net(torch.randn(4, 2)).sum() for _ in range(2)).backward()
+        grads.append((layer.weight.grad, objective.centre))
+    torch.testing.assert_close(*grads)
+
+
+def test_only_what_is_overwritten_is_copied():
+    graphs, x = [], torch.randn(4, 2)
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+    net = sg.attach(model, {"0": Centred(WRITES["lerp_"]), "1": lambda y, t: y.sum() * t.sum()})
+    torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph)(
+        x, local_target=x.detach()[1:]
+    )
+    assert graphs[0].code.count("sidegrad.kept") == 1
+
+
+@pytest.mark.parametrize("reach", [sg.Isolated(2), "layer"])
+def test_a_compiled_part_of_any_batch_size_takes_several_passes(reach):
+    parts = [Residual(2) for _ in range(3)]
+    model, grads = nn.Sequential(*map(nn.Sequential, parts)), []
+    nets = [sg.attach(each, {"?": wavy}, reach=reach) for each in (copy.deepcopy(model), model)]
+    counter = Counting()
+    for part in parts:
+        part.compile(backend=counter, dynamic=True)
+    x = batch()[0]
+    for net in nets:
+        task(net(x)).backward()
+        grads.append([p.grad for p in net.parameters()])
+    torch.testing.assert_close(*grads)
+    assert counter.missed(model) == []

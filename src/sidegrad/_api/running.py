@@ -35,6 +35,7 @@ from sidegrad._torch.compiling import (
     break_graph,
     entry_point,
     never_compiled,
+    repeatable,
     set_compiler,
 )
 from sidegrad._torch.sizing import has_no_size
@@ -165,6 +166,9 @@ class Runner(nn.Module):
         step = Step(
             self._sites, call, Log(latest), self._current, self._rules, stages, compiler, **options
         )
+        if step.has_cuts and not (step.is_traced or step.tracks):
+            with repeatable():  # a window or a probe for float16 passes through a block again
+                return self._take(step)
         if step.is_traced or not step.tracks:
             return self._take(step)
         step.compiler = None  # the axes show only in an eager run

@@ -18,7 +18,7 @@ from sidegrad._engine.site import Site
 from sidegrad._text import label
 from sidegrad._torch import private
 from sidegrad._torch.capture import is_capturing
-from sidegrad._torch.compiling import traced_or_eager
+from sidegrad._torch.compiling import COMPILED, traced_or_eager
 from sidegrad._torch.sizing import has_no_size
 
 _PASSES_ON = tuple(f"{op}Backward" for op in ("Add", "ToCopy", "Clone", "View", "Squeeze", "_Tie"))
@@ -97,7 +97,7 @@ def _ends_in_a_factor(node: Any) -> bool:
         if name.startswith("AddBackward") and len(live) == 2 and not _ends_in_a_factor(live.pop()):
             return False
         if not name.startswith(_PASSES_ON):
-            return bool(name == "CompiledFunctionBackward")
+            return bool(name == COMPILED)
         node = live[0] if live else None
     return False
 

@@ -23,11 +23,13 @@ from sidegrad._torch.compiling import (
     Compiler,
     Frames,
     entry_point,
+    repeatable,
     resumed,
     set_compiler,
     undivided,
     works_in_place,
 )
+from sidegrad._torch.private import is_compiled, modules_in
 from sidegrad._torch.tracing import mark
 
 _SPLIT = {False: Wiring(), True: Wiring(copies=True)}
@@ -109,7 +111,8 @@ class Run:
         if compiler is not None and not self.confines:  # a compiled part takes only one backward
             self.output = resumed(compiler, forward, *args, **kwargs)
         elif self.confines and not is_dynamo_compiling():
-            with intercepting():
+            # A compiled part would compile again for a recomputation, which is not intercepted.
+            with repeatable() if is_compiled(modules_in(site.module)) else intercepting():
                 self.output = forward(*args, **kwargs)
         else:
             self.output = forward(*args, **kwargs)

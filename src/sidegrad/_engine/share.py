@@ -14,6 +14,7 @@ from sidegrad._engine.scale import Factor, checked_factor, snapshot
 from sidegrad._torch import private, trees
 from sidegrad._torch.extra_passes import in_second_pass
 from sidegrad._torch.precision import at_least_float32, autocast_off
+from sidegrad._torch.tracing import pass_tag
 
 _NOISE = 1e-5  # of |u|: a smaller remainder is rounding, and must not be scaled up
 _FIXED = "Give this layer a number as its weight."
@@ -75,6 +76,9 @@ def join(run: Run) -> None:
         fraction = site.balance.new_ones(()) * share.fraction  # type: ignore[union-attr]
         inputs = (share.conflict, fraction, site.balance, picked, local, outputs, given)
         *joined, run.local = _join_in_graph(*inputs)
+        for before, after in zip((*outputs, local), (*joined, run.local), strict=True):
+            if run.tracks:
+                pass_tag(before, after)
         run.output, run.joint = trees.replaced(run.output, outputs, joined), _Compiled(site.balance)
         return
     whole = _holder(outputs, picked, site.label)

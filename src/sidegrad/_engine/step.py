@@ -31,6 +31,7 @@ from sidegrad._torch.compiling import (
     works_in_place,
 )
 from sidegrad._torch.extra_passes import unhooked
+from sidegrad._torch.overwriting import keep_overwritten_inputs
 from sidegrad._torch.precision import autocast_dtype, carriers
 from sidegrad._torch.sizing import has_no_size
 
@@ -157,6 +158,7 @@ class Step:
                 tokens, losses = self._wait_or_evaluate()
             else:
                 self.losses += [self.weighted_loss(run) for run in self.pending]
+        keep_overwritten_inputs()
         for site in self.sites if self.tracks and not self.is_traced else ():
             if site.name in self.ran and self.weight_of(site) is not None:
                 site.untracked.clear()
@@ -450,4 +452,6 @@ def _whole_run(run: Run, call: Call, ready: Term | None) -> None:
 @traced_or_eager
 def _evaluate(found: Term, local: Tensor, layer_input: Tensor | None, unpack: Any) -> Tensor:
     term.prepare(found, local, layer_input, unpack)
-    return term.evaluate(found, local, layer_input, unpack)
+    loss = term.evaluate(found, local, layer_input, unpack)
+    keep_overwritten_inputs()
+    return loss

@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 
 from sidegrad._engine.ties import tie
 from sidegrad._torch import graph, trees
+from sidegrad._torch.compiling import COMPILED, allow_repeats
 from sidegrad._torch.cutting import DEAD_END
 from sidegrad._torch.graph import Edge, edge_of
 from sidegrad._torch.private import base
@@ -64,6 +65,8 @@ class Cuts:
                 if kind != "ToCopyBackward0" or not _is_cached_cast(node):
                     block.nodes.add(node)
                     block.kinds.add(kind)
+                    if kind == COMPILED:
+                        allow_repeats(node)
                     block.behind = block.behind or node.metadata.get(_SPENT)
                 stack += node.next_functions
         if dead_ends:

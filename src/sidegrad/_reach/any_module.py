@@ -17,7 +17,7 @@ from sidegrad._reach.intercepting import lifted_by
 from sidegrad._reach.merging import Merging, sum_of
 from sidegrad._text import add_context
 from sidegrad._torch import graph, private, trees
-from sidegrad._torch.compiling import break_graph, ddp_divides_graphs
+from sidegrad._torch.compiling import COMPILED, allow_repeats, break_graph, ddp_divides_graphs
 from sidegrad._torch.cutting import twin
 from sidegrad._torch.extra_passes import (
     ExtraPass,
@@ -231,6 +231,8 @@ def _survey(
             stops.add(edge)
         elif node is not None and node not in inside:
             inside[node], following = None, node.next_functions
+            if type(node).__name__ == COMPILED:
+                allow_repeats(node)
             for slot in range(count := lifted_by(node)):
                 lifted[node, slot] = following[slot]
             stack += following[count:]

@@ -10,12 +10,15 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
+import torch._functorch.config
 from torch import nn
 from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
 from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 
 F = TypeVar("F", bound=Callable[..., Any])
 Compiler = Any  # what waits to compile the next Python frame; None if nothing does
+
+COMPILED = "CompiledFunctionBackward"  # the class name of a compiled graph's node
 
 _frames: Any = torch._C._dynamo.eval_frame
 
@@ -105,3 +108,14 @@ def undivided() -> AbstractContextManager[Any]:
     if torch.nn.parallel.DistributedDataParallel._active_ddp_module is None:
         return nullcontext()
     return torch._dynamo.config.patch(optimize_ddp=False)  # type: ignore[no-any-return]
+
+
+def repeatable() -> AbstractContextManager[Any]:
+    """Keep the backward of what is compiled meanwhile from writing over what it has saved."""
+    return torch._functorch.config.patch(donated_buffer=False)  # type: ignore[no-any-return]
+
+
+def allow_repeats(node: Any) -> None:
+    """Tell torch that a compiled node was made so. It would take the setting of a later time."""
+    if (metadata := node._forward_cls.metadata).bw_donated_idxs is None:
+        metadata.bw_donated_idxs = []

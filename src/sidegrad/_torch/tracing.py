@@ -13,7 +13,7 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils._pytree import tree_leaves
 
-from sidegrad._torch.axis_tags import mark_output, note, set_tag, tag_of
+from sidegrad._torch.axis_tags import UNKNOWN, mark_output, note, set_tag, tag_of
 
 _WRITERS = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
 
@@ -72,6 +72,18 @@ def _mark(context: Any) -> None:
     _tag_graph(context.graph())
     form = _tracker(context, "tensor").as_proxy().node.meta["example_value"]
     mark_output(form, *(_real(_tracker(context, name)) for name in ("sequence_first", "input")))
+
+
+def pass_tag(source: Tensor, result: Tensor) -> None:
+    """While torch traces: `result` has the axes of `source`, whatever else its operator took."""
+    comptime(_pass_tag)
+
+
+def _pass_tag(context: Any) -> None:
+    _tag_graph(context.graph())
+    nodes = (_tracker(context, name).as_proxy().node for name in ("source", "result"))
+    source, result = map(_example, nodes)
+    set_tag(result, tag_of(source) or UNKNOWN)
 
 
 def _tag_graph(graph: Any) -> None:

@@ -28,8 +28,12 @@ def by_hand(model, x, reach):
     return (x.detach() if reach == "isolated" else x).mean() + local
 
 
-def returned(net, x):
-    output, local = net(x, return_local_loss=True)
+def injected(net, x, target):
+    return net(x, local_target=target).mean()
+
+
+def returned(net, x, target):
+    output, local = net(x, local_target=target, return_local_loss=True)
     return output.mean() + local
 
 
@@ -52,13 +56,17 @@ def steps_on(device):
         '`"layer"`, returned': "layer",
         '`"layer"`, injected': "layer",
         '`"upstream"`, injected': "upstream",
+        '`"layer"`, injected, each term apart': "layer",
+        '`"upstream"`, injected, each term apart': "upstream",
         '`"isolated"`, injected': "isolated",
         '`"layer"` on a module that holds both, injected': "module",
     }.items():
         keys = [str(i) for i in range(32)] if route == "module" else [nn.Linear]
         reach = "layer" if route == "module" else route
         net = sg.attach(copy.deepcopy(model), dict.fromkeys(keys, objective), reach=reach)
-        loss = partial(returned, net, x) if "returned" in name else lambda net=net: net(x).mean()
+        # A large target keeps terms from sharing a pass, as a large output would.
+        target = x.new_empty(2**16) if "apart" in name else None
+        loss = partial(returned if "returned" in name else injected, net, x, target)
         steps[name] = partial(step, list(net.parameters()), loss)
         steps[name]()
         own(partial(by_hand, model, x, route))

@@ -111,9 +111,8 @@ class Runner(nn.Module):
         if not is_dynamo_compiling():
             self._refuse_sharded_heads()
             self._loop.heads.check()
-            if self._has_compiled_parts() and any(
-                s.untracked and s.weight is not None for s in self._sites
-            ):
+            is_new = [s for s in self._sites if s.untracked and s.weight is not None]
+            if is_new and private.is_compiled(private.modules_in(self.model)):
                 self._initialize(call)  # a checkpoint's recomputation would not be eager too
         if (
             self._plan.cuts
@@ -166,11 +165,11 @@ class Runner(nn.Module):
         step = Step(
             self._sites, call, Log(latest), self._current, self._rules, stages, compiler, **options
         )
-        if step.has_cuts and not (step.is_traced or step.tracks):
-            with repeatable():  # a window or a probe for float16 passes through a block again
-                return self._take(step)
-        if step.is_traced or not step.tracks:
+        if step.is_traced or not (step.tracks or step.has_cuts):
             return self._take(step)
+        if not step.tracks:
+            with repeatable():  # a window, or a probe for float16, passes through a block again
+                return self._take(step)
         step.compiler = None  # the axes show only in an eager run
         with never_compiled(), Tracking():
             return self._take(step)
@@ -213,16 +212,8 @@ class Runner(nn.Module):
             return self.model(*call.args, **call.kwargs)
         return self._current.frames.call(compiler, None, _call, self.model, call.args, call.kwargs)
 
-    def _has_compiled_parts(self) -> bool:
-        is_new = any(site.untracked for site in self._sites)
-        return is_new and private.is_compiled(list(self.model.modules()))
-
     def _refuse_sharded_heads(self) -> None:
-        for name in (
-            self._sharing
-            if self._sharing and any(map(private.is_fsdp_unit, self.modules()))
-            else ()
-        ):
+        for name in self._sharing if self._sharing and private.holds_fsdp_unit(self) else ():
             raise RuntimeError(
                 f"The head of {label(name)} is a part of the model, which FSDP gathers only while "
                 "the model itself runs it. Give the head a copy of that part, or use DDP."

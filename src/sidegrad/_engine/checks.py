@@ -41,15 +41,17 @@ def refuse_absent(step: Any) -> None:
     """Refuse a step that lacks a selected module's plain run, or that run's target as it was."""
     for site in step.sites:
         site.refuse_adapters()
+        if site.name in step.ran or site.may_skip:
+            continue
         needed = site.rule is not None or step.weight_of(site) is not None
-        if needed and site.name not in step.ran and site.is_output_layer and not site.may_skip:
+        if needed and site.is_output_layer:
             raise RuntimeError(
                 f"{site.label} has {site.attachment} but never ran in this call. A trainer "
                 "may fuse the output layer into its loss, as TRL and Liger do. Select the last "
                 "norm, and pass this layer as the objective's head=, as in "
                 "SoftTargets(head=model.lm_head)."
             )
-        if needed and site.name not in step.ran and not site.may_skip:
+        if needed:
             raise RuntimeError(
                 f"{site.label} has {site.attachment} but never ran in this call. If its parent "
                 "uses its weights directly, as MultiheadAttention does with out_proj, select "

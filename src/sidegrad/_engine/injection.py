@@ -28,6 +28,7 @@ Contents = tuple[Sequence[nn.Module], Sequence[Tensor]]  # of an objective
 Write = Callable[[Tensor], None]  # logs a loss
 Kept = tuple["Waiting", Tensor, Tensor | None]  # with its own copy of the output, and layer_input
 
+_FIRST = 4  # the place of the first tensor among the arguments of `_Inject`
 _SHARED = 2**16  # the most elements in the outputs, targets and heads of terms that share a token
 
 
@@ -181,19 +182,19 @@ _inject = private.quick_apply(_Inject)
 def _send(node: Any, grads: list[Tensor | None]) -> tuple[list[Any], list[Any]]:
     """Fill in `grads`. Returns the losses to log, and the other leaves of their graphs, weakly."""
     terms, heads, saved, needs = node.terms, node.heads, node.saved_tensors, node.needs_input_grad
-    wanted: dict[int, Any] = dict(enumerate(heads, 4 + len(terms))) if heads else {}
+    wanted: dict[int, Any] = dict(enumerate(heads, _FIRST + len(terms))) if heads else {}
     roots, losses, values, strangers = [], [], [], []
     for i in range(len(terms) - 1, -1, -1):
         waiting, local, leaf = terms[i], saved[i], None
         private.set_grad_enabled(True)
         try:
-            if not needs[4 + i]:
+            if not needs[_FIRST + i]:
                 local = local.detach()
             elif heads:  # a pass that asks for them would go on through this node
                 local = private.writable_alias(leaf := local.detach().requires_grad_())
-                wanted[4 + i] = GradientEdge(*graph.edge_of(local))
+                wanted[_FIRST + i] = GradientEdge(*graph.edge_of(local))
             else:
-                wanted[4 + i] = GradientEdge(node, 1 + i)
+                wanted[_FIRST + i] = GradientEdge(node, 1 + i)
             loss, leaves = waiting.evaluate(local, saved[len(terms) + i])
         finally:
             private.set_grad_enabled(False)

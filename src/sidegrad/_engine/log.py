@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sidegrad._torch.private import backward_id, transforms_active
+from sidegrad._torch.private import backward_id, checkpoint_notes, transforms_active
 
 Slot = tuple[int, str]  # the number of a run, and its layer's name
 
@@ -33,19 +33,35 @@ class Log:
         self.latest = latest
         self.losses: dict[Slot, Tensor] = {}
         self.balances: dict[str, Any] = {}
-        if backward_id() is None:  # else a checkpoint is recomputing an older step
+        self.is_repeat = backward_id() is not None  # a checkpoint is recomputing an older step
+        if not self.is_repeat:
             latest.losses, latest.balances = self.losses, self.balances
 
     def write(self, slot: Slot, loss: Tensor) -> None:
         if not transforms_active():  # such a tensor must not leave its transform
             self.losses[slot] = loss
-            self.arrive()
+            if self.is_repeat:
+                self.arrive({})
 
-    def arrive(self, losses: Mapping[Slot, Tensor] | None = None) -> None:
+    def arrive(self, losses: Mapping[Slot, Tensor]) -> None:
         """A backward through several steps comes to the newest first, and that one stands."""
         latest, backward = self.latest, backward_id()
-        if losses:
-            self.losses.update(losses)
-        if backward is not None and backward != latest.backward_id:
+        self.losses.update(losses)
+        if backward != latest.backward_id:
             latest.losses, latest.balances = self.losses, self.balances
             latest.backward_id = backward
+
+
+def losses_of_checkpoint(owner: object) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
+    """In a checkpoint around the wrapper: where to note this call's losses, or those to repeat.
+
+    An objective that draws, or has state, must not run again in the recomputation.
+    """
+    for notes in checkpoint_notes()[-1:]:
+        calls = notes.setdefault(id(owner), [])
+        if backward_id() is None:
+            calls.append({})
+            return calls[-1], {}
+        taken = notes.setdefault((id(owner), backward_id()), iter(calls))
+        return None, next(taken, {})
+    return None, {}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from sidegrad._engine import checks, injection, share, term
+from sidegrad._engine import checks, injection, parts, share, term
 from sidegrad._engine.current import Current
-from sidegrad._engine.log import Log, Slot
+from sidegrad._engine.log import Log, losses_of_checkpoint
 from sidegrad._engine.loop import Delivered, Loop
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, Scale, Weighted, factor_of, seeds, snapshot, times
@@ -26,13 +26,12 @@ from sidegrad._torch import private, trees
 from sidegrad._torch.compiling import (
     Compiler,
     break_graph,
-    traced_or_eager,
     undivided,
     works_in_place,
 )
 from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.overwriting import keep_overwritten_inputs
-from sidegrad._torch.precision import autocast_dtype, carriers
+from sidegrad._torch.precision import carriers
 from sidegrad._torch.sizing import has_no_size
 
 _NO_RUN = object.__new__(Run)  # of one type with what follows it, or torch would compile again
@@ -85,7 +84,7 @@ class Step:
         self.notes = None
         self.earlier: dict[Any, Tensor] = {}
         if not self.is_traced and private.saving_is_hooked():
-            self.notes, self.earlier = _losses_of_checkpoint(current)
+            self.notes, self.earlier = losses_of_checkpoint(current)
         self.tracks = call.tracks = self.is_traced or any(
             (self.sees_all and "predict" in site.untracked)
             or ("loss" in site.untracked and self.weight_of(site) is not None)
@@ -117,13 +116,15 @@ class Step:
         self.running.add(site.name)
         if compiler is None or works_in_place(site.module):
             run.route_with(None)
-            _note(run, self.call)
+            parts.note(run, self.call)
         elif private.saving_is_hooked():
             run.route_for_checkpoint(compiler, self.frames)
-            _note(run, self.call)
+            parts.note(run, self.call)
         else:
             with undivided():
-                self.frames.call(compiler, site.kind, _whole_run, run, self.call, self._ready(run))
+                self.frames.call(
+                    compiler, site.kind, parts.whole_run, run, self.call, self._ready(run)
+                )
         self.running.discard(site.name)
         return self._leave(run)
 
@@ -140,7 +141,7 @@ class Step:
         """End a run whose module the model has called part by part."""
         run.output = output
         run.leave()
-        _note(run, self.call)
+        parts.note(run, self.call)
         return self._leave(run)
 
     def finish(self, output: Any) -> Any:
@@ -176,18 +177,18 @@ class Step:
         layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
         unscaled = layer if self.loop and self.scale is None and self.count else ""
         found = carriers_in(output, layer if self.count else None)
-        if self.losses:
-            losses.append((total(self.losses, self.losses[-1].device), 1.0, layer))
         if self.is_traced:
+            loss = total(self.losses, self.losses[-1].device)
             handle = self.loop.handle if self.loop and (unscaled or self.loop.has_heads) else None
-            (start,) = seeds(losses, self.factor)
-            delivered = Delivered.apply(unscaled, handle, start, losses[0][0], *found)
+            (start,) = seeds([(loss, 1.0, layer)], self.factor)
+            delivered = Delivered.apply(unscaled, handle, start, loss, *found)
             return trees.replaced(output, found, delivered)
         if self.loop and unscaled:
             self.gate.first.append(partial(self.loop.scale.check, layer, threading.get_ident()))
         known = {run.slot: run.loss.detach() for run in self.pending if run.loss is not None}
         self.gate.first.append(partial(self.log.arrive, known))
         injecting = self.pending[0].site.label if self.pending else None
+        losses += [(loss, 1.0, layer) for loss in self.losses]
         token = self.gate.bundle(injecting, tokens, losses, self.factor)
         return trees.replaced(output, found, [tie(tensor, token) for tensor in found])
 
@@ -207,12 +208,12 @@ class Step:
             inputs = self._prepared(run), run.local, run.layer_input, run.unpack
             if self.is_traced:
                 run.loss = term.evaluate(*inputs)
-            elif run.slot in self.earlier:
+            elif self.earlier and run.slot in self.earlier:
                 run.loss = self.earlier[run.slot].clone().requires_grad_()
             elif self.compiler is None:
                 run.loss = term.evaluate_and_check(*inputs)[0]
             else:
-                run.loss = self.frames.call(self.compiler, run.site.kind, _evaluate, *inputs)
+                run.loss = self.frames.call(self.compiler, run.site.kind, parts.objective, *inputs)
             if self.notes is not None:
                 self.notes[run.slot] = run.loss.detach()
         assert run.loss is not None
@@ -238,10 +239,10 @@ class Step:
         """The modules and tensors of an objective, with those of any rules in it."""
         if not isinstance(objective, nn.Module):
             return (), ()
-        parts, parameters, buffers = private.contents(objective)
-        if self.rules and (rules := [self.rules[part] for part in parts if part in self.rules]):
-            parts, parameters, buffers = private.contents(objective, *rules)
-        return parts, parameters + buffers
+        modules, parameters, buffers = private.contents(objective)
+        if self.rules and (rules := [self.rules[each] for each in modules if each in self.rules]):
+            modules, parameters, buffers = private.contents(objective, *rules)
+        return modules, parameters + buffers
 
     def _acts(self, site: Site) -> bool:
         if self.weights is None and site.weight is not None:
@@ -257,7 +258,7 @@ class Step:
         weight = self.weight_of(site)
         run.share = weight if isinstance(weight, Share) else None
         run.route_with(None)
-        _note(run, self.call)
+        parts.note(run, self.call)
         run.local = None if weight is None else run.local
         run.before, self.left = self.left, run
         return run.release()
@@ -281,7 +282,7 @@ class Step:
         return run.release()
 
     def _admit(self, run: Run) -> None:
-        """Take note of a run that has ended, and give it a token or a place in `pending`."""
+        """Take note of a run that has ended, and give it a place in `pending`."""
         site, weight = run.site, self.weight_of(run.site)
         if self.grad_enabled and not run.had_grad and site in self.sites:
             raise RuntimeError(
@@ -405,53 +406,3 @@ class Step:
 
     def _is_stateful(self, run: Run) -> bool:
         return any(map(has_state, self.contents(run.site.objective)[0]))
-
-
-def _losses_of_checkpoint(owner: Current) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
-    """In a checkpoint around the wrapper: where to note this call's losses, or those to repeat.
-
-    An objective that draws, or has state, must not run again in the recomputation.
-    """
-    for notes in private.checkpoint_notes()[-1:]:
-        calls = notes.setdefault(id(owner), [])
-        if private.backward_id() is None:
-            calls.append({})
-            return calls[-1], {}
-        taken = notes.setdefault((id(owner), private.backward_id()), iter(calls))
-        return None, next(taken, {})
-    return None, {}
-
-
-def _note(run: Run, call: Call) -> None:
-    """What follows a module's run at once, and in the same graph."""
-    run.had_grad = torch.is_grad_enabled()
-    if run.site.feeds:
-        run.captured = [call.captured(source, run.output) for source in run.site.feeds]
-    if run.local is not None:
-        run.autocast = autocast_dtype(run.local)
-        run.is_cut_off = run.picked.requires_grad and not run.local.requires_grad
-        if run.share is not None:
-            share.join(run)
-
-
-def _whole_run(run: Run, call: Call, ready: Term | None) -> None:
-    """A module and its objective, as one graph."""
-    run.route()
-    _note(run, call)
-    # After a break, the graph would save its input, which the model may yet change in place.
-    if ready is not None and run.local is not None and not run.was_eager:
-        # An isolated block in float16 has to find its scale between the two.
-        if run.site.reach == "isolated" and torch.float16 in (run.autocast, run.local.dtype):
-            return
-        local = run.for_objective().clone()  # it may work in place
-        run.loss = _evaluate(
-            ready._replace(autocast=run.autocast), local, run.layer_input, run.unpack
-        )
-
-
-@traced_or_eager
-def _evaluate(found: Term, local: Tensor, layer_input: Tensor | None, unpack: Any) -> Tensor:
-    term.prepare(found, local, layer_input, unpack)
-    loss = term.evaluate(found, local, layer_input, unpack)
-    keep_overwritten_inputs()
-    return loss

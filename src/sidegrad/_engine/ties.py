@@ -47,7 +47,7 @@ def total(losses: list[Tensor], device: torch.device | None) -> Tensor:
 class Gate:
     """Bundles a step's tokens, and refuses a backward that reaches a layer but would miss them.
 
-    It lives in the graph, so it holds no tensors.
+    It lives in the graph, so it holds no activation.
     """
 
     def __init__(self) -> None:

@@ -40,7 +40,7 @@ class Isolation(Stage):
                 f"{layer} is isolated, and torch.func cannot see a backward that runs in forward. "
                 'Use reach="layer" or "upstream", with return_local_loss=True.'
             )
-        if any(map(private.is_fsdp_unit, private.modules_in(net))):
+        if private.holds_fsdp_unit(net):
             raise RuntimeError(
                 f"{layer} is isolated, and FSDP cannot serve a backward that runs in forward. Use "
                 'DistributedDataParallel, or reach="layer" or "upstream".'

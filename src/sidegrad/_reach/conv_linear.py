@@ -38,14 +38,13 @@ def linear(wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None) -
     """`F.linear` as a route."""
     usual = (
         _is_plain(input, weight)
-        and weight.ndim == 2
-        and input.ndim > 0
-        and input.shape[-1] == weight.shape[1]
-        and (bias is None or (bias.ndim == 1 and bias.shape[0] == weight.shape[0]))
+        and len(size := weight.shape) == 2
+        and ((rank := input.ndim) == 2 or input.shape[-1:] == size[1:])
+        and (bias is None or bias.shape == (size[0],))
     )
     if not usual:
         return _by_forwards(wiring, _LINEAR, input, weight, bias)
-    if input.ndim == 2:
+    if rank == 2:
         return _route(wiring, _LINEAR, input, weight, bias)
     # Reshaped out here: autograd forbids in-place ops on a view that a Function returns.
     shape = (*input.shape[:-1], len(weight))

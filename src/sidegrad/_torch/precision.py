@@ -13,8 +13,10 @@ from sidegrad._torch.trees import distinct
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The type in which autocast runs convs and matmuls on `tensor`'s device; None if it is off."""
-    if tensor.is_cpu or tensor.is_cuda:
-        kind = "cpu" if tensor.is_cpu else "cuda"
+    if tensor.is_cpu:
+        kind = "cpu"
+    elif tensor.is_cuda:
+        kind = "cuda"
     elif not _has_autocast(kind := tensor.device.type):
         return None
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

@@ -328,6 +328,12 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return _is_fsdp_class(type(module))  # type: ignore[arg-type]
 
 
+def holds_fsdp_unit(root: nn.Module) -> bool:
+    """Without a process group there is none, and no need to look."""
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return has_group and any(map(is_fsdp_unit, modules_in(root)))
+
+
 @functools.lru_cache(1024)
 def _is_fsdp_class(kind: type) -> bool:
     """By name, since FSDP may not be built."""

@@ -342,9 +342,9 @@ def test_an_exit_that_would_miss_a_factor(name, options):
         sg.attach(model, {"model.layers.0": objective})
 
 
-def test_soft_targets_never_take_a_softmax_of_more_than_a_chunk(monkeypatch):
-    monkeypatch.setattr("sidegrad._kernels.logits._LOGITS_AT_ONCE", 8000)
-    logits, target = torch.randn(1, 10, 200, requires_grad=True), torch.randn(1, 10, 200)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        sg.objectives.SoftTargets(channel_dim=-1)(logits, target).backward()
-    assert max(e.input_shapes[0][0] for e in profile.events() if "softmax" in e.name) == 5
+def test_soft_targets_are_chunked_as_soon_as_they_fill_more_than_a_chunk(monkeypatch):
+    logits, target = torch.randn(1, 10, 200), torch.randn(1, 10, 200)
+    expected = o.SoftTargets(channel_dim=-1)(logits, target)
+    monkeypatch.setattr("sidegrad._kernels.logits._LOGITS_AT_ONCE", 8000)  # 5 soft rows
+    monkeypatch.delattr("sidegrad._kernels.logits._total")  # which takes all rows at once
+    torch.testing.assert_close(o.SoftTargets(channel_dim=-1)(logits, target), expected)

@@ -107,12 +107,23 @@ def undivided() -> AbstractContextManager[Any]:
     """Keep DDP from dividing what is compiled meanwhile."""
     if torch.nn.parallel.DistributedDataParallel._active_ddp_module is None:
         return nullcontext()
-    return torch._dynamo.config.patch(optimize_ddp=False)  # type: ignore[no-any-return]
+    return _switched_off(torch._dynamo.config, "optimize_ddp")
 
 
 def repeatable() -> AbstractContextManager[Any]:
     """Keep the backward of what is compiled meanwhile from writing over what it has saved."""
-    return torch._functorch.config.patch(donated_buffer=False)  # type: ignore[no-any-return]
+    return _switched_off(torch._functorch.config, "donated_buffer")
+
+
+@contextmanager
+def _switched_off(config: Any, name: str) -> Iterator[None]:
+    """`config.patch` would leave a new class to the cycle collector in every step."""
+    before = getattr(config, name)
+    setattr(config, name, False)
+    try:
+        yield
+    finally:
+        setattr(config, name, before)
 
 
 def allow_repeats(node: Any) -> None:

@@ -77,6 +77,7 @@ def assert_right(kernel, rows, labels, t=0.1, tolerance=1e-5, form=(False, True)
     sampled=st.sampled_from([None, None, 1, 40, 70]),
     seed=st.integers(0, 9),
 )
+@pytest.mark.exhaustive
 def test_any_form_and_size(kernel, device, count, features, classes, t, form, sampled, seed):
     if kernel == "triton" and device.type == "cpu":
         count, features = min(count, 65), features  # the interpreter is slow
@@ -90,6 +91,7 @@ def test_any_form_and_size(kernel, device, count, features, classes, t, form, sa
 
 @pytest.mark.parametrize("sampled", [None, 150])
 @pytest.mark.parametrize(("count", "features"), [(4200, 4), (700, 260)])
+@pytest.mark.exhaustive
 def test_many_tiles(kernel, count, features, sampled, device):
     if kernel == "triton" and device.type == "cpu":
         count, features = 530 if features < 9 else 160, min(features, 130)  # a slow interpreter
@@ -108,6 +110,7 @@ def test_wide_rows_whose_scores_do_not_all_fit(kernel, t, sampled, monkeypatch):
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.exhaustive
 def test_extreme_lengths_and_scores(kernel, scale, sign):
     rows = torch.randn(1, 8) + 0.1 * torch.randn(4, 8)
     rows = torch.cat([rows[:1], sign * rows[1:]])

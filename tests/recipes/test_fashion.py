@@ -23,6 +23,7 @@ def accuracies(output):
     return [float(word[:-1]) for word in output.split() if word.endswith("%")]
 
 
+@pytest.mark.exhaustive
 def test_demo_learns_and_plots(recipe):
     found = accuracies(recipe("digits", "--epochs", 4, "--weight", 0.01, "--seed", 1))
     (alone, _, taught), (*trained, control) = found[:3], found[3:]

@@ -78,6 +78,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.exhaustive
 def test_options_stay_in_the_graph(name):
     (x, y), counter, options = batch(), Counting(), OPTIONS[name]()
     objective = sg.objectives.Hint() if "target" in options else sg.objectives.SupCon()

@@ -103,7 +103,8 @@ def assert_matches_oracle(
     x = x.detach().requires_grad_()
     call = net if wrap is None else wrap(net)
     torch.manual_seed(1)
-    loss_of(call, way, x.clone(), task=task, local_target=target).backward()
+    scale = {"local_scale": 1.0} if way == "injected" and not model.training else {}
+    loss_of(call, way, x.clone(), task=task, local_target=target, **scale).backward()
     grads, losses = oracles.gradients(
         plain, dict(net.objectives), x, task, target=target, weight=0.7, **options
     )

@@ -25,6 +25,7 @@ class Axial(nn.Module):
     """
 
     channel_dim: int | None = None
+    _settles_in_first_call = True
 
     def arrange_local(self, output: Tensor, role: str = "raw") -> Tensor:
         """`output` with its samples on the first axis."""

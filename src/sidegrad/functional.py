@@ -18,7 +18,6 @@ objective. For a padding mode, call `F.pad` first, as torch's modules do.
 (tensor([[14.]]), tensor([3.]))
 """
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,22 +27,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad._engine import injection
-from sidegrad._engine.loop import Delivered, ScaleWatch
+from sidegrad._engine.loop import Report, loops_of_weights
 from sidegrad._engine.scale import (
     Factor,
     Scale,
     checked_factor,
     checked_scale,
     factor_of,
-    seeds,
     snapshot,
 )
 from sidegrad._engine.term import Term, evaluate, evaluate_and_check, prepare
 from sidegrad._engine.ties import Gate, tie
+from sidegrad._engine.traced import delivered
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
 from sidegrad._protocol import Objective, check_objective, wants_layer_input
 from sidegrad._reach import conv_linear
 from sidegrad._reach.operators import Size
+from sidegrad._torch import outputs
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.overwriting import keep_overwritten_inputs
@@ -214,28 +214,32 @@ def _layer(
 ) -> Tensor:
     layer = f"sidegrad.functional.{name}"
     check_objective(objective, layer)
-    weight, scale = snapshot(checked_factor(weight, f"{layer}: local_weight")), checked_scale(scale)
+    weight = snapshot(checked_factor(weight, f"{layer}: local_weight"))
+    scaling = checked_scale(scale)
     if (not isinstance(weight, Tensor) and weight == 0) or not torch.is_grad_enabled():
         plain: Tensor = getattr(F, name)(*args)
         return plain
+    number = outputs.begin_call() if torch.compiler.is_dynamo_compiling() else 0
     layer_input = args[0].detach().clone() if wants_layer_input(objective) else None
     output, local = route(conv_linear.Wiring(), *args)
     assert local is not None
     term = Term(_Origin(layer), objective, target, {}, autocast_dtype(output), None)
-    factor = factor_of(scale, layer, term.autocast)
+    factor = factor_of(scaling, layer, term.autocast)
+    report = Report(layer, scaling.factor is not None, scaling.has_number)
     prepare(term, local, layer_input, None)
     if torch.compiler.is_dynamo_compiling():
         loss = evaluate(term, local, layer_input, None)
         keep_overwritten_inputs()
-        (start,) = seeds([(loss, weight, layer)], factor)
-        return Delivered.apply("", None, start, loss, output)[0]  # type: ignore[no-any-return]
+        (output,) = delivered([output], (loss, weight, layer), factor, args[1], report, number)
+        outputs.end_call(number)
+        return output
     gate, kept = Gate(), copy_on_write(local)
-    if scale is None:
-        watch = ScaleWatch(partial(list, [t for t in args[1:3] if t is not None and t.is_leaf]))
-        gate.first.append(partial(watch.check, layer, threading.get_ident(), has_history=False))
+    gate.first += [
+        partial(loop.in_backward, report, factor) for loop in loops_of_weights(*args[1:3])
+    ]
     parts, parameters, buffers = contents(*[objective] if isinstance(objective, nn.Module) else [])
     if injection.can_wait(term, held := (parts, parameters + buffers), local):
-        waiting = injection.Waiting(term, held, None, weight, _forget, injection.surroundings())
+        waiting = injection.Waiting(term, held, None, weight, _forget)
         tokens = injection.tokens_of([(waiting, kept, layer_input)], factor)
         return tie(output, gate.bundle(layer, tokens, [], factor))
     injection.save_as_token(local, layer_input)

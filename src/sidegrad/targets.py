@@ -13,7 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.swa_utils import AveragedModel
 
-from sidegrad._engine.sources import Call, LocalTarget, Source
+from sidegrad._engine.sources import Call, LocalTarget, Source, key_of, numbered
 from sidegrad._protocol import Pick, check_pick
 from sidegrad._text import add_context, describe, label, nearest
 from sidegrad._torch import trees
@@ -203,8 +203,8 @@ class _Taught(Source):
                     f"{call.user(source)} takes its target from {source}, which ran {len(found)} "
                     "times in the teacher's forward. Name a module that runs once."
                 )
-            call.values[id(source)] = found[0]
-        return call.values[id(self)]
+            call.values[key_of(source)] = found[0]
+        return call.values[key_of(self)]
 
     def _teach(self, call: Call) -> None:
         modules = list(self.teacher.modules())
@@ -246,7 +246,7 @@ class _Taught(Source):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Taught":
         teacher = memo.get(id(self.teacher), self.teacher)  # a model may teach itself
-        return replace(self, teacher=teacher)
+        return numbered(replace(self, teacher=teacher), self._number)  # type: ignore[return-value]
 
     def __str__(self) -> str:
         return f"the teacher's {label(self.theirs) if self.theirs else 'output'}"

@@ -64,7 +64,7 @@ def test_no_grad_skips_injection_but_not_the_returned_loss():
         assert (net(one()), net.losses) == (6, {})
         assert (net(one(), return_local_loss=True), net.losses) == ((6, 9), {"1": 18})
         net(2 * one())
-    assert net.losses == {"1": 18}
+    assert net.losses == net.metrics() == {}
 
 
 def test_losses_are_never_stale():

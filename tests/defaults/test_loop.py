@@ -1,7 +1,6 @@
 """What a training loop can get wrong is refused before it does harm."""
 
 import copy
-from functools import partial
 
 import pytest
 import torch
@@ -11,93 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import sidegrad as sg
 from sidegrad import objectives as o
-from tests.compiling import Counting
 from tests.steps import Wired, half_square, loss_of, one, toy, toy_grads
 
 pytestmark = pytest.mark.device
-
-
-@pytest.fixture(params=["layer", "isolated", "compiled", "functional"])
-def step(request, device):
-    """A call with an injected objective, and the parameters that it trains."""
-    model = toy()
-    if request.param == "functional":
-        weight = model[1].weight
-        return partial(sg.functional.linear, 2 * one(), weight, objective=half_square), [weight]
-    reach = "isolated" if request.param == "isolated" else "layer"
-    net = sg.attach(model, {"0" if reach == "isolated" else "1": half_square}, reach=reach)
-    if request.param == "compiled":
-        net = torch.compile(
-            net,
-            backend=Counting("aot_eager" if device.type == "gpu" else "inductor"),
-            fullgraph=True,
-        )
-    return partial(net, one()), list(model.parameters())
-
-
-@pytest.mark.parametrize(
-    "backward",
-    [
-        lambda loss: (loss / 4).backward(),
-        lambda loss: (0.125 * loss + loss / 8).double().backward(),
-        lambda loss: loss.backward(torch.full_like(loss, 0.25)),
-    ],
-)
-def test_accumulation_of_a_scaled_loss_is_refused(step, backward):
-    call, _ = step
-    backward(call().sum())
-    with pytest.raises(RuntimeError, match=r"(layer|linear).*being accumulated.*local_scale"):
-        backward(call().sum())
-    backward(call(local_scale=0.25).sum())
-
-
-@pytest.mark.parametrize("zeroing", ["none", "zeros", "data"])
-def test_loops_that_are_right_go_on(step, zeroing):
-    call, parameters = step
-    optimizer, before = torch.optim.SGD(parameters, 1e-3), parameters[-1].item()
-    for losses in ([lambda y: 0.5 * y.sum()], [torch.sum, torch.mean]):
-        for _ in range(3):
-            for loss in losses:
-                loss(call()).backward()
-            if zeroing != "data":
-                optimizer.step()
-                optimizer.zero_grad(set_to_none=zeroing == "none")
-            for parameter in parameters if zeroing == "data" else ():
-                parameter.data -= 1e-3 * parameter.grad.data
-                parameter.grad.data.zero_()
-    assert parameters[-1].item() < before
-
-
-def test_a_scaler_is_refused_in_any_precision(step, device):
-    call, _ = step
-    scaler = torch.amp.GradScaler(device.type)
-    with pytest.raises(RuntimeError, match=r"GradScaler is in use.*local_scale=scaler"):
-        scaler.scale(call().sum()).backward()
-    scaler.scale(call(local_scale=scaler).sum()).backward()
-    (call(local_scale=1.0).sum() * torch.tensor(2.0)).backward()
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("heads", ["left out", "held", "seldom stepped", "frozen"])
-def test_heads_that_no_optimizer_steps(heads, compiled, way):
-    net = sg.attach(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), {"0": o.CrossEntropy(2)})
-    net.objectives.requires_grad_(heads != "frozen")
-    optimizers = [torch.optim.SGD((net if heads == "held" else net.model).parameters())]
-    optimizers += [torch.optim.SGD(net.objectives.parameters())] * (heads == "seldom stepped")
-    call, steps = torch.compile(net, backend=Counting(), fullgraph=True) if compiled else net, []
-
-    def train():
-        for _ in range(6):
-            loss_of(call, way, torch.ones(2, 2), local_target=torch.arange(2)).backward()
-            steps.append(optimizers[0].step())
-            optimizers[0].zero_grad()
-
-    if heads == "left out":
-        with pytest.raises(RuntimeError, match=r'head of layer "0".*net\.parameters\(\)'):
-            train()
-    else:
-        train()
-    assert len(steps) <= 3 if heads == "left out" else len(steps) == 6
 
 
 def test_a_share_needs_both_losses_in_one_backward():

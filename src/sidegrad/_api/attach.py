@@ -16,6 +16,7 @@ from sidegrad._api.mappings import Weight, Weights
 from sidegrad._api.padding import Padding, is_padding
 from sidegrad._api.rules import attention_around, check_rule, fit_rule
 from sidegrad._api.selection import select
+from sidegrad._api.sequentials import may_run_in_pieces
 from sidegrad._api.tap import Tap, own_forward
 from sidegrad._api.wrapper import Attached
 from sidegrad._engine.checks import SENDS_NOTHING
@@ -118,7 +119,7 @@ def attach(
     for name in opened:
         names.setdefault(id(modules[name]), name)
     feeds: dict[str, list[Any]] = {}
-    for source in binding.sources:
+    for source in binding.sources.values():
         if source.layer is not None:
             name = names.setdefault(id(modules[source.layer]), source.layer)
             feeds.setdefault(name, []).append(source)
@@ -153,6 +154,7 @@ def attach(
             mask_is_optional=isinstance(masks.get(name), Padding),
             sequence_first=is_sequence_first(model, name),
             is_output_layer=module is last,
+            may_run_in_pieces=may_run_in_pieces(modules, name) and own_forward(module) is None,
             rule=rules.get(name),
             calls_out_proj=module in opened.values(),
             inner_rules=[by_module[inner] for inner in module.modules() if inner in by_module],

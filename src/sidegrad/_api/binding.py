@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from sidegrad._api.padding import Inverted, Paddings, is_inverted
-from sidegrad._engine.sources import LocalTarget, Source, Sources
+from sidegrad._engine.sources import LocalTarget, Source, Sources, numbered
 from sidegrad._protocol import Objective, keywords_of, takes_mask
 from sidegrad._text import describe, label
 
@@ -22,7 +22,7 @@ class Binding:
         if isinstance(value, tuple):
             return tuple(self.bound(part, name, option) for part in value)
         source = _source(value, f"The {option} of {label(name)}").bind(name, self.model)
-        return self.sources.setdefault(source, source)
+        return self.sources.setdefault(source, numbered(source, len(self.sources)))
 
     def mask(self, value: Any, name: str, objective: Objective) -> Sources:
         if value is False:

@@ -11,6 +11,7 @@ from torch import nn
 from sidegrad._api.shortening import stop
 from sidegrad._api.stages import Predictions
 from sidegrad._engine.current import Current, Serving
+from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call
@@ -74,14 +75,14 @@ class Block(Predictions):
                 undo.enter_context(start.register_forward_hook(lambda *_: frozen.close()))
             yield
 
-    def after(self, step: Step, run: Run) -> None:
+    def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         head = run.site.objective
         if run.site.name == self.name:
             with (
                 torch.no_grad(),
                 buffers_kept(head) if isinstance(head, nn.Module) else nullcontext(),
             ):
-                super().after(step, run)
+                super().after(step, run, loss)
         run.site.untracked.discard("predict")
 
     def finish(self, step: Step, output: Any) -> Any:
@@ -92,7 +93,7 @@ def _order(model: nn.Module, sites: Sequence[Site], current: Current, call: Call
     """The sites, as their runs end."""
     order: list[Site] = []
     with ExitStack() as undo:
-        args, kwargs = undo.enter_context(trial(model, (call.args, call.kwargs)))
+        args, kwargs = undo.enter_context(trial([model], (call.args, call.kwargs)))
         for site in sites:
             hook = partial(lambda site, *_: order.append(site), site)
             undo.enter_context(site.module.register_forward_hook(hook))

@@ -1,6 +1,7 @@
 """The wrapper's `.objectives`, `.feedback` and `.weights`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -75,24 +76,28 @@ class Weights(Mapping[str, Weight]):
         for name, weight in checked.items():
             size = weight.fraction if isinstance(weight, Share) else weight
             self._sites[name].weight = weight if isinstance(size, Tensor) or size != 0 else None
-            self._make_room_for_balance(self._sites[name])
+            self._make_tensors(self._sites[name])
 
-    def _make_room_for_balance(self, site: Site) -> None:
-        """A compiled graph can write only to a tensor that was there before it."""
-        if isinstance(site.weight, Share) and site.balance is None:
-            parameters = chain(site.module.parameters(), site.model.parameters(), [torch.zeros(0)])
-            like = next(p for p in parameters if p.is_floating_point())
-            dtype = torch.promote_types(like.dtype, torch.float32)
-            site.balance = torch.zeros(3, dtype=dtype, device=like.device)
+    def _make_tensors(self, site: Site) -> None:
+        """For a compiled graph, which can write only to a tensor that was there before it."""
+        parameters = chain(site.module.parameters(), site.model.parameters(), [torch.zeros(0)])
+        like = next(p for p in parameters if p.is_floating_point())
+        form: Any = {"dtype": torch.promote_types(like.dtype, torch.float32), "device": like.device}
+        weight = site.weight_to_trace = site.weight
+        with torch.inference_mode(False):  # torch would take a float64 scalar for a number
+            if type(weight) is float:
+                site.weight_to_trace = torch.full((1,), weight, **form)
+            elif isinstance(weight, Share) and type(weight.fraction) is float:
+                site.weight_to_trace = replace(
+                    weight, fraction=torch.full((1,), weight.fraction, **form)
+                )
+            if isinstance(weight, Share) and site.balance is None:
+                site.balance = torch.zeros(3, **form)
 
     def _follow_model(self) -> None:
         for site in self._sites.values():
             site.balance = None
-            self._make_room_for_balance(site)
-
-    def _flags(self) -> list[bool]:
-        """For each weight, whether it is not zero."""
-        return [self._sites[name].weight is not None for name in self._weights]
+            self._make_tensors(site)
 
     def _forget(self, name: str) -> None:
         self._weights.pop(name, None)

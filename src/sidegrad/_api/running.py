@@ -1,7 +1,9 @@
 """The part of the wrapper that puts a step together, and runs the model in it."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,16 +15,19 @@ from sidegrad._api.mappings import ByLayer, Weights
 from sidegrad._api.selection import around
 from sidegrad._api.sequentials import LooseRuns, is_plain_sequential
 from sidegrad._api.shortening import Reached
-from sidegrad._api.stages import Idle, Sizing
+from sidegrad._api.signature import signature_of
+from sidegrad._api.stages import Idle, Sizing, Statistics
 from sidegrad._api.tap import SequenceTap, Tap, own_forward
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.log import Latest, Log
-from sidegrad._engine.loop import Loop
-from sidegrad._engine.scale import checked_scale
+from sidegrad._engine.loop import loop_of_net
+from sidegrad._engine.parts import StepInParts
+from sidegrad._engine.scale import NO_SCALE, checked_scale
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call
+from sidegrad._engine.sources import Call, Source
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
+from sidegrad._engine.traced import TracedStep
 from sidegrad._isolation.plan import Plan
 from sidegrad._isolation.stage import Isolation
 from sidegrad._protocol import state_of
@@ -30,6 +35,7 @@ from sidegrad._text import label
 from sidegrad._torch import private
 from sidegrad._torch.axis_tags import Tracking
 from sidegrad._torch.compiling import (
+    CAN_COMPILE,
     Compiler,
     Frames,
     break_graph,
@@ -42,7 +48,7 @@ from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.trial import trial
 
 
-class Runner(nn.Module):
+class Runner(private.Converts):
     def __init__(self, model: nn.Module, sites: list[Site], weights: Weights, plan: Plan) -> None:
         super().__init__()
         self.training = model.training
@@ -65,26 +71,39 @@ class Runner(nn.Module):
         ]
         self._rule_stages = list({r._stage: None for r in rules.values() if r._stage is not None})
         self._rules = {site.module: site.rule for site in sites if site.rule is not None}
-        # A Sequential within nothing but Sequentials is always called whole.
         modules = dict(model.named_modules(remove_duplicate=False))
         self._outer = list({modules[name]: None for site in sites for name in around(site.name)})
-        self._loose = [
-            site
-            for site in sites
-            if is_plain_sequential(site.module)
-            and site.own_forward is None
-            and not all(is_plain_sequential(modules[outer]) for outer in around(site.name))
-        ]
+        self._loose = [site for site in sites if site.may_run_in_pieces]
+        self._signature = signature_of(model, sites, plan.cuts)
         own = set(map(id, model.parameters()))
         self._sharing = [
             n for n, o in objectives.items() if not own.isdisjoint(map(id, state_of(o)))
         ]
         self._install()
 
+    @property
+    def local_sources(self) -> list[Source]:
+        """Where the targets and masks come from, besides the whole `local_target`."""
+        return list({id(each): each for site in self._sites for each in site.sources}.values())
+
+    def _followers(self) -> list[nn.Module]:
+        return list({model: None for source in self.local_sources for model in source.models})
+
+    def _roots(self) -> list[nn.Module]:
+        """All that a call may run."""
+        return [self.model, self.objectives, self.feedback, *self._followers()]
+
+    def _has_new_heads(self) -> bool:
+        return any(site.weight_to_trace is not None and site.is_new for site in self._sites)
+
     @entry_point
     def _forward(self, args: Any, kwargs: Any, given: Any, *options: Any) -> Any:
         """One graph holds the whole step, or else the step is eager and compiles the model."""
         if is_dynamo_compiling():
+            if not CAN_COMPILE:
+                raise RuntimeError("sidegrad cannot compile with this torch. Upgrade sidegrad.")
+            if (torch.is_grad_enabled() or not options[0]) and self._has_new_heads():
+                break_graph("The first call sizes the heads, so that later ones share a graph.")
             if self._plan.cuts and (torch.is_grad_enabled() or self._greedy is not None):
                 break_graph(
                     f"{label(next(iter(self._plan.cuts)))} is isolated, and so runs its backward "
@@ -93,24 +112,24 @@ class Runner(nn.Module):
             return self._run(Call(args, kwargs, *given), None, *options)
         compiler = set_compiler(None)
         try:
+            if compiler is not None and not self._compiles_in_parts:
+                self._prepare_for_parts()
             return self._run(Call(args, kwargs, *given), compiler, *options)
         finally:
             set_compiler(compiler)
 
-    def _run(self, call: Call, compiler: Compiler, injects: bool, scale: Any, portions: Any) -> Any:
-        scale = checked_scale(scale)
-        options: dict[str, Any] = {}
+    def _run(self, call: Call, compiler: Compiler, injects: bool, scale: Any) -> Any:
+        options: dict[str, Any] = {"scale": checked_scale(scale), "loop": self._loop}
         stages: list[Stage] = []
         if not torch.is_grad_enabled() and injects and self._greedy is None:
-            with Serving(self._current, None):
-                return self._call_model(call, compiler)
+            return self._run_without_grad(call, compiler)
         ddp = private.running_ddp() if torch.is_grad_enabled() else None
-        may_idle = ddp is not None and (self._may_skip or not all(self._weights._flags()))
+        may_idle = ddp is not None and (self._may_skip or any(map(Site.is_idle, self._sites)))
         if may_idle and not ddp.find_unused_parameters:  # type: ignore[union-attr]
             stages.append(Idle(self._sites, self._plan))
         if not is_dynamo_compiling():
             self._refuse_sharded_heads()
-            self._loop.heads.check()
+            self._loop.before_call()
             is_new = [s for s in self._sites if s.untracked and s.weight is not None]
             if is_new and private.is_compiled(private.modules_in(self.model)):
                 self._initialize(call)  # a checkpoint's recomputation would not be eager too
@@ -131,18 +150,21 @@ class Runner(nn.Module):
             skipped = self._greedy.skipped or ()
             sites = self._sites if torch.is_grad_enabled() or not injects else ()
             weights = {site.name: site.weight for site in sites if site.name not in skipped}
-            stages, options, compiler = [stage], {"skipped": skipped, "weights": weights}, None
-        return self._step(
-            call,
-            stages,
-            self._latest,
-            compiler,
-            injects=injects,
-            scale=scale,
-            portions=portions,
-            loop=self._loop,
-            **options,
-        )
+            stages, compiler = [stage], None
+            options |= {"skipped": skipped, "weights": weights}
+        return self._step(call, stages, self._latest, compiler, injects=injects, **options)
+
+    def _run_without_grad(self, call: Call, compiler: Compiler) -> Any:
+        self._latest.clear()
+        if self.training and (norms := Statistics.averaging(self.objectives)):
+            if is_dynamo_compiling():
+                break_graph(
+                    "update_bn runs the heads outside compiled graphs. Use fullgraph=False."
+                )
+            call.fetch_at_hand(self.local_sources)
+            return self._step(call, [Statistics(norms)], Latest(), weights={})[0]
+        with Serving(self._current, None):
+            return self._call_model(call, compiler)
 
     def _step(
         self,
@@ -159,18 +181,17 @@ class Runner(nn.Module):
             self._renew_taps()
         if torch.is_grad_enabled() and self._plan.cuts:
             live = self.model.training if latest is self._latest else None
-            stages.append(Isolation(self, self._plan, call, live, options.get("scale")))
+            stages.append(Isolation(self, self._plan, call, live, options.get("scale", NO_SCALE)))
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
-        step = Step(
-            self._sites, call, Log(latest), self._current, self._rules, stages, compiler, **options
-        )
+        build = partial(StepInParts, compiler)
+        build = partial(TracedStep, self._handle) if is_dynamo_compiling() else build
+        step = build(self._sites, call, Log(latest), self._current, self._rules, stages, **options)
         if step.is_traced or not (step.tracks or step.has_cuts):
             return self._take(step)
         if not step.tracks:
             with repeatable():  # a window, or a probe for float16, passes through a block again
                 return self._take(step)
-        step.compiler = None  # the axes show only in an eager run
         with never_compiled(), Tracking():
             return self._take(step)
 
@@ -186,6 +207,9 @@ class Runner(nn.Module):
 
     def _call_model_in(self, step: Step, compiler: Compiler) -> Any:
         contexts = [each for each in [stage.around() for stage in step.stages] if each is not None]
+        if any(site.may_skip for site in self._loose) and not step.is_traced:
+            contexts.append(never_compiled())  # a graph would hide the calls of their layers
+            compiler = None
         fusing = [layer for layer in self._fusing if not layer.training]
         if not (contexts or self._loose or fusing):
             return self._call_model(step.call, compiler)
@@ -202,11 +226,8 @@ class Runner(nn.Module):
                 return early.output
 
     def _call_model(self, call: Call, compiler: Compiler) -> Any:
-        if (
-            not is_dynamo_compiling()
-            and not self._compiles_in_parts
-            and (compiler is not None or private.is_compiled(self._outer))
-        ):
+        is_prepared = is_dynamo_compiling() or self._compiles_in_parts
+        if not is_prepared and private.is_compiled(self._outer):
             self._prepare_for_parts()
         if compiler is None:
             return self.model(*call.args, **call.kwargs)
@@ -247,7 +268,7 @@ class Runner(nn.Module):
             names = {*self._unsized(), *self._weights._active()}
             weights = {name: 1.0 for name in self.objectives if name in names}
             weights = weights if self._is_rehearsed else dict.fromkeys(self.objectives, 1.0)
-            with trial(self, (call.args, call.kwargs), evaluating) as (args, kwargs):
+            with trial(self._roots(), (call.args, call.kwargs), evaluating) as (args, kwargs):
                 copy = Call(args, kwargs, call.local_target, call.withheld)
                 self._step(copy, [Sizing()], Latest(), weights=weights)
         if not self._is_rehearsed:
@@ -266,18 +287,25 @@ class Runner(nn.Module):
         self._sites = [site for site in self._sites if site.module in modules]
         self._loose = [site for site in self._loose if site.module in modules]
         self._fusing = [layer for layer in self._fusing if layer in modules]
-        self._loop = Loop(self, self.model, self._sites)
         self._outer = [module for module in self._outer if module in modules]
 
     def _install(self) -> None:
         self._current, self._latest = Current(Frames()), Latest()
         self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
         self._compiles_in_parts = False
-        self._loop = Loop(self, self.model, self._sites)
+        self._loop = loop_of_net(self.model, self.objectives, self.feedback)
+        self._make_handle()
+
+    def _make_handle(self) -> None:
+        """A compiled backward can be given tensors alone, and finds the loop through this one."""
+        like = next(self.model.parameters(), None)
+        with torch.inference_mode(False):
+            self._handle = torch.zeros(1, device=None if like is None else like.device)
+        vars(self._handle)["loop"] = weakref.ref(self._loop)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        rebuilt = ("_current", "_latest", "_taps", "_loop")
+        rebuilt = ("_current", "_latest", "_taps", "_loop", "_handle")
         return {key: value for key, value in state.items() if key not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -5,12 +5,14 @@ called in order, each on the output of the one before.
 """
 
 import threading
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
+from sidegrad._api.selection import around
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.step import Step
@@ -20,6 +22,12 @@ from sidegrad._torch.private import backward_id
 
 def is_plain_sequential(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward
+
+
+def may_run_in_pieces(modules: Mapping[str, nn.Module], name: str) -> bool:
+    """A Sequential within nothing but Sequentials is always called whole."""
+    is_whole = all(is_plain_sequential(modules[outer]) for outer in around(name))
+    return is_plain_sequential(modules[name]) and not is_whole
 
 
 def layers_of(module: Any) -> list[nn.Module]:
@@ -69,4 +77,7 @@ class LooseRuns:
             return None
         run, self.run, self.latest, self.position = self.run, None, None, 0
         with unhooked():
-            return self.step.leave(run, output)
+            run.replace_output(output)
+            run.leave()
+            run.note(self.step.call)
+            return self.step.leave(run)

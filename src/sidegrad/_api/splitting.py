@@ -74,7 +74,7 @@ def _traced(model: nn.Module, args: Any, kwargs: Any) -> tuple[list[_Place], Any
         places.append(_Place(name, private.next_node_number(), edges, total))
 
     with ExitStack() as undo:
-        args, kwargs = undo.enter_context(trial(model, (args, kwargs)))
+        args, kwargs = undo.enter_context(trial([model], (args, kwargs)))
         for name, module in list(model.named_modules())[1:]:
             undo.enter_context(module.register_forward_hook(partial(note, name)))
         undo.enter_context(

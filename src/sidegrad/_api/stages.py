@@ -1,20 +1,22 @@
 """The small stages that the wrapper itself adds to a step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidegrad._engine import term
+from sidegrad._engine.local_loss import LocalLoss, term_of
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
 from sidegrad._isolation.plan import Plan
 from sidegrad._protocol import state_of
+from sidegrad._text import label
 from sidegrad._torch import trees
-from sidegrad._torch.private import copy_on_write
+from sidegrad._torch.private import copy_on_write, is_batch_norm
 from sidegrad._torch.sizing import has_no_size
 
 
@@ -26,31 +28,58 @@ class Predictions(Stage):
     def __init__(self) -> None:
         self.found: dict[str | None, Any] = {}
 
-    def after(self, step: Step, run: Run) -> None:
+    def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         if run.local is not None and hasattr(run.site.objective, "predict"):
             local = copy_on_write(run.for_objective())  # a head may work in place
-            found = step.term_of(run.site, run.autocast, local)
+            found = term_of(run.site, step.call, step.current, run.autocast, local)
             self.found[run.site.name] = term.predict(found, local, run.unpack)
         run.site.untracked.discard("predict")
+
+
+class Statistics(Predictions):
+    """Runs the heads for `torch.optim.swa_utils.update_bn`, which has reset their BatchNorms."""
+
+    def __init__(self, norms: Mapping[str, list[Any]]) -> None:
+        super().__init__()
+        self.norms = norms
+
+    @staticmethod
+    def averaging(objectives: Mapping[str, Any]) -> dict[str, list[Any]]:
+        """By layer, the BatchNorms that average over all batches, as it makes them do."""
+        found: dict[str, list[Any]] = {}
+        for name, objective in objectives.items():
+            for part in objective.modules() if isinstance(objective, nn.Module) else ():
+                if is_batch_norm(part) and part.momentum is None and part.track_running_stats:
+                    found.setdefault(name, []).append(part)
+        return found
+
+    def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
+        if (norms := self.norms.get(run.site.name)) is not None:
+            super().after(step, run, loss)
+            if any(norm.training and not norm.num_batches_tracked for norm in norms):
+                raise RuntimeError(
+                    f"The objective of {label(run.site.name)} has a BatchNorm that only its loss "
+                    "runs, so update_bn cannot compute its statistics. Call update_bn(loader, "
+                    "averaged.module.model), on the model alone."
+                )
 
 
 class Sizing(Stage):
     """Has only those terms evaluated whose checks have left a head unsized."""
 
     def finish(self, step: Step, output: Any) -> Any:
-        sized = {
-            run
-            for run in step.pending
-            if run.term is not None
-            and run.site.is_settled()
-            and not any(map(has_no_size, state_of(run.site.objective)))
-        }
-        step.pending = [run for run in step.pending if run not in sized]
+        step.drop(
+            loss
+            for loss in step.pending
+            if loss.term is not None
+            and loss.site.is_settled()
+            and not any(map(has_no_size, state_of(loss.site.objective)))
+        )
         return output
 
 
 class Idle(Stage):
-    """Gives zeros to what the objectives of weight zero, and skipped layers, would train.
+    """Gives zeros to what skipped layers, and objectives that send nothing, would train.
 
     DDP waits for every gradient. Elsewhere they stay None, or weight decay would move them.
     """
@@ -65,7 +94,7 @@ class Idle(Stage):
         found: list[Tensor] = []
         for site in self.sites:
             skipped = site.may_skip and site.name not in step.ran
-            if skipped or (site.reach is not None and site.weight is None):
+            if skipped or site.is_idle():
                 dense = [m for m in site.module.modules() if getattr(m, "sparse", None) is not True]
                 found += [p for module in dense for p in module.parameters(recurse=False)]
                 found += [*self.plan.parameters.get(site.name, ()), *state_of(site.objective)]

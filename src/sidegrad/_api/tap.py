@@ -1,8 +1,10 @@
 """Intercept a selected module's forward, on the instance, so that its class stays as it is."""
 
+import inspect
 from collections.abc import Callable
+from inspect import Parameter
 from itertools import groupby
-from types import CodeType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -55,8 +57,16 @@ class Tap:
 
     def share_graphs(self) -> None:
         """torch ties a graph to the very object that is a forward, but not to a method's `self`."""
-        if self.site.name and vars(self.site.module).get("forward") is self:
-            vars(self.site.module)["forward"] = MethodType(_as_method, self)
+        if vars(self.site.module).get("forward") is not self:
+            return
+        function: Any = _as_method
+        if not self.site.name:  # trainers read the signature of the model's own forward
+            function = FunctionType(_as_method.__code__, globals(), _as_method.__name__)
+            signature, first = inspect.signature(self), Parameter("_tap", Parameter.POSITIONAL_ONLY)
+            function.__signature__ = signature.replace(
+                parameters=[first, *signature.parameters.values()]
+            )
+        vars(self.site.module)["forward"] = MethodType(function, self)
 
     def uninstall(self) -> None:
         attributes = vars(self.site.module)
@@ -79,7 +89,7 @@ class Tap:
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
         site, step = self.site, self.current.steps[-1]
-        in_step = type(step) is Step
+        in_step = isinstance(step, Step)
         in_part = is_dynamo_compiling() and not (in_step and step.is_traced)
         if in_part and torch.is_grad_enabled() and saving_is_hooked():
             break_graph(

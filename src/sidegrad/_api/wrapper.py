@@ -1,6 +1,6 @@
 """The module that `attach` returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import wraps
 from types import MethodType
 from typing import Any
@@ -17,23 +17,26 @@ from sidegrad._api.selection import select
 from sidegrad._api.shortening import shortened
 from sidegrad._api.stages import Predictions
 from sidegrad._api.tap import Bypass
+from sidegrad._api.timm import RENAMING
 from sidegrad._engine.current import Serving
 from sidegrad._engine.log import Latest
 from sidegrad._engine.scale import Scale
 from sidegrad._engine.share import Balance, Share, balance_of
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call, Source
+from sidegrad._engine.sources import Call
 from sidegrad._isolation.stepping import ONE_OPTIMIZER
 from sidegrad._protocol import Objective, count_of, state_of
 from sidegrad._text import label, nearest, table
 from sidegrad._torch import private
 from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.optimizers import stop_listening
 from sidegrad._torch.sizing import INITIALIZE
+from sidegrad._torch.tracing import may_start_eagerly, while_tracing
 
 _EAGER = "net.predict and net.initialize run outside compiled graphs. Use fullgraph=False."
 
 
-class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, private.Converts):
+class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
     """A model together with its local objectives. Build it with `sidegrad.attach`.
 
     `model` is the model itself, which stays ordinary when called directly. `objectives`,
@@ -58,7 +61,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         """Call the model with `args` and `kwargs`; the objectives get `local_target`.
 
         By default this returns the model's output, and a backward through it injects the local
-        gradients, times `local_scale`. Pass there whatever factor you apply to the task's loss.
+        gradients, times `local_scale`. Without that, an optimizer step may use one such backward.
+        It is a number, a tensor, a `GradScaler`, or a tuple of those, whose items are multiplied.
 
         With `return_local_loss=True` it returns `(output, local_loss)` and injects nothing. Add
         that weighted sum to your loss.
@@ -76,15 +80,13 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
                 "Leave it out, and scale the returned loss together with yours."
             )
         if torch.compiler.is_dynamo_compiling():
-            id(self)  # or another wrapper would inherit a break in this one's graph
-        return self._forward(
-            args,
-            kwargs,
-            (local_target, local_arguments),
-            not return_local_loss,
-            local_scale,
-            local_portions,
-        )
+            # torch reuses a broken graph for any wrapper that passes the guards before the break.
+            # So they must tell of its causes.
+            is_training = torch.is_grad_enabled() or return_local_loss
+            while_tracing(_before_tracing, self, is_training)
+            _ = self._signature == "", is_training and self._has_new_heads()
+        given = local_target, local_arguments, local_portions
+        return self._forward(args, kwargs, given, not return_local_loss, local_scale)
 
     @uncompiled(_EAGER)
     def predict(self, *args: Any, local_target: Any = None, **kwargs: Any) -> dict[str | None, Any]:
@@ -122,13 +124,14 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         return shortened(self._site(name))
 
     def metrics(self) -> dict[str, Tensor]:
-        """The latest step's figures, as detached scalars for a logger. Call it after backward.
+        """The latest call's figures, as detached scalars for a logger. Call it after backward.
 
         The keys are `loss/<layer>` and `weight/<layer>`. A `Share` has `share/<layer>` in place of
-        the weight, and `balance/<layer>/<field>`. The model itself is the layer `model`.
+        the weight, and `balance/<layer>/<field>`. The model itself is the layer `model`. After a
+        call under `no_grad` it is empty.
         """
         found = {f"loss/{name or 'model'}": loss for name, loss in self.losses.items()}
-        for name, weight in self._weights.items():
+        for name, weight in () if self._latest.is_bare else self._weights.items():
             kind, value = (
                 ("share", weight.fraction) if isinstance(weight, Share) else ("weight", weight)
             )
@@ -159,11 +162,6 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
             if s.objective is not None
         }
 
-    @property
-    def local_sources(self) -> list[Source]:
-        """Where the targets and masks come from, besides the whole `local_target`."""
-        return list({id(each): each for site in self._sites for each in site.sources}.values())
-
     @uncompiled(_EAGER)
     def initialize(self, *args: Any, local_target: Any = None, **kwargs: Any) -> None:
         """Size every head and feedback matrix by one trial call, whatever the weights.
@@ -180,6 +178,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """As for any module, but a state that does not fit leaves the net as it was."""
+        self._loop.forget_weights()
         with undone_on_error(self, state_dict, assign):
             return super().load_state_dict(state_dict, strict, assign)
 
@@ -207,7 +206,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
 
     @property
     def losses(self) -> dict[str, Tensor]:
-        """The latest step's local losses, unweighted and detached. Injection logs in backward."""
+        """The latest call's local losses, unweighted and detached. Injection logs in backward."""
         return self._latest.by_layer()
 
     def block_parameters(self) -> dict[str | None, list[nn.Parameter]]:
@@ -239,14 +238,12 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
             tap.uninstall()
         self._taps.clear()
         self._removed = True
+        stop_listening(id(self._loop))
         return self.model
-
-    def _followers(self) -> list[nn.Module]:
-        return list({model: None for source in self.local_sources for model in source.models})
 
     def _after_converting(self) -> None:
         self._weights._follow_model()
-        self._loop.follow(next(self.model.parameters(), None))
+        self._make_handle()
 
     def __getattr__(self, name: str) -> Any:
         """Public names go on to the model, except for its parameters, buffers and modules."""
@@ -265,7 +262,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
         @wraps(value)
         def method(*args: Any, **kwargs: Any) -> Any:
             with Serving(self._current, Bypass(name)):
-                return value(*args, **kwargs)
+                result = value(*args, **kwargs)
+            return RENAMING[name](result) if name in RENAMING else result
 
         return method
 
@@ -330,6 +328,15 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution, priva
             rows.append((site.name or "(model)", *local, rule))
         removed = ", removed" if self._removed else ""
         return f"Attached({type(self.model).__name__}{removed})\n{table(rows)}"
+
+
+def _before_tracing(net: Callable[[], Attached], is_training: Callable[[], bool]) -> None:
+    """Heads get their size in the trace, unless one eager call may let an existing graph serve."""
+    for tap in net()._taps:
+        tap.share_graphs()
+    for site in net()._sites if is_training() and not may_start_eagerly(Attached.forward) else ():
+        if site.weight is not None:
+            site.note_call(has_run=False)
 
 
 def _refuse_unreached(net: Attached, *_: Any) -> None:

@@ -136,7 +136,7 @@ class _Auditor:
         watch, weights = Watch(rules=rules), {name: self.weights[name] for name in names or []}
         if not task:  # a share of nothing would hide where the objective reaches
             weights = {name: 1.0 if isinstance(w, Share) else w for name, w in weights.items()}
-        with trial(self.net, self.arguments) as (args, kwargs):
+        with trial(self.net._roots(), self.arguments) as (args, kwargs):
             if names is None:
                 output, loss = self.net.model(*args, **kwargs), torch.zeros(())
             else:

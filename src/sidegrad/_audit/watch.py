@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.log import Latest
 from sidegrad._engine.run import Run
 from sidegrad._engine.stage import Stage
@@ -26,24 +27,26 @@ class Watch(Stage):
         self.lonely: dict[str, int] = {}
         self.weight_cosines: dict[str, float | None] = {}
         self.signals: dict[str, dict[str, Tensor]] = {}  # by layer, then by run
-        self.terms: list[tuple[Run, Any, list[Any]]] = []
+        self.terms: list[tuple[LocalLoss, Any, list[Any]]] = []
 
     def before(self, step: Step, run: Run) -> None:
         name, rule = run.site.name, run.site.rule
         if rule is not None and (run.stock is not None or run.site.replaces_weight):
             run.map_arguments(partial(self._listen, name))
         if rule is not None and run.site.replaces_weight:
-            run.backward_weight = partial(self._compare, name, rule._for_run(sends_back=True))
+            run.send_back_through(partial(self._compare, name, rule._for_run(sends_back=True)))
 
-    def after(self, step: Step, run: Run) -> None:
+    def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         site = run.site
         if site.rule is not None and run.stock is None and not site.replaces_weight:
             picked = site.picked(run.output)
-            run.output = trees.replaced(run.output, [picked], [self._listen(site.name, picked)])
-        if step.weight_of(site) is None or run.local is None:
+            run.replace_output(
+                trees.replaced(run.output, [picked], [self._listen(site.name, picked)])
+            )
+        if loss is None:
             return
         own = [p for part in (site.module, *site.inner_rules) for p in part.parameters()]
-        self.terms.append((run, run.local.grad_fn if site.reach == "layer" else None, own))
+        self.terms.append((loss, loss.local.grad_fn if site.reach == "layer" else None, own))
         values = run.picked.detach()
         if not values.isfinite().all():
             self.non_finite.add(site.name)
@@ -52,7 +55,7 @@ class Watch(Stage):
             spread = float(units.var(0).sum().sqrt())
             self.spreads[site.name] = min(spread, self.spreads.get(site.name, spread))
         ask = getattr(site.objective, "lonely_anchors", None)
-        if ask and run.term and (count := ask(values, run.term.target)) is not None:
+        if ask and loss.term and (count := ask(values, loss.term.target)) is not None:
             self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 
     def finish(self, step: Step, output: Any) -> Any:
@@ -65,10 +68,10 @@ class Watch(Stage):
     def within_reach(self) -> dict[str, set[int]]:
         """For each layer, the ids of all parameters that its objective might reach."""
         found: dict[str, set[int]] = {}
-        for run, border, own in self.terms:
-            assert run.loss is not None
-            leaves = graph.leaves_among(graph.walk([run.loss.grad_fn], stop=[border]))
-            found.setdefault(run.site.name, set()).update(map(id, (*leaves, *own)))
+        for loss, border, own in self.terms:
+            assert loss.value is not None
+            leaves = graph.leaves_among(graph.walk([loss.value.grad_fn], stop=[border]))
+            found.setdefault(loss.site.name, set()).update(map(id, (*leaves, *own)))
         return found
 
     def _listen(self, name: str, tensor: Tensor) -> Tensor:

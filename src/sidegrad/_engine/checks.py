@@ -19,13 +19,29 @@ SENDS_NOTHING = (
 )
 
 
-def refuse_idle(run: Run, call: Call) -> None:
+def refuse_no_grad(site: Site) -> None:
+    raise RuntimeError(
+        f"{site.label} ran without grad, so its {site.purpose} would be lost. If it is inside a "
+        f"checkpoint, pass use_reentrant=False. If it is under no_grad(), {site.how_to_skip}."
+    )
+
+
+def refuse_useless(run: Run, call: Call) -> None:
     """Refuse an objective that sends its layer nothing, unless that is plainly meant."""
     site = run.site
-    if getattr(site.objective, "sends_nothing", False) or private.transforms_active():
+    if run.share is not None and site.wants_layer:
+        raise ValueError(
+            f"{site.label} has a Share, which scales the gradient at its output, but its "
+            "objective takes `layer` and so may reach the weights directly. Give it a number."
+        )
+    if run.local.requires_grad or not run.had_grad or private.transforms_active():  # type: ignore[union-attr]
+        return
+    if site.sends_nothing and not site.wants_layer:
         return
     site.refuse_adapters()
-    if run.is_cut_off and any(p.requires_grad for p in site.model.parameters()):
+    if not any(p.requires_grad for p in site.model.parameters()):  # the model is frozen as a whole
+        return
+    if run.is_cut_off:
         raise RuntimeError(f"{site.label} has no parameter to train, {SENDS_NOTHING}")
     heads = site.objective.parameters() if isinstance(site.objective, nn.Module) else ()
     targets = trees.tensors(call.read(site.target))
@@ -59,16 +75,16 @@ def refuse_absent(step: Any) -> None:
                 f"this order: edit, attach, compile. To skip it, {site.how_to_skip}; if "
                 "the model drops it at random, pass may_skip=True."
             )
-    for run in step.pending:
-        if run.site.sources and (source := step.call.missing(run.site.sources)) is not None:
+    for loss in step.pending:
+        if loss.site.sources and (source := loss.call.missing(loss.site.sources)) is not None:
             raise RuntimeError(
-                f"{run.site.label} takes its target from {source}, which never ran in "
+                f"{loss.site.label} takes its target from {source}, which never ran in "
                 "this call. Name a module that the model calls."
             )
-        for tensor, version in run.versions:
+        for tensor, version in loss.versions:
             if private.version(tensor) != version:
                 raise RuntimeError(
-                    f"{run.site.label}: its target or its mask was changed in place while the "
+                    f"{loss.site.label}: its target or its mask was changed in place while the "
                     "model ran. Pass a copy."
                 )
 

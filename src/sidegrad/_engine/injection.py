@@ -6,7 +6,6 @@ and one objective's workspace is alive at a time. Small terms share a token, and
 
 import contextvars
 import copy
-import gc
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -81,11 +80,6 @@ def save_as_token(local: Tensor, layer_input: Tensor | None) -> None:
         _inject((), 1.0, (), (layer_input,), private.copy_on_write(local), anchor)
 
 
-def surroundings() -> tuple[contextvars.Context, torch.device | None]:
-    """The caller's context variables and default device, which a backward's own thread lacks."""
-    return contextvars.copy_context(), private.default_device()
-
-
 class Waiting:
     """A term that waits for backward, with what it would have found in forward.
 
@@ -98,16 +92,11 @@ class Waiting:
     size = 0  # of its target and its heads
 
     def __init__(
-        self,
-        term: Term,
-        contents: Contents,
-        unpack: Unpack,
-        weight: Factor,
-        write: Write,
-        around: Any,
+        self, term: Term, contents: Contents, unpack: Unpack, weight: Factor, write: Write
     ) -> None:
         self.term, self.unpack, self.weight, self.write = term, unpack, weight, write
-        self.variables, self.device = around
+        # A device's own thread for backward would have neither.
+        self.variables, self.device = contextvars.copy_context(), private.default_device()
         if parts := contents[0]:
             self.heads = [tensor for tensor in contents[1] if tensor.requires_grad]
             self.settings = [
@@ -232,8 +221,6 @@ def _stamp(leaf: Any) -> Any:
 
 def _refuse_survivors(leaves: list[tuple[str, weakref.ref[Tensor]]]) -> None:
     """A leaf that went with the objective's graph was its own, and nobody misses its gradient."""
-    if any(ref() is not None for _, ref in leaves):
-        gc.collect()
     for layer, ref in leaves:
         if (leaf := ref()) is not None:
             raise RuntimeError(

@@ -4,8 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from sidegrad._torch.private import backward_id, checkpoint_notes, transforms_active
+from sidegrad._torch.private import (
+    backward_id,
+    checkpoint_notes,
+    saving_is_hooked,
+    transforms_active,
+)
 
 Slot = tuple[int, str]  # the number of a run, and its layer's name
 
@@ -17,6 +23,10 @@ class Latest:
         self.losses: dict[Slot, Tensor] = {}
         self.balances: dict[str, Any] = {}  # of each layer's last run, with the local_scale
         self.backward_id: int | None = None
+        self.is_bare = False  # whether the latest call ran the model alone, without grad
+
+    def clear(self) -> None:
+        self.losses, self.balances, self.is_bare = {}, {}, True
 
     def by_layer(self) -> dict[str, Tensor]:
         """The sum of each layer's losses."""
@@ -29,13 +39,29 @@ class Latest:
 class Log:
     """One step's records. It lives in the graph, so it holds no activation."""
 
+    notes: dict[Slot, Tensor] | None = None
+    earlier: Mapping[Slot, Tensor] | None = None
+
     def __init__(self, latest: Latest) -> None:
         self.latest = latest
         self.losses: dict[Slot, Tensor] = {}
         self.balances: dict[str, Any] = {}
         self.is_repeat = backward_id() is not None  # a checkpoint is recomputing an older step
         if not self.is_repeat:
-            latest.losses, latest.balances = self.losses, self.balances
+            latest.losses, latest.balances, latest.is_bare = self.losses, self.balances, False
+        if not is_dynamo_compiling() and saving_is_hooked():
+            self.notes, self.earlier = _losses_of_checkpoint(latest)
+
+    def noted(self, slot: Slot, loss: Tensor) -> Tensor:
+        """Keep a loss for the recomputation of any checkpoint around the wrapper."""
+        if self.notes is not None:
+            self.notes[slot] = loss.detach()
+        return loss
+
+    def repeated(self, slot: Slot) -> Tensor | None:
+        """In that recomputation, the loss as it was."""
+        is_known = self.earlier is not None and slot in self.earlier
+        return self.earlier[slot].clone().requires_grad_() if is_known else None  # type: ignore[index]
 
     def write(self, slot: Slot, loss: Tensor) -> None:
         if not transforms_active():  # such a tensor must not leave its transform
@@ -48,11 +74,11 @@ class Log:
         latest, backward = self.latest, backward_id()
         self.losses.update(losses)
         if backward != latest.backward_id:
-            latest.losses, latest.balances = self.losses, self.balances
+            latest.losses, latest.balances, latest.is_bare = self.losses, self.balances, False
             latest.backward_id = backward
 
 
-def losses_of_checkpoint(owner: object) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
+def _losses_of_checkpoint(owner: object) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
     """In a checkpoint around the wrapper: where to note this call's losses, or those to repeat.
 
     An objective that draws, or has state, must not run again in the recomputation.

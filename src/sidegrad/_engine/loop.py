@@ -1,213 +1,243 @@
-"""Watch the user's training loop for what would make the local gradients wrong.
+"""The rule for training loops: without `local_scale`, an optimizer step may use one backward.
 
-The task's loss may be scaled where injection cannot see it, and no optimizer may step the heads.
-Both show in the versions of the parameters, so neither check waits for the device.
+Injection cannot see what the task's loss is multiplied by. So each backward through a call reports
+here, and so does each optimizer step. Nothing waits for the device while those two alternate.
 """
 
-import gc
-import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.optim import Optimizer
 
-from sidegrad._engine.site import Site
-from sidegrad._text import label
-from sidegrad._torch import private
+from sidegrad._engine.heads import Heads, versions
+from sidegrad._engine.scale import OTHER_WAY
+from sidegrad._torch import graph, optimizers, private
 from sidegrad._torch.capture import is_capturing
-from sidegrad._torch.compiling import COMPILED, traced_or_eager
+from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.sizing import has_no_size
 
-_PASSES_ON = tuple(f"{op}Backward" for op in ("Add", "ToCopy", "Clone", "View", "Squeeze", "_Tie"))
-_PATIENCE = 2  # steps of the model
-_FIX = (
-    "Pass that factor as local_scale, or local_scale=1.0 if it is a part of your task's loss. Or "
-    "call the net with return_local_loss=True, and add that loss before it is scaled. With "
-    "transformers, use sidegrad.integrations.transformers.Trainer."
-)
+
+class Report(NamedTuple):
+    """What a backward tells the loop about one call. The defaults describe a returned loss."""
+
+    layer: str = ""
+    has_scale: bool = True  # whether the call had a `local_scale`
+    has_number: bool = True  # whether that was more than a GradScaler
+    leaking: str = ""  # a layer whose gradient would go on through an input of the call
+    training: bool = True
 
 
-class ScaleWatch:
-    """Refuses a backward whose loss ends in a constant factor, if that may be a scaling.
+@dataclass
+class _Passes:
+    """The backward passes since the weights last changed."""
 
-    The factor alone tells nothing, since `0.5 * mse` has one too. It counts if it is a
-    GradScaler's, or if the gradients of an earlier backward are still waiting for their step.
-    """
-
-    def __init__(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
-        self.parameters = parameters
-        self.versions: int | None = None  # at the last backward that had a factor
-        self.backward_id: int | None = None
-        self.scalers = LiveScalers()
-
-    @traced_or_eager
-    def check(self, layer: str, thread: int, has_history: bool = True) -> None:
-        """Call this in a backward, before any gradient has arrived. `thread` ran the forward."""
-        if self.backward_id == private.backward_id():
-            return
-        self.backward_id = private.backward_id()
-        roots, is_seeded, accumulates = private.backward_call(thread)
-        if not (is_seeded or (roots and all(map(_ends_in_a_factor, roots)))):
-            self.versions = None
-            return
-        if not is_seeded and self.scalers.any_in_use():
-            raise RuntimeError(
-                f"{layer}: the task's loss ends in a factor, and a GradScaler is in use, which "
-                "would unscale a local gradient that it has not scaled. Pass local_scale=scaler, "
-                "or local_scale=1.0 if it has not scaled this loss."
-            )
-        trained = [p for p in self.parameters() if p.requires_grad and not has_no_size(p)]
-        before, self.versions = self.versions, _versions(trained)
-        if accumulates and (before == self.versions or not has_history) and _are_waiting(trained):
-            raise RuntimeError(
-                f"{layer}: gradients are being accumulated, and the task's loss ends in a factor "
-                f"that injection cannot see, so the local gradient would be too large. {_FIX}"
-            )
-
-
-class LiveScalers:
-    """The search takes a while, so it is made when one may be new, and ever more rarely."""
-
-    def __init__(self) -> None:
-        self.found: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
-        self.references = self.calls = 0
-
-    def any_in_use(self) -> bool:
-        kinds = [torch.amp.GradScaler]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-        references, self.calls = sum(map(sys.getrefcount, kinds)), self.calls + 1
-        if references > self.references or not self.calls & (self.calls - 1):
-            self.found.update(each for each in gc.get_referrers(*kinds) if type(each) in kinds)
-        self.references = references
-        if any(map(private.has_scaled, self.found)):
-            gc.collect()  # one that is garbage does not count
-        return any(map(private.has_scaled, self.found))
-
-
-def _ends_in_a_factor(node: Any) -> bool:
-    """Whether a loss is something times a constant. What a compiled graph ends in is not known."""
-    while node is not None:
-        name, live = node.name(), [to for to, _ in node.next_functions if to is not None]
-        if name.startswith(("MulBackward", "DivBackward")):
-            return len(live) == 1
-        if name.startswith("AddBackward") and len(live) == 2 and not _ends_in_a_factor(live.pop()):
-            return False
-        if not name.startswith(_PASSES_ON):
-            return bool(name == COMPILED)
-        node = live[0] if live else None
-    return False
-
-
-def _are_waiting(parameters: list[Tensor]) -> bool:
-    """A loop that works on `.data` leaves no trace in the versions, so the values decide."""
-    grads = [p.grad for p in parameters if p.is_leaf and p.grad is not None]
-    return (
-        bool(grads)
-        and not is_capturing(grads[0])
-        and any(bool(g.ne(0).any()) for g in grads if not g.is_sparse)
-    )
-
-
-class HeadWatch:
-    """Refuses to go on once the model has taken some steps, and no optimizer holds a head."""
-
-    def __init__(self, model: nn.Module, sites: Sequence[Site]) -> None:
-        self.model, self.shared = model, set(map(id, model.parameters()))
-        self.sites = [site for site in sites if self._own(site)]
-        self.versions, self.steps = 0, 0  # of the model
-        self.seen: dict[str, tuple[int, int]] = {}  # a head's version, and the step that had it
-
-    @traced_or_eager
-    def check(self) -> None:
-        if not self.sites:
-            return
-        versions = _versions(private.contents(self.model)[1])
-        self.versions, self.steps = versions, self.steps + (versions != self.versions)
-        self.sites = [site for site in self.sites if not self._is_stepped(site)]
-
-    def _is_stepped(self, site: Site) -> bool:
-        own = [parameter for parameter in self._own(site) if parameter.requires_grad]
-        if site.weight is None or any(map(has_no_size, own)):
-            return False
-        version, step = self.seen.setdefault(site.name, (_versions(own), self.steps))
-        if version == _versions(own) and self.steps - step < _PATIENCE:
-            return False
-        if version == _versions(own) and own:
-            _refuse_unless_held(site.name, own)
-        return True
-
-    def _own(self, site: Site) -> list[Tensor]:
-        parameters = site.objective.parameters() if isinstance(site.objective, nn.Module) else ()
-        return [parameter for parameter in parameters if id(parameter) not in self.shared]
-
-
-def _versions(parameters: Iterable[Tensor]) -> int:
-    return sum(private.version(p) for p in parameters if not has_no_size(p))
-
-
-def _refuse_unless_held(name: str, parameters: list[Tensor]) -> None:
-    """An optimizer that has not stepped yet may be on a slower schedule."""
-    optimizers = [
-        each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)
-    ]
-    groups = [group for each in optimizers for group in getattr(each, "param_groups", ())]
-    if not {id(p) for group in groups for p in group["params"]} >= set(map(id, parameters)):
-        raise RuntimeError(
-            f"The head of {label(name)} gets gradients, but no optimizer steps it. Build yours "
-            "from net.parameters(), and not from model.parameters(). To keep a head fixed, call "
-            "requires_grad_(False) on it."
-        )
+    count: int = 0
+    layer: str = ""  # of one that had no number as its `local_scale`
+    is_hidden: bool = False  # whether one left its result elsewhere than in `.grad`
 
 
 class Loop:
-    """Both watches of one wrapper. A compiled backward finds them through the tensor `handle`."""
+    """Watches the training of `parameters()`, which gives the model's and then all others."""
 
-    def __init__(self, net: nn.Module, model: nn.Module, sites: Sequence[Site]) -> None:
-        reference = weakref.ref(net)
-        self.scale = ScaleWatch(lambda: (reference() or model).parameters())
-        self.heads, self.thread = HeadWatch(model, sites), threading.get_ident()
-        self.has_heads = bool(self.heads.sites)
-        self.follow(next(model.parameters(), None))
+    def __init__(
+        self, parameters: Callable[[], Sequence[list[Tensor]]], heads: Heads | None = None
+    ) -> None:
+        self.parameters, self.heads = parameters, heads
+        self.backward_id: int | None = None
+        self.trains = False  # whether the running pass computes a gradient for the net
+        self.latest = Report()  # of the latest pass that did
+        self.earlier: Report | None = None  # of the one before that
+        self.factors: list[Any] = []  # those of both, if a GradScaler alone gave them
+        self.stepped: set[int] = set()  # the parameters that have stepped since the latest pass
+        self.fresh: set[int] = set()  # and those that stepped before it
+        # Not zero where `.grad` is a sum over several passes, one of them with no number.
+        self.summed: dict[int, Tensor] = {}
+        self.summed_layer = ""
+        self.by_optimizer, self.by_hand = _Passes(), _Passes()
+        self.weights: Any = None  # their versions and sizes, while a step by hand would matter
+        self.written: Any = None  # what the latest pass left in `.grad`
+        self.leaked = False  # whether only other models have stepped since a pass that leaked
+        optimizers.listen(self)
 
-    def follow(self, like: Tensor | None) -> None:
-        with torch.inference_mode(False):
-            self.handle = torch.zeros(1, device=None if like is None else like.device)
-        vars(self.handle)["loop"] = weakref.ref(self)
+    @traced_or_eager
+    def before_call(self) -> None:
+        """Notice a step that no `Optimizer` took."""
+        if self.heads is not None:
+            self.heads.before_call()
+        if self.weights is not None and self._have_weights_changed():
+            passes, self.by_hand, self.weights = self.by_hand, _Passes(), None
+            if passes.count > 1:
+                self._refuse_sums(passes, list(self.summed.values()))
+
+    @traced_or_eager
+    def in_backward(self, report: Report, factor: Any = None) -> None:
+        """Call this from a node that runs before any of the call's gradients has arrived."""
+        if is_new := self.backward_id != private.backward_id():
+            self.before_call()  # a compiled call could not
+            self._begin_pass()
+        if report.leaking and not report.has_scale and not (report.training and self.trains):
+            raise _leak(report, "in a backward that does not train it" * report.training)
+        if not self.trains:
+            return
+        if is_new or report[1:3] < self.latest[1:3]:  # the call that has stated least counts
+            self.latest = report
+            self._note_sums(is_new)
+        if is_new:
+            is_scaler = report.has_scale and not report.has_number
+            self.factors = [*self.factors[-1:], factor] if is_scaler else []
+        for passes in (self.by_optimizer, self.by_hand) if not report.has_number else ():
+            passes.layer = report.layer
+        if self.summed or (self.by_hand.is_hidden and self.by_hand.layer):
+            self._note_weights()
+
+    def before_step(self, optimizer: Optimizer, held: set[int]) -> None:
+        if self.heads is not None:
+            self.heads.before_step(held)
+        if self.earlier is None:
+            return
+        own = [p for part in self.parameters() for p in part if id(p) in held]
+        if not own:
+            self.leaked = not (self.stepped or self.latest.has_scale) and self.latest.leaking != ""
+            return
+        waiting = [id(p) for p in own if p.grad is not None and id(p) not in self.stepped]
+        if waiting and not self.latest.has_scale and private.scaler_is_stepping(optimizer):
+            raise RuntimeError(
+                f"{self.latest.layer}: a GradScaler has unscaled the gradients, but the local "
+                "gradient was never scaled. Call net(..., local_scale=scaler), or with "
+                f"accumulation net(..., local_scale=(scaler, 1 / batches)). {OTHER_WAY}"
+            )
+        passes, self.by_optimizer, self.by_hand = self.by_optimizer, _Passes(), _Passes()
+        if waiting:
+            self._refuse_sums(passes, [self.summed[key] for key in waiting if key in self.summed])
+        self.stepped |= held
+        self.weights, self.leaked = None, False
+
+    def forget_weights(self) -> None:
+        """They are about to be loaded, which is no step."""
+        self.weights, self.by_hand = None, _Passes()
+
+    def _begin_pass(self) -> None:
+        self.backward_id = private.backward_id()
+        trained = [p for part in self.parameters() for p in part if p.requires_grad]
+        self.trains, is_hidden = _role_of_pass(trained)
+        if not self.trains:
+            return
+        if self.leaked and self.weights is None and all(p.grad is None for p in trained):
+            self.leaked = False
+            raise _leak(self.latest, "in a backward after which only another model stepped")
+        if self.heads is not None:
+            self.heads.in_backward()
+        if self.by_optimizer.is_hidden and not is_hidden:  # after DDP's own callback
+            private.after_backward(partial(private.after_backward, self._note_written))
+        self.earlier = Report() if self.earlier is None else self.latest
+        self.fresh, self.stepped, self.written, self.leaked = self.stepped, set(), None, False
+        for passes in (self.by_optimizer, self.by_hand):
+            passes.count += 1
+            passes.is_hidden |= is_hidden or (self.heads is not None and self.heads.is_sharded())
+
+    def _note_sums(self, is_new: bool) -> None:
+        """Look for gradients that an earlier pass has left."""
+        assert self.earlier is not None
+        before, self.summed = self.summed, {} if is_new else self.summed
+        unstated = [each.layer for each in (self.latest, self.earlier) if not each.has_number]
+        if not (unstated or before) or not (self.earlier.layer or before):
+            return
+        parts = self.parameters()
+        if all(p.grad is None or id(p) in self.fresh for part in parts for p in part):
+            return
+        # Only parameters behind the running node are sure not to have this pass's gradient yet.
+        behind = set(map(id, graph.leaves_among(graph.walk([private.running_node()]))))
+        model, others = ([p for p in part if id(p) in behind] for part in parts)
+        left = {id(p): p.grad for p in model or others if id(p) not in self.fresh}
+        left = {k: g for k, g in left.items() if g is not None and (unstated or k in before)}
+        for key, size in zip(left, private.sizes(list(left.values())), strict=True):
+            self.summed[key] = size if unstated else size.minimum(before[key])
+        self.summed_layer = unstated[0] if unstated else self.summed_layer
+
+    def _refuse_sums(self, passes: _Passes, sizes: list[Tensor]) -> None:
+        is_summed = bool(sizes) and not is_capturing(sizes[0]) and bool(_stacked(sizes).any())
+        may_be = passes.is_hidden and passes.count > 1 and passes.layer
+        if may_be and self.written is not None:  # was the latest pass's `.grad` left alone?
+            may_be = self.written != self._gradient_versions()
+        if may_be and len(self.factors) == 2:  # a GradScaler changes its factor when it skips
+            may_be = bool(self.factors[0] == self.factors[1])
+        if is_summed or may_be:
+            raise RuntimeError(
+                f"{self.summed_layer if is_summed else passes.layer}: this step adds up the "
+                "gradients of several backward passes, and sidegrad cannot see what you divide "
+                "the loss by. Call net(..., local_scale=1 / batches) in each, or with a GradScaler "
+                "net(..., local_scale=(scaler, 1 / batches)). If you do not divide, write 1.0 for "
+                f"1 / batches. {OTHER_WAY}"
+            )
+
+    def _note_written(self) -> None:
+        if self.heads is None or not self.heads.is_sharded():
+            self.written = self._gradient_versions()
+
+    def _gradient_versions(self) -> list[tuple[int, int]]:
+        grads = [p.grad for part in self.parameters() for p in part if p.grad is not None]
+        return [(id(grad), private.version(grad)) for grad in grads]
+
+    def _trained(self) -> list[Tensor]:
+        found = [p for part in self.parameters() for p in part]
+        return [p for p in found if p.requires_grad and not has_no_size(p)]
+
+    def _note_weights(self) -> None:
+        if self.heads is None or not self.heads.is_sharded():
+            self.weights = versions(trained := self._trained()), _stacked(private.sizes(trained))
+
+    def _have_weights_changed(self) -> bool:
+        """A write to `.data` changes no version, so the values have the last word."""
+        (before, sizes), trained = self.weights, self._trained()
+        if not trained or versions(trained) != before:
+            return True
+        is_readable = not (sizes.is_meta or is_capturing(sizes))
+        return is_readable and not torch.equal(_stacked(private.sizes(trained)), sizes)
 
 
-def _check_in_graph(grad: Tensor, start: Tensor, handle: Tensor, layer: str) -> Tensor:
-    """`start`, once the watches have had their say. `grad` keeps this out of the forward graph."""
-    if (loop := vars(handle)["loop"]()) is not None:
-        loop.heads.check()
-        if layer:
-            loop.scale.check(layer, loop.thread)
-    return start.clone()
+def loop_of_net(model: nn.Module, objectives: Any, feedback: nn.Module) -> Loop:
+    def parameters() -> list[list[Tensor]]:
+        return [private.contents(model)[1], private.contents(objectives, feedback)[1]]
+
+    return Loop(parameters, Heads(model, objectives))
 
 
-_check_op = torch.library.custom_op("sidegrad::check_loop", _check_in_graph, mutates_args=())
-_check_op.register_fake(lambda grad, start, handle, layer: torch.empty_like(start))
+def loops_of_weights(*weights: Tensor | None) -> list[Loop]:
+    """For a layer that is a function: a loop for the first parameter that its weights come from."""
+    roots = [graph.edge_of(w)[0] for w in weights if w is not None and w.requires_grad]
+    leaves = graph.leaves_among(graph.walk(roots))[:1]
+    return [optimizers.listener_of(leaf, partial(_loop_of, weakref.ref(leaf))) for leaf in leaves]
 
 
-class Delivered(torch.autograd.Function):
-    """In a compiled graph: copies of `outputs`, whose backward sends `start` to `loss`, once.
+def _loop_of(leaf: weakref.ref[Tensor]) -> Loop:
+    return Loop(lambda: [[found] if (found := leaf()) is not None else [], []])
 
-    With no `start`, the one output is the loss. An empty `layer` means that the scale is known.
-    """
 
-    @staticmethod
-    def forward(ctx: Any, layer: str, handle: Any, start: Any, loss: Any, *outputs: Tensor) -> Any:
-        ctx.layer = layer
-        ctx.save_for_backward(handle, start)
-        return tuple([output.clone() for output in outputs])
+def _role_of_pass(trained: list[Tensor]) -> tuple[bool, bool]:
+    """Whether the running pass serves one of `trained`, and whether it is `autograd.grad`."""
+    if private.is_plain_backward():
+        return bool(trained), False
+    with torch.inference_mode(False):  # a compiled backward calls this below autograd
+        for parameter in (p for p in trained if not has_no_size(p)):
+            if (will := private.will_accumulate(get_gradient_edge(parameter).node)) is not False:
+                return True, will is None
+    return False, False
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        handle, start = ctx.saved_tensors
-        if start is None:
-            return None, None, None, None, _check_op(grads[0], grads[0], handle, "")
-        start = start if handle is None else _check_op(grads[0], start, handle, ctx.layer)
-        return None, None, None, start, *grads
+
+def _stacked(sizes: list[Tensor]) -> Tensor:
+    return torch.stack([size.to(sizes[0]).nan_to_num(1) for size in sizes])
+
+
+def _leak(report: Report, when: str) -> RuntimeError:
+    return RuntimeError(
+        f"The local gradient of {report.leaking} would pass through an input of the net that "
+        f"requires grad, {when or 'in eval mode'}. For an attack, or for the generator's step in "
+        "a GAN, call net(..., local_scale=0) to turn it off. To send it, call "
+        f"net(..., local_scale=1.0). {OTHER_WAY}"
+    )

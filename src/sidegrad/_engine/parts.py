@@ -1,49 +1,139 @@
-"""The work on tensors in a step. Where no one graph holds the step, each part gets its own."""
+"""An eager step whose work on tensors is compiled in parts, where no one graph holds the step."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from sidegrad._engine import share, term
+from sidegrad._engine import term
+from sidegrad._engine.local_loss import Inputs, LocalLoss, term_of
 from sidegrad._engine.run import Run
+from sidegrad._engine.share import Share
 from sidegrad._engine.sources import Call
+from sidegrad._engine.step import Step
 from sidegrad._engine.term import Term
-from sidegrad._torch.compiling import traced_or_eager
+from sidegrad._torch import private
+from sidegrad._torch.compiling import (
+    Compiler,
+    break_graph,
+    traced_or_eager,
+    undivided,
+    works_in_place,
+)
+from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.overwriting import keep_overwritten_inputs
-from sidegrad._torch.precision import autocast_dtype
+from sidegrad._torch.sizing import has_no_size
+from sidegrad._torch.tracing import follow_side_effects
+
+_NO_RUN = object.__new__(Run)  # of one type with what follows it, or torch would compile again
 
 
-def note(run: Run, call: Call) -> None:
-    """What follows a module's run at once, and in the same graph."""
-    run.had_grad = torch.is_grad_enabled()
-    if run.site.feeds:
-        run.captured = [call.captured(source, run.output) for source in run.site.feeds]
-    if run.local is not None:
-        run.autocast = autocast_dtype(run.local)
-        run.is_cut_off = not run.local.requires_grad and run.picked.requires_grad
-        if run.share is not None:
-            share.join(run)
+class StepInParts(Step):
+    """Any eager call may meet a compiled part. `compiler` is what the wrapper was called under."""
+
+    def __init__(self, compiler: Compiler, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.compiler = None if self.tracks else compiler  # the axes show only in an eager run
+        self.left = _NO_RUN  # the latest run that a compiled part has left for `_collect`
+
+    def run(self, run: Run, compiler: Compiler) -> Any:
+        """In a compiled part, only the work on tensors: the rest reads the site's name."""
+        if not is_dynamo_compiling():
+            return Step.run(self, run, compiler)
+        follow_side_effects()
+        site = run.site
+        if any(stage.needs_eager(site) for stage in self.stages):
+            break_graph(f"{site.label} must run between graphs. Use fullgraph=False.")
+        weight = self.weight_of(site)
+        run.begin(weight if isinstance(weight, Share) else None, False)
+        run.route_with(None)
+        run.note(self.call)
+        run.follow(self.left, keeps_local=weight is not None)
+        self.left = run
+        return run.release()
+
+    def enter(self, run: Run) -> None:
+        if self.left is not _NO_RUN:
+            self._collect()
+        Step.enter(self, run)
+
+    def leave(self, run: Run) -> Any:
+        if self.left is not _NO_RUN:
+            self._collect()
+        return Step.leave(self, run)
+
+    def finish(self, output: Any) -> Any:
+        if self.left is not _NO_RUN:
+            self._collect()
+        return Step.finish(self, output)
+
+    def _collect(self) -> None:
+        runs = []
+        while self.left is not _NO_RUN:
+            runs.append(self.left)
+            self.left = self.left.before
+        with unhooked():  # they ran before any checkpoint that is open now
+            for run in runs[::-1]:
+                run.follow(_NO_RUN, keeps_local=True)
+                self._admit(run)
+
+    def _route(self, run: Run, compiler: Compiler) -> None:
+        site, frames = run.site, self.current.frames
+        if compiler is None or works_in_place(site.module):
+            run.route_with(None)
+            run.note(self.call)
+        elif private.saving_is_hooked():
+            run.route_for_checkpoint(compiler, frames)
+            run.note(self.call)
+        else:
+            with undivided():
+                frames.call(compiler, site.kind, _whole_run, run, self.call, self._ready(run))
+
+    def _evaluate(self, loss: LocalLoss, inputs: Inputs) -> Tensor:
+        if self.compiler is None or self.log.repeated(loss.slot) is not None:
+            return Step._evaluate(self, loss, inputs)
+        value: Tensor = self.current.frames.call(self.compiler, loss.site.kind, _objective, *inputs)
+        return value
+
+    def _ready(self, run: Run) -> Term | None:
+        """The term of a run that has yet to start, if the layer's graph can hold it too."""
+        site = run.site
+        if self.weight_of(site) is None or self.call.missing(site.sources) is not None:
+            return None
+        if site.mask_is_optional and self.call.read(site.mask) is not None:
+            return None  # the output's shape decides
+        if site.sends_nothing:  # one graph would give zeros to what the loss does not reach
+            return None
+        if any(map(has_no_size, self.contents(site.objective)[1])):
+            return None
+        if self.is_stateful(site):  # it must not overtake an earlier run, or one within its own
+            waiting = any(
+                self.is_stateful(each.site) and each.value is None for each in self.pending
+            )
+            inner = set(site.module.modules()) - {site.module}
+            if waiting or any(other.module in inner for other in self.sites):
+                return None
+        return term_of(site, self.call, self.current, None, None)
 
 
-def whole_run(run: Run, call: Call, ready: Term | None) -> None:
+def _whole_run(run: Run, call: Call, ready: Term | None) -> None:
     """A module and its objective, as one graph."""
     run.route()
-    note(run, call)
+    run.note(call)
     # After a break, the graph would save its input, which the model may yet change in place.
     if ready is not None and run.local is not None and not run.was_eager:
         # An isolated block in float16 has to find its scale between the two.
         if run.site.reach == "isolated" and torch.float16 in (run.autocast, run.local.dtype):
             return
-        local = run.for_objective().clone()  # it may work in place
-        run.loss = objective(
-            ready._replace(autocast=run.autocast), local, run.layer_input, run.unpack
-        )
+        run.evaluate(_objective, ready._replace(autocast=run.autocast))
 
 
 @traced_or_eager
-def objective(found: Term, local: Tensor, layer_input: Tensor | None, unpack: Any) -> Tensor:
+def _objective(found: Term, local: Tensor, layer_input: Tensor | None, unpack: Any) -> Tensor:
     term.prepare(found, local, layer_input, unpack)
     loss = term.evaluate(found, local, layer_input, unpack)
     keep_overwritten_inputs()
+    if is_dynamo_compiling():
+        follow_side_effects()
     return loss

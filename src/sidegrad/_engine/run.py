@@ -1,6 +1,6 @@
 """One run of a selected module, and the choice of the way that its reach needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from sidegrad._engine import injection
-from sidegrad._engine.log import Slot
-from sidegrad._engine.scale import Factor
+from sidegrad._engine import injection, share
 from sidegrad._engine.site import Site
+from sidegrad._engine.sources import Call
 from sidegrad._engine.term import Term
 from sidegrad._protocol import arranged
 from sidegrad._reach import any_module
@@ -29,14 +28,18 @@ from sidegrad._torch.compiling import (
     undivided,
     works_in_place,
 )
+from sidegrad._torch.precision import autocast_dtype
 from sidegrad._torch.private import is_compiled, modules_in
-from sidegrad._torch.tracing import mark
+from sidegrad._torch.tracing import follow_side_effects, mark
 
 _SPLIT = {False: Wiring(), True: Wiring(copies=True)}
 
 
 class Run:
-    """Nothing here reads the site's name, so that layers of one kind can share a compiled graph."""
+    """Only its own methods assign to its fields.
+
+    None of them reads the site's name, so that layers of one kind can share a compiled graph.
+    """
 
     output: Any = None  # what the model goes on with
     picked: Tensor  # the tensor in `output` that the objective is about
@@ -48,10 +51,6 @@ class Run:
     layer_input: Tensor | None = None
     backward_weight: BackwardWeight | None = None  # in place of the rule's own
     _entry: any_module.Entry | None = None
-
-    # The step adds these.
-    slot: Slot
-    weight: Factor
     share: Any = None
     joint: Any = None  # where g and h meet, if it has a Share
     autocast: torch.dtype | None = None
@@ -59,10 +58,7 @@ class Run:
     had_grad = True
     is_cut_off = False  # whether its output has a graph that `local` does not lead into
     captured: list[Any]  # for each source that the site feeds
-    versions: Sequence[tuple[Tensor, int]] = ()  # of its target and its mask
-    term: Term | None = None
-    loss: Tensor | None = None  # with its graph, if the term was evaluated in forward
-    token: Tensor | None = None  # if the term waits for backward
+    loss: Tensor | None = None  # if one compiled graph holds the module and its objective
     before: "Run"  # the run that a compiled part has left before this one
 
     def __init__(
@@ -77,6 +73,15 @@ class Run:
                 f"{site.label} has become a {type(site.module).__name__} since attach, and its "
                 "feedback rule needs torch's own forward. Call net.remove(), and attach again."
             )
+
+    def begin(self, share: Any, tracks: bool) -> None:
+        self.share, self.tracks = share, tracks
+
+    def send_back_through(self, backward_weight: BackwardWeight) -> None:
+        self.backward_weight = backward_weight
+
+    def replace_output(self, output: Any) -> None:
+        self.output = output
 
     def map_arguments(self, change: Callable[[Tensor], Tensor]) -> None:
         self.args = tuple([change(v) if isinstance(v, Tensor) else v for v in self.args])
@@ -109,13 +114,16 @@ class Run:
             route = site.projection_route()
             forward = forward if route is None else partial(route, site.module, matrix)
         if compiler is not None and not self.confines:  # a compiled part takes only one backward
-            self.output = resumed(compiler, forward, *args, **kwargs)
+            output = resumed(compiler, forward, *args, **kwargs)
         elif self.confines and not is_dynamo_compiling():
             # A compiled part would compile again for a recomputation, which is not intercepted.
             with repeatable() if is_compiled(modules_in(site.module)) else intercepting():
-                self.output = forward(*args, **kwargs)
+                output = forward(*args, **kwargs)
         else:
-            self.output = forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
+        if is_dynamo_compiling():
+            follow_side_effects()
+        self.output = output
         return self.leave()
 
     def route_for_checkpoint(self, compiler: Compiler, frames: Frames) -> None:
@@ -130,7 +138,7 @@ class Run:
         """`local`, as the objective asks for it."""
         objective, local = self.site.objective, self.local
         assert local is not None
-        local = local.detach() if getattr(objective, "sends_nothing", False) else local
+        local = local.detach() if self.site.sends_nothing else local
         return arranged(objective, local) if self.site.needs_axes and self.unpack is None else local
 
     def save_as_token(self) -> None:
@@ -167,6 +175,25 @@ class Run:
             self.local = any_module.leave(site, parts, self._entry, self.picked)
         elif self.local is None:  # upstream and isolated are ordinary autograd
             self.local = self.picked.clone() if is_dynamo_compiling() else self.picked
+
+    def note(self, call: Call) -> None:
+        """What follows the module's run at once, and in the same graph."""
+        self.had_grad = torch.is_grad_enabled()
+        if self.site.feeds:
+            self.captured = [call.captured(source, self.output) for source in self.site.feeds]
+        if self.local is not None:
+            self.autocast = autocast_dtype(self.local)
+            self.is_cut_off = not self.local.requires_grad and self.picked.requires_grad
+            if self.share is not None:
+                self.output, self.local, self.joint = share.join(self)
+
+    def evaluate(self, function: Callable[..., Tensor], term: Term) -> None:
+        local = self.for_objective().clone()  # the objective may work in place
+        self.loss = function(term, local, self.layer_input, self.unpack)
+
+    def follow(self, before: "Run", keeps_local: bool) -> None:
+        """Join the chain of runs that compiled parts leave for their step."""
+        self.before, self.local = before, self.local if keeps_local else None
 
     def release(self) -> Any:
         """Return the output, and keep no more than the objective needs."""

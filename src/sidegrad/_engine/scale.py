@@ -1,7 +1,7 @@
 """The factors on a local gradient: its weight, and `local_scale`, which the task's loss has too."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +10,23 @@ from sidegrad import _checks
 from sidegrad._torch.capture import refuse_capture
 from sidegrad._torch.private import scaler_factor, transforms_active
 
-OTHER_WAY = "Call the net with return_local_loss=True and add the returned loss to yours."
+RETURN_IT = "Call net(..., return_local_loss=True), and add the returned loss to yours."
+OTHER_WAY = "Or call net(..., return_local_loss=True), and add the returned loss to yours."
 
 Factor = float | Tensor
-Scale = Factor | torch.amp.GradScaler
+Scale = Factor | torch.amp.GradScaler | tuple[Factor | torch.amp.GradScaler, ...]
 Weighted = tuple[Tensor, Factor, str]  # a loss, with its weight and its layer
+
+
+class Scaling(NamedTuple):
+    """What a call's `local_scale` says."""
+
+    factor: Factor | None  # None if the call had none
+    has_number: bool  # a GradScaler states its own factor, and says nothing of accumulation
+    has_scaler: bool = False  # one that is enabled
+
+
+NO_SCALE = Scaling(None, False)
 
 
 def checked_factor(value: Any, what: str) -> Factor:
@@ -36,31 +48,45 @@ def snapshot(factor: Factor) -> Factor:
     return factor.reshape(()).clone() if isinstance(factor, Tensor) else factor
 
 
-def checked_scale(scale: Scale | None) -> Scale | None:
-    if scale is None or isinstance(scale, torch.amp.GradScaler):
-        return scale
-    scale = scale.detach() if isinstance(scale, Tensor) else scale
-    return snapshot(checked_factor(scale, "local_scale"))
+def checked_scale(scale: Scale | None) -> Scaling:
+    """The product of its items."""
+    if scale is None:
+        return NO_SCALE
+    items = scale if isinstance(scale, tuple) else (scale,)
+    if not items:
+        raise ValueError("local_scale is an empty tuple. Write local_scale=(scaler, 1 / batches).")
+    product: Any = None
+    has_number = has_scaler = False
+    for item in items:
+        if isinstance(item, torch.amp.GradScaler):
+            factor = scaler_factor(item)
+            factor, has_scaler = (1.0, has_scaler) if factor is None else (factor, True)
+        else:
+            factor = checked_factor(
+                item.detach() if isinstance(item, Tensor) else item, "local_scale"
+            )
+            has_number = True
+        product = snapshot(factor) if product is None else product * snapshot(factor)
+    return Scaling(product, has_number, has_scaler)
 
 
-def factor_of(scale: Scale | None, layer: str, autocast: torch.dtype | None) -> Factor:
+def factor_of(scale: Scaling, layer: str, autocast: torch.dtype | None) -> Factor:
     """What multiplies a gradient besides its weight. Refuses where injecting would be wrong."""
     if transforms_active():
-        raise RuntimeError(f"{layer}: torch.func cannot see injected gradients. {OTHER_WAY}")
-    if isinstance(scale, torch.amp.GradScaler):
-        return snapshot(scaler_factor(scale))
-    if scale is None and autocast == torch.float16:
+        raise RuntimeError(f"{layer}: torch.func cannot see injected gradients. {RETURN_IT}")
+    if scale.factor is None and autocast == torch.float16:
         raise RuntimeError(
-            f"{layer}: expected a local_scale under float16 autocast, found none. A "
-            "GradScaler would unscale the local gradient without having scaled it. Pass "
-            "local_scale=scaler, or local_scale=1.0 if you do not scale the loss."
+            f"{layer}: float16 autocast needs a local_scale, since the local gradient must be "
+            "scaled as the task's is. Call net(..., local_scale=scaler), or with accumulation "
+            "net(..., local_scale=(scaler, 1 / batches)). If you do not scale the loss, pass "
+            f"local_scale=1.0. {OTHER_WAY}"
         )
-    return 1.0 if scale is None else scale
+    return 1.0 if scale.factor is None else scale.factor
 
 
 def times(value: Tensor, factor: Factor, layer: str) -> Tensor:
     if not isinstance(factor, Tensor):
-        return value if factor == 1 else value * factor
+        return value if not torch.compiler.is_dynamo_compiling() and factor == 1 else value * factor
     if factor.is_cpu and not value.is_cpu:
         fix = f"Put it on {value.device}."
         refuse_capture(value, f"{layer} has a weight or a local_scale on the host", fix)
@@ -83,6 +109,6 @@ def seeds(losses: Sequence[Weighted], factor: Factor) -> list[Tensor]:
 
 
 def _seed(like: Tensor, weight: Factor, layer: str, factor: Factor) -> Tensor:
-    if type(weight) is type(factor) is float:
+    if type(weight) is type(factor) is float and not torch.compiler.is_dynamo_compiling():
         return torch.full_like(like, weight * factor)
     return times(times(torch.ones_like(like), weight, layer), factor, layer)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, checked_factor, snapshot
 from sidegrad._torch import private, trees
 from sidegrad._torch.extra_passes import in_second_pass
@@ -64,29 +63,30 @@ def balance_of(values: Sequence[Tensor], factor: Factor) -> Balance:
     return Balance(task_norm, norm / abs(factor or 1), cosine)
 
 
-def join(run: Run) -> None:
-    """Send the output and its copy through one node, whose backward sets `h` from `g`."""
+def join(run: Any) -> tuple[Any, Tensor, Any]:
+    """Send a run's output and its copy through one node, whose backward sets `h` from `g`.
+
+    Returns what takes the place of each, and the joint.
+    """
     site, share, picked, local = run.site, run.share, run.picked, run.local
     if private.transforms_active():
-        raise RuntimeError(f"{site.label}: a Share cannot serve torch.func. {_FIXED}")
-    if local is None or not picked.requires_grad:
-        return
+        raise RuntimeError(f"{site.label}: a Share does not support torch.func. {_FIXED}")
+    if not picked.requires_grad:
+        return run.output, local, None
     outputs, given = trees.tensors(run.output), trees.tensors((run.args, run.kwargs))
     if torch.compiler.is_dynamo_compiling():
         fraction = site.balance.new_ones(()) * share.fraction  # type: ignore[union-attr]
         inputs = (share.conflict, fraction, site.balance, picked, local, outputs, given)
-        *joined, run.local = _join_in_graph(*inputs)
-        for before, after in zip((*outputs, local), (*joined, run.local), strict=True):
-            if run.tracks:
-                pass_tag(before, after)
-        run.output, run.joint = trees.replaced(run.output, outputs, joined), _Compiled(site.balance)
-        return
+        joined = _join_in_graph(*inputs)
+        for before, after in zip((*outputs, local), joined, strict=True) if run.tracks else ():
+            pass_tag(before, after)
+        return trees.replaced(run.output, outputs, joined[:-1]), joined[-1], _Compiled(site.balance)
     whole = _holder(outputs, picked, site.label)
-    run.joint = _Joint(site.label, share.conflict, snapshot(share.fraction), whole, picked, [])
-    alias, run.local = _join(run.joint, whole, local)
-    run.output = trees.replaced(run.output, [whole], [alias])
-    run.joint.held = (lambda: whole) if _is_among(whole, given) else weakref.ref(whole)
-    run.joint.version = private.version(whole)
+    joint = _Joint(site.label, share.conflict, snapshot(share.fraction), whole, picked, [])
+    alias, local = _join(joint, whole, local)
+    joint.held = (lambda: whole) if _is_among(whole, given) else weakref.ref(whole)
+    joint.version = private.version(whole)
+    return trees.replaced(run.output, [whole], [alias]), local, joint
 
 
 def refuse_changed(joints: Sequence[tuple[str, Any]]) -> None:
@@ -219,7 +219,7 @@ class _Join(torch.autograd.Function):
 
 def _mixed(joint: _Joint, g: Tensor | None, u: Tensor) -> Tensor | None:
     if torch.is_grad_enabled():
-        raise RuntimeError(f"{joint.layer}: a Share cannot serve create_graph=True. {_FIXED}")
+        raise RuntimeError(f"{joint.layer}: a Share does not support create_graph=True. {_FIXED}")
     if g is None:
         raise RuntimeError(
             f"{joint.layer} has a Share of the task's gradient, but this backward brings it none. "

@@ -39,11 +39,13 @@ class Site:
     calls_out_proj: bool = False  # an attention layer whose out_proj has a rule
     inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
     weight: Any = None  # None while it is zero
+    weight_to_trace: Any = None  # with a tensor for a number, whose change would need a new graph
     balance: Tensor | None = None  # where a compiled Share writes how g and h compare
     mask_is_optional: bool = False  # it is the call's own, and serves only where it fits
     mask_fitted: bool | None = None  # in the latest run; None until a mask has been checked
     sequence_first: bool = False
     is_output_layer: bool = False  # of a language model
+    may_run_in_pieces: bool = False  # a Sequential whose layers the model may call one by one
 
     def __post_init__(self) -> None:
         self.label, self.sources = label(self.name), each_of((self.target, self.mask))
@@ -55,6 +57,8 @@ class Site:
         )
         # What has yet to run while the axes are tracked.
         self.untracked = {"loss", "predict"} if self.needs_axes else set()
+        self.is_new = self.needs_axes  # until a call, eager or traced, has had its objective
+        self.sends_nothing = getattr(self.objective, "sends_nothing", False)
         self.is_attached = self.reach is not None or self.rule is not None
         self.replaces_weight = self.rule is not None and self.rule._replaces_weight
         path, _, self._key = self.name.rpartition(".")
@@ -73,6 +77,17 @@ class Site:
     def kind(self) -> str:
         """Sites of one kind can share their compiled graphs."""
         return repr((self.module, self.objective, self.reach, self.pick, self.rule))
+
+    def note_call(self, has_run: bool) -> None:
+        self.is_new = False
+        if has_run:
+            self.untracked.clear()
+
+    def is_idle(self) -> bool:
+        """Whether its objective leaves parameters that it reaches without a gradient."""
+        if self.reach is None:
+            return False
+        return self.weight_to_trace is None or (self.sends_nothing and self.reach == "isolated")
 
     def is_settled(self) -> bool:
         parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()

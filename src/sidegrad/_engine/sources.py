@@ -1,5 +1,6 @@
 """Where targets and masks come from, and the call that they are read from."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from sidegrad._protocol import Pick, check_pick, part_of
 from sidegrad._text import describe
 from sidegrad._torch.compiling import Compiler, Frames
 from sidegrad._torch.private import copy_on_write
-from sidegrad._torch.trees import map_tensors
+from sidegrad._torch.trees import map_tensors, tensors
 
 
 class Source:
@@ -26,6 +27,7 @@ class Source:
     layer: str | None = None  # set if `value` is the output of this module of the model
     models: Sequence[nn.Module] = ()  # that it runs; they follow the wrapper's device
     pick: Pick | None = None
+    _number = -1
 
     def bind(self, layer: str, model: nn.Module) -> "Source":
         """The source for that layer of `model`. Equal results are read once in a call."""
@@ -60,6 +62,19 @@ class LocalTarget(Source):
         return "local_target" if self.part is None else f"the part {self.part!r} of local_target"
 
 
+def key_of(source: Source) -> int:
+    """Its number in its wrapper. A compiled graph that read its `id` would serve no other."""
+    return source._number if source._number >= 0 else id(source)
+
+
+def numbered(source: Source, number: int) -> Source:
+    """Ours are made for one wrapper. One of the user's may serve several, and keeps its `id`."""
+    if type(source).__module__.startswith("sidegrad."):
+        source = copy.copy(source)
+        object.__setattr__(source, "_number", number)
+    return source
+
+
 Sources = Source | tuple[Any, ...] | None  # None stands for local_target
 
 
@@ -73,17 +88,28 @@ class Call:
     """The arguments of one call of the wrapper, and what its sources have given."""
 
     def __init__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], local_target: Any, withheld: Any = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        local_target: Any,
+        withheld: Any = None,
+        portions: Mapping[str, Any] | None = None,
     ) -> None:
+        self.portions = portions
         self.args, self.kwargs, self.local_target = args, kwargs, local_target
         self.withheld: Mapping[str, Any] = withheld or {}  # for the sources, and not the model
         self.tracks = False  # whether the axes are being tracked
-        self.wanted: dict[int, tuple[Source, str]] = {}  # by id, each with a layer that takes it
+        self.wanted: dict[int, tuple[Source, str]] = {}  # by key, each with a layer that takes it
         self.values: dict[int, Any] = {}
+
+    def requires_grad(self) -> bool:
+        """Whether a gradient can leave the model through one of its arguments."""
+        given = tensors((self.args, self.kwargs) if self.kwargs else self.args)
+        return any(tensor.requires_grad for tensor in given)
 
     def want(self, sources: Sequence[Source], user: str) -> None:
         for source in sources:
-            self.wanted.setdefault(id(source), (source, user))
+            self.wanted.setdefault(key_of(source), (source, user))
 
     def fetch(self, compiler: Compiler, frames: Frames) -> None:
         """Read the wanted sources that are known before the model runs."""
@@ -99,29 +125,29 @@ class Call:
     def receive(self, sources: Sequence[Source], values: Sequence[Any]) -> None:
         """Take what a layer's run has given."""
         for source, value in zip(sources, values, strict=True):
-            if id(source) in self.values and id(source) in self.wanted:
+            if key_of(source) in self.values and key_of(source) in self.wanted:
                 raise RuntimeError(
                     f"{self.user(source)} takes its target from {source}, which ran twice in this "
                     "call. Name a module that runs once, such as one around it."
                 )
-            if id(source) in self.wanted:
-                self.values[id(source)] = value
+            if key_of(source) in self.wanted:
+                self.values[key_of(source)] = value
 
     def fetch_at_hand(self, sources: Sequence[Source]) -> None:
         """Read those that need no model to run, where this call has them."""
         for source in sources:
             if source.layer is None and not source.models:
                 try:
-                    self.values[id(source)] = source.value(self)
+                    self.values[key_of(source)] = source.value(self)
                 except TypeError:
                     continue
 
     def user(self, source: Source) -> str:
-        return self.wanted[id(source)][1] if id(source) in self.wanted else "A layer"
+        return self.wanted[key_of(source)][1] if key_of(source) in self.wanted else "A layer"
 
     def missing(self, sources: Sequence[Source]) -> Source | None:
         for source in sources:
-            if id(source) not in self.values:
+            if key_of(source) not in self.values:
                 return source
         return None
 
@@ -129,7 +155,7 @@ class Call:
         """A source that has given nothing reads as None."""
         if isinstance(sources, tuple):
             return tuple([self.read(part) for part in sources])
-        return self.local_target if sources is None else self.values.get(id(sources))
+        return self.local_target if sources is None else self.values.get(key_of(sources))
 
     def captured(self, source: Source, output: Any) -> Any:
         """A copy of the picked part of `output`, which no later in-place op can change."""

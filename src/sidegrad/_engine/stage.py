@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 
@@ -23,8 +24,8 @@ class Stage:
     def before(self, step: Any, run: Run) -> None:
         """A selected module is about to run. A stage may replace its arguments."""
 
-    def after(self, step: Any, run: Run) -> None:
-        """The module has run. A stage may replace its output."""
+    def after(self, step: Any, run: Run, loss: LocalLoss | None) -> None:
+        """The module has run, and may have a pending `loss`. A stage may replace its output."""
 
     def finish(self, step: Any, output: Any) -> Any:
         """The model has returned `output`. Returns what takes its place."""

@@ -99,7 +99,7 @@ def _size(*inputs: Callable[[], Any]) -> None:
         return
     output, target, keywords, layer_input = (each() for each in inputs[1:])
     term = Term(None, objective, target, keywords, None, None)
-    with Tracking(), trial(objective, output) as output:
+    with Tracking(), trial([objective], output) as output:
         getattr(objective, "prepare_local", lambda *_: None)(output, target)
         if any(map(has_no_size, state_of(objective))):
             _call(term, objective, output, None, (target,), keywords, layer_input)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidegrad._engine.scale import OTHER_WAY, Factor, Weighted, seeds
+from sidegrad._engine.scale import RETURN_IT, Factor, Weighted, seeds
 from sidegrad._text import describe
 from sidegrad._torch import trees
 from sidegrad._torch.compiling import traced_or_eager
@@ -33,7 +33,7 @@ def carriers_in(output: Any, layer: str | None) -> list[Tensor]:
     if not found and layer is not None:
         raise TypeError(
             "Expected a floating-point tensor in the model's output to carry the gradient of "
-            f"{layer}, found {describe(output)}. {OTHER_WAY}"
+            f"{layer}, found {describe(output)}. {RETURN_IT}"
         )
     return found
 
@@ -94,7 +94,7 @@ class Gate:
             raise RuntimeError(
                 f"A backward reached {layer} without passing through the net's output, so its "
                 "local gradient would be lost. Does the loss use only features taken from a hook "
-                f"or an attribute? {OTHER_WAY}"
+                f"or an attribute? {RETURN_IT}"
             )
 
 
@@ -117,7 +117,7 @@ class _Bundle(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled() and ctx.layer is not None:
             raise RuntimeError(
-                f"{ctx.layer}: injection cannot serve create_graph=True. {OTHER_WAY}"
+                f"{ctx.layer}: injection does not support create_graph=True. {RETURN_IT}"
             )
         for action in gate.first:
             action()

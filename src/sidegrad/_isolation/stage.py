@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Call
@@ -25,7 +26,6 @@ from sidegrad._torch import private, trees
 from sidegrad._torch.cutting import cut
 from sidegrad._torch.extra_passes import buffers_kept, unhooked
 from sidegrad._torch.group_norm import mend
-from sidegrad._torch.precision import at_least_float32
 
 
 class Isolation(Stage):
@@ -64,15 +64,15 @@ class Isolation(Stage):
         if self.detaching is not None:  # our routes are custom Functions, which the mode misses
             run.map_arguments(self.detaching.detached)
 
-    def after(self, step: Step, run: Run) -> None:
+    def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         if run.site.name in step.skipped:
             return
         if run.site.reach == "isolated" and self.detaching is None:
-            self._cut(step, run)
+            self._cut(step, run, loss)
         elif run.site.reach == "isolated" and self.detaching is not None:
             self.detaching.paused = True
-            run.output = trees.map_tensors(self.detaching.detached, run.output)
-            self._cut(step, run)
+            run.replace_output(trees.map_tensors(self.detaching.detached, run.output))
+            self._cut(step, run, loss)
             if self.plan.cuts[run.site.name].skips == "detach":
                 self.detaching.note_cut(run.site.label)
             self.detaching.paused = False
@@ -96,7 +96,7 @@ class Isolation(Stage):
         self.window.first, self.window.is_final = 0, True
         return output
 
-    def _cut(self, step: Step, run: Run) -> None:
+    def _cut(self, step: Step, run: Run, own: LocalLoss | None) -> None:
         """Differentiate the block that ends in this run, and cut it off."""
         site, number = run.site, self.closed
         outputs = trees.distinct([t for t in trees.tensors(run.output) if t.requires_grad])
@@ -105,7 +105,7 @@ class Isolation(Stage):
         self.cuts.claim(block, site.label)
         # A graph that the compiler has made of the module and its objective is freed as a whole.
         freed = block if run.loss is None else self.cuts.trace([*outputs, run.loss])
-        inside = {r: None for r in step.pending if r is run or self.cuts.meets(r.local, freed)}
+        inside = {r: None for r in step.pending if r is own or self.cuts.meets(r.local, freed)}
         # In a checkpoint, each pass makes the model recompute once more than it otherwise would.
         recomputable = site.model if private.in_foreign_checkpoint() else None
         kept = None
@@ -113,7 +113,7 @@ class Isolation(Stage):
             mend(block.nodes)
             held = site.model if recomputable or private.has_packed_tensors(block.nodes) else None
             kept = KeptBlock(number, site.label, self.window, block, outputs, held)
-        if others := [r.local for r in inside if r is not run and r.local is not None]:
+        if others := [r.local for r in inside if r is not own and r.local is not None]:
             self.cuts.trace(others, block)
         nodes = list(block.nodes)  # the objectives add theirs, which nothing else can reach
         self.closed, self.last_window = number + 1, self.plan.cuts[site.name].window
@@ -127,7 +127,7 @@ class Isolation(Stage):
         blocks.seal(nodes, site.label, self.window)
         self.parameters.setdefault(site.name, []).extend(_parameters(block))
         if kept is None:
-            run.output = trees.map_tensors(cut, run.output)
+            run.replace_output(trees.map_tensors(cut, run.output))
         else:
             taken, stepping = set(), self.stepping
             if stepping is not None and stepping.live and site.name in stepping.names:
@@ -136,7 +136,7 @@ class Isolation(Stage):
             aliases, twins = kept.opened(self.closed + 1 - self.widest, taken)
             self.cuts.openings[aliases[0].grad_fn] = twins
             self.kept.append((site.name, kept, aliases[0].grad_fn))
-            run.output = trees.replaced(run.output, outputs, aliases)
+            run.replace_output(trees.replaced(run.output, outputs, aliases))
         self._free_before(self.closed + 1 - self.widest)
         if kept is None and self.stepping is not None:
             self.stepping.step(site.name)
@@ -151,19 +151,19 @@ class Isolation(Stage):
                 self.stepping.step(name)
 
     def _close(
-        self, step: Step, site: Site, block: blocks.Block, runs: list[Run], keeps: bool
+        self, step: Step, site: Site, block: blocks.Block, runs: list[LocalLoss], keeps: bool
     ) -> Tensor:
         """The weighted loss of `runs`. Its backward delivers the block's finished gradients."""
         borders: list[Any] = []
         with unhooked():
             for run in runs:
-                if torch.float16 in (run.local.dtype, run.autocast):  # type: ignore[union-attr]
+                if torch.float16 in (run.local.dtype, run.autocast):
                     borders = [_border(run) for run in runs]
                     break
             step.take(runs)
-            *others, loss = map(step.weighted_loss, runs)
+            *others, loss = map(step.weighted, runs)
             probes = borders and [
-                Probe(step.loss(run), border, run.weight, step.contents(run.site.objective)[1])
+                Probe(step.value(run), border, run.weight, step.contents(run.site.objective)[1])
                 for run, border in zip(runs, borders, strict=True)
             ]
             for other in others:
@@ -181,11 +181,10 @@ class Isolation(Stage):
             return carrier(site.label, loss, tensors, grads, scale)
 
 
-def _border(run: Run) -> GradientEdge | None:
+def _border(run: LocalLoss) -> GradientEdge | None:
     """Where the gradient of an objective in float16 is measured."""
-    assert run.local is not None
-    if run.loss is None and not follows_autocast(run.site.objective):
-        run.local = at_least_float32(run.local)  # where it can neither vanish nor overflow
+    if run.value is None and not follows_autocast(run.site.objective):
+        run.widen()  # where it can neither vanish nor overflow
     return get_gradient_edge(run.local) if run.local.requires_grad else None
 
 

@@ -1,11 +1,11 @@
 """Let each block's own optimizer step as soon as the block's gradient is complete."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sidegrad._engine.scale import Scaling
 from sidegrad._isolation.plan import Plan
 from sidegrad._reach.merging import sum_of
 from sidegrad._text import label
@@ -19,14 +19,12 @@ ONE_OPTIMIZER = "Leave out Isolated's optimizer, and use one optimizer after bac
 class Stepping:
     """One step's gradients on their way to the optimizers. In a trial, `live` is None."""
 
-    def __init__(self, plan: Plan, live: bool | None, scale: Any) -> None:
+    def __init__(self, plan: Plan, live: bool | None, scale: Scaling) -> None:
         self.plan, self.live, self.names = plan, live, set(plan.stepping())
         self.owners: dict[int, tuple[str, int]] = {}  # each parameter's layer, and the cut's number
         self.pending: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
-        if isinstance(scale, torch.amp.GradScaler) and not scale.is_enabled():
-            scale = None
-        self.factor = 1.0 if scale is None else scale
-        if live is not False and not isinstance(self.factor, float):
+        self.factor = 1.0 if scale.factor is None else scale.factor
+        if live is not False and (scale.has_scaler or isinstance(self.factor, Tensor)):
             raise self._refusal(plan.stepping()[0], "a GradScaler, or a tensor as local_scale,")
 
     def claim(self, name: str | None, number: int, parameters: Iterable[Tensor]) -> None:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels import choice
-from sidegrad._kernels.form import Form
+from sidegrad._kernels.form import FLOAT64_BELOW, Form
 from sidegrad._kernels.strips import contrast_in_strips
 from sidegrad._torch.compiling import break_graph, uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import transforms_active
 from sidegrad._torch.randomness import generator_on
+from sidegrad._torch.tracing import changing
 
 MAX_ANCHORS = 2**18
 
@@ -79,7 +80,10 @@ class Contrast:
             return _differentiable_loss(rows, labels, form, mean), name
         with_gradient = rows.requires_grad and torch.is_grad_enabled()
         apply = _apply_uncompiled if shared else _Loss.apply
-        return apply(rows, labels, name, with_gradient, mean, shared, *form), name
+        if (temperature := None if shared else changing(self.temperature)) is not None:
+            is_cold = self.temperature < FLOAT64_BELOW  # all that the graph needs to know of it
+            form = form._replace(temperature=FLOAT64_BELOW / 2 if is_cold else 1.0)
+        return apply(rows, labels, temperature, name, with_gradient, mean, shared, *form), name
 
     def _form(self, anchors: int) -> Form:
         options = self.positives_inside_log, self.positives_in_denominator
@@ -121,15 +125,28 @@ def _run_on_all_ranks(
     return both[:2], both[2:].view(rows.shape) if with_gradient else gradient
 
 
+def _run(
+    name: str,
+    with_gradient: bool,
+    rows: Tensor,
+    labels: Tensor,
+    changing: Tensor | None,
+    anchors: int,
+    temperature: float,
+    inside_log: bool,
+    in_denominator: bool,
+) -> tuple[Tensor, Tensor]:
+    form = anchors, temperature if changing is None else float(changing), inside_log, in_denominator
+    return choice.run(name, with_gradient, rows, labels, *form)
+
+
 # torch.compile would unroll the loops over tiles, so it sees the kernel as one operator.
-_kernel_op = torch.library.custom_op("sidegrad::contrast", choice.run, mutates_args=())
+_kernel_op = torch.library.custom_op("sidegrad::contrast", _run, mutates_args=())
 
 
 @_kernel_op.register_fake
-def _(
-    name: str, with_gradient: bool, rows: Tensor, labels: Tensor, *form: Any
-) -> tuple[Tensor, Tensor]:
-    dtype = Form(*form).working_type(rows)
+def _(name: str, with_gradient: bool, rows: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    dtype = Form(*rest[2:]).working_type(rows)
     return rows.new_empty(2, dtype=dtype), rows.new_empty(rows.shape, dtype=dtype)
 
 
@@ -137,12 +154,13 @@ class _Loss(torch.autograd.Function):
     """The kernels produce the gradient along with the loss, so no tile outlives the forward."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, labels: Tensor, *options: Any) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, labels: Tensor, temperature: Any, *options: Any) -> Tensor:
         name, with_gradient, mean, shared, *form = options
-        run = _kernel_op if torch.compiler.is_compiling() else choice.run
-        totals, gradient = (_run_on_all_ranks if shared else run)(
-            name, with_gradient, rows, labels, *form
-        )
+        if torch.compiler.is_compiling() and not shared:
+            totals, gradient = _kernel_op(name, with_gradient, rows, labels, temperature, *form)
+        else:
+            run: Any = _run_on_all_ranks if shared else choice.run
+            totals, gradient = run(name, with_gradient, rows, labels, *form)
         divisor = _divisor(totals, rows, form[0], mean)
         ctx.save_for_backward(gradient, divisor, rows, labels)
         ctx.options = options
@@ -159,7 +177,7 @@ class _Loss(torch.autograd.Function):
             (gradient,) = torch.autograd.grad(loss, rows, grad_loss, create_graph=True)
         else:
             gradient = (grad_loss / divisor * gradient).to(rows.dtype)
-        return gradient, *[None] * (1 + len(ctx.options))
+        return gradient, *[None] * (2 + len(ctx.options))
 
 
 @uncompiled("Gathering from other ranks runs outside compiled graphs. Use fullgraph=False.")

@@ -11,6 +11,7 @@ from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._kernels.rows import divergences, logit_errors
 from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_off
 from sidegrad._torch.private import graph_is_retained, transforms_active
+from sidegrad._torch.tracing import changing
 
 _LOGITS_AT_ONCE = 2**24
 _FUSED_BYTES = 2**29  # the fused pass makes no copies, and a GPU's products need many rows
@@ -40,7 +41,9 @@ def mean_logit_loss(
         dtype = autocast_dtype(rows) or dtype
     inputs = rows, weight, bias
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in inputs]
-    total: Tensor = _InChunks.apply(*inputs, labels, teacher, float(temperature), dtype, wanted)
+    variable = changing(temperature)
+    fixed = float(temperature) if variable is None else 1.0
+    total: Tensor = _InChunks.apply(*inputs, labels, teacher, variable, fixed, dtype, wanted)
     return total / count
 
 
@@ -70,10 +73,12 @@ def _in_chunks(
     bias: Tensor | None,
     labels: Tensor,
     teacher: Tensor | None,
+    variable: Tensor | None,  # in place of `temperature`
     temperature: float,
     dtype: torch.dtype,
     wanted: list[bool],
 ) -> list[Tensor]:
+    temperature = temperature if variable is None else float(variable)
     total, for_rows, for_weight, for_bias = results = _results(rows, weight, wanted)
     boost = _BOOST if dtype == torch.float16 else 1
     weight, bias = (None if t is None else t.to(dtype) for t in (weight, bias))
@@ -135,7 +140,7 @@ class _InChunks(torch.autograd.Function):
         run = _chunks_op if torch.compiler.is_compiling() else _in_chunks
         total, *grads = run(*inputs)
         ctx.save_for_backward(*inputs[:5], *grads)
-        ctx.temperature, ctx.dtype, ctx.wanted = inputs[5:]
+        ctx.temperature, ctx.dtype, ctx.wanted = inputs[6:]
         return total
 
     @staticmethod
@@ -147,10 +152,10 @@ class _InChunks(torch.autograd.Function):
             total = _total(cast[0], cast[1], cast[2], labels, teacher, ctx.temperature)
             wanted = [tensor for tensor, _, asked in inputs if asked]
             found = iter(torch.autograd.grad(total, wanted, factor, create_graph=True))
-            return *(next(found) if asked else None for asked in ctx.wanted), *[None] * 5
+            return *(next(found) if asked else None for asked in ctx.wanted), *[None] * 6
         keeps = torch.compiler.is_dynamo_compiling() or graph_is_retained()
         scaled = [
             (grad * factor if keeps else grad.mul_(factor)).to(tensor.dtype) if asked else None
             for tensor, grad, asked in inputs
         ]
-        return *scaled, *[None] * 5
+        return *scaled, *[None] * 6

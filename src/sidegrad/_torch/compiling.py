@@ -4,16 +4,16 @@ An entry point of the engine is either traced whole, as a part of its caller's g
 eagerly. Then it pauses the compiler, and hands it only the user's own code.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
+import torch._dynamo
 import torch._functorch.config
 from torch import nn
-from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
-from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 
 F = TypeVar("F", bound=Callable[..., Any])
 Compiler = Any  # what waits to compile the next Python frame; None if nothing does
@@ -22,8 +22,12 @@ COMPILED = "CompiledFunctionBackward"  # the class name of a compiled graph's no
 
 _frames: Any = torch._C._dynamo.eval_frame
 
+# Eager use needs none of these, and must outlive a torch that renames one.
+_NEEDED = "set_eval_frame", "set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy"
+CAN_COMPILE = all(hasattr(_frames, name) for name in _NEEDED)
+
 # Returns the one before. A helper around this would itself be compiled.
-set_compiler: Callable[[Compiler], Compiler] = _frames.set_eval_frame
+set_compiler: Callable[[Compiler], Compiler] = getattr(_frames, "set_eval_frame", lambda _: None)
 
 
 def uncompiled(advice: str) -> Callable[[F], F]:
@@ -38,16 +42,18 @@ def break_graph(advice: str) -> None:
 
 def entry_point(function: F) -> F:
     """Let a caller's graph hold `function`, but give it no graph of its own."""
-    return _skipped(function, FrameAction.DEFAULT)
+    return _skipped(function, "DEFAULT")
 
 
 def traced_or_eager(function: F) -> F:
     """The same, and give none to anything that it calls. This costs no time in a call."""
-    return _skipped(function, FrameAction.SKIP)
+    return _skipped(function, "SKIP")
 
 
-def _skipped(function: F, below: Any) -> F:
-    _frames.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, below))
+def _skipped(function: F, below: str) -> F:
+    if CAN_COMPILE:
+        actions = _frames._FrameAction.SKIP, getattr(_frames._FrameAction, below)
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(*actions))
     return function
 
 
@@ -64,13 +70,28 @@ def resumed(compiler: Compiler, function: Callable[..., Any], *args: Any, **kwar
 
 @contextmanager
 def never_compiled() -> Iterator[None]:
-    """Run even compiled modules eagerly."""
-    before = set_compiler(None)
+    """Run even compiled modules eagerly, in this thread alone."""
+    before, home = set_compiler(None), torch._dynamo.eval_frame
+    stance = vars(home)["_stance"] = _EagerInThread(vars(home).get("_stance"))
     try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
+        yield
     finally:
+        stance.thread = None
+        while isinstance(top := home._stance, _EagerInThread) and top.thread is None:
+            home._stance = top.other
         set_compiler(before)
+
+
+class _EagerInThread:
+    """`torch.compiler.set_stance("force_eager")` would act on all threads. They see `other`."""
+
+    def __init__(self, other: Any) -> None:
+        self.other = other
+        self.thread: int | None = threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        is_eager = name == "stance" and self.thread == threading.get_ident()
+        return "force_eager" if is_eager else getattr(self.other, name)
 
 
 class Frames:
@@ -118,12 +139,14 @@ def repeatable() -> AbstractContextManager[Any]:
 @contextmanager
 def _switched_off(config: Any, name: str) -> Iterator[None]:
     """`config.patch` would leave a new class to the cycle collector in every step."""
-    before = getattr(config, name)
-    setattr(config, name, False)
+    before = getattr(config, name, None)
+    if before:
+        setattr(config, name, False)
     try:
         yield
     finally:
-        setattr(config, name, before)
+        if before:
+            setattr(config, name, before)
 
 
 def allow_repeats(node: Any) -> None:

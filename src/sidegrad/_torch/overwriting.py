@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import FakeTensor
+
+from sidegrad._torch.tracing import traced
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -24,11 +24,13 @@ torch.library.custom_op("sidegrad::kept", _copy, mutates_args=()).register_fake(
 def keep_overwritten_inputs() -> None:
     """Mend the graph that is being traced, as far as it has come."""
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        from torch._dynamo.comptime import comptime
+
         comptime(_mend)
 
 
 def _mend(context: Any) -> None:
-    graph, tracer = context.graph(), InstructionTranslator.current_tx().output.current_tracer
+    graph, tracer = context.graph(), traced().current_tracer
     forms = {n: t for n in graph.nodes if isinstance(t := n.meta.get("example_value"), Tensor)}
     inputs = [node for node in forms if node.op == "placeholder"]
     first = dict(zip(inputs, tracer._input_versions_at_beginning, strict=True))

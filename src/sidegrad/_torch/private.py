@@ -3,7 +3,6 @@
 import functools
 import inspect
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.autograd.graph import _engine_run_backward
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
@@ -29,6 +27,9 @@ graph_is_retained: Callable[[], bool] = _autograd._get_current_graph_task_keep_g
 unwrapped: Callable[[Tensor], Tensor] = torch._C._functorch.unwrap_if_dead
 # Whether that pass includes a node.
 will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+# Whether it is a `backward()` with no `inputs`, and so reaches every leaf.
+is_plain_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def backward_id() -> int | None:
@@ -113,8 +114,22 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def running_node_name() -> str | None:
-    node = torch._C._current_autograd_node()
-    return None if node is None else str(node.name())
+    return None if (node := running_node()) is None else str(node.name())
+
+
+def will_accumulate(node: Any) -> bool | None:
+    """Whether the running pass writes the `.grad` of this node's leaf. None if it returns that."""
+    try:
+        return will_run(node)
+    except RuntimeError:  # torch's way to say so
+        return None
+
+
+def sizes(tensors: Sequence[Any]) -> list[Tensor]:
+    """The sum of each tensor's magnitudes, in one kernel for all."""
+    dense = [t.detach().coalesce().values() if t.is_sparse else t.detach() for t in tensors]
+    dense = [t.to_local() if hasattr(t, "to_local") else t for t in dense]
+    return list(torch._foreach_norm(dense, 1)) if dense else []
 
 
 def checkpoint_notes() -> list[dict[Any, Any]]:
@@ -206,8 +221,7 @@ def function_of(node: Any) -> type:
 
 def input_gradient_is_wanted() -> bool:
     """Whether the running node surely computes its first input's gradient in this pass."""
-    node: Any = torch._C._current_autograd_node()
-    before = node.next_functions[0][0]
+    before = running_node().next_functions[0][0]
     is_inner = before is not None and bool(before.next_functions)  # torch cannot tell for a leaf
     return is_inner and will_run(before)
 
@@ -285,37 +299,30 @@ def is_alias(first: Tensor, second: Tensor) -> bool:
     return second._base is not None or bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
-def backward_call(thread: int) -> tuple[list[Any], bool, bool]:
-    """The nodes that the running backward starts from, whether the user has given its gradients,
-    and whether it writes to `.grad`. A device's own thread finds the call on `thread`.
-    """
-    for ident in dict.fromkeys((threading.get_ident(), thread)):
-        is_own = ident == threading.get_ident()
-        frame = sys._getframe(1) if is_own else sys._current_frames().get(ident)
-        while frame is not None and frame.f_code is not _engine_run_backward.__code__:
-            frame = frame.f_back
-        if frame is not None and frame.f_back is not None:
-            call, caller = frame.f_locals, frame.f_back.f_locals
-            roots = [getattr(t, "grad_fn", None) for t in call["t_outputs"]]
-            is_seeded = caller.get("grad_tensors") is not None
-            return roots, is_seeded, bool(call["kwargs"].get("accumulate_grad"))
-    return [], False, False
-
-
-def has_scaled(scaler: GradScaler) -> bool:
-    return bool(scaler._enabled) and scaler._scale is not None
+def scaler_is_stepping(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the step that is about to run was asked for by an enabled GradScaler."""
+    if hasattr(optimizer, "found_inf"):  # it lets a fused optimizer unscale by itself
+        return True
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not GradScaler._maybe_opt_step.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def scaler_factor(scaler: GradScaler) -> Any:
-    """What `scaler.scale` multiplies by, as a number or a tensor, with no sync."""
+    """What `scaler.scale` multiplies by, with no sync. None if it is off."""
     if not scaler._enabled:
-        return 1.0
+        return None
     return scaler._init_scale if scaler._scale is None else scaler._scale
 
 
 def registries(module: nn.Module) -> list[dict[str, Any]]:
     """The live dicts of a module's own parameters, buffers and children."""
     return [vars(module).get(kind, {}) for kind in ("_parameters", "_buffers", "_modules")]
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 def has_buffers(module: nn.Module) -> bool:

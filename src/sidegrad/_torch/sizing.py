@@ -118,6 +118,8 @@ def converted(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
 class Late(Converts):
     """A module whose tensors, or its children's, may have no size yet. They are stored as empty."""
 
+    _settles_in_first_call = True  # a trial leaves its private attributes as it has made them
+
     def __init__(self) -> None:
         super().__init__()
         self.register_state_dict_post_hook(_store)

@@ -44,11 +44,18 @@ class _Spared(BackwardCFunction):
         return _copied(super().saved_tensors)
 
     def apply(self, *grads: Any) -> Any:
+        return self._on_copies(super().apply, grads)
+
+    def apply_boxed(self, *grads: Any) -> Any:
+        """What the engine calls for a Function with `boxed_grads_call = True`."""
+        return self._on_copies(getattr(super(), "apply_boxed"), grads)  # noqa: B009
+
+    def _on_copies(self, backward: Callable[..., Any], grads: Any) -> Any:
         attributes = vars(getattr(self, "users_ctx", self))
         originals = dict(attributes)
         attributes.update(_copied(originals))
         try:
-            return super().apply(*_copied(grads))
+            return backward(*_copied(grads))
         finally:  # a backward may also delete what it has used
             attributes.update(originals)
 

@@ -1,4 +1,7 @@
-"""Look at the graph that torch.compile is tracing, and act outside it, by private names."""
+"""Look at the graph that torch.compile is tracing, and act outside it, by private names.
+
+Each function imports those by itself, so that eager use needs none of them.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,14 +11,52 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import variables
-from torch._dynamo.comptime import comptime
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.utils._pytree import tree_leaves
 
 from sidegrad._torch.axis_tags import UNKNOWN, mark_output, note, set_tag, tag_of
 
 _WRITERS = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
+
+
+def traced() -> Any:
+    """What torch has traced so far: the graph, its subgraphs, and the backend that will get it."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+@torch.compiler.assume_constant_result
+def follow_side_effects() -> None:
+    """Call this after the user's code has been traced, before assigning to any attribute.
+
+    To trace `register_hook`, torch 2.13 replaces its table of side effects. Objects that it has
+    met before go on writing to the old table, and their assignments are lost.
+    """
+    table = traced().side_effects
+    for tracker in table.id_to_variable.values():
+        attributes = getattr(vars(tracker).get("dict_vt"), "items", None)
+        if hasattr(attributes, "side_effects"):
+            attributes.side_effects = table  # type: ignore[union-attr]
+
+
+def changing(number: float) -> Tensor | None:
+    """A number that torch traces as a variable, as a tensor. Most operators would freeze it."""
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    is_static = has_static_value(number)
+    return None if is_static else torch.ones((), dtype=torch.float64, device="cpu") * number
+
+
+def may_start_eagerly(function: Any) -> bool:
+    """While torch traces: whether it is compiling `function` once more, and allows a break."""
+    from torch._guards import CompileContext
+
+    top, known = traced().root_tx, CompileContext.current_compile_id()
+    is_whole = top.one_graph or getattr(top, "error_on_graph_break", False)
+    return (
+        top.f_code is function.__code__ and not is_whole and bool(known and known.frame_compile_id)
+    )
 
 
 def while_tracing(function: Callable[..., Any], *args: Any) -> None:
@@ -23,11 +64,15 @@ def while_tracing(function: Callable[..., Any], *args: Any) -> None:
 
     A tensor is given as zeros of its form, with its tag. If the call fails, tracing goes on.
     """
+    from torch._dynamo.comptime import comptime
+
     comptime(_call_now)
 
 
 def break_unless_repeatable(start: Tensor, parameters: list[Tensor]) -> None:
     """Break the graph unless it takes two backward passes, back to `start` and `parameters`."""
+    from torch._dynamo.comptime import comptime
+
     comptime(_check_repeatable)
 
 
@@ -38,7 +83,7 @@ def _check_repeatable(context: Any) -> None:
     while (node := node.next).op != "root":
         name = getattr(node.target, "__name__", "")
         if name == "autograd_function_apply":
-            backward = InstructionTranslator.current_tx().output.nn_modules[node.args[1].target]
+            backward = traced().nn_modules[node.args[1].target]
             name = "writes" if any(map(_writes, backward.graph.nodes)) else name
         if name in ("writes", "tag_activation_checkpoint"):
             context.graph_break(
@@ -63,6 +108,8 @@ def _call_now(context: Any) -> None:
 def mark(tensor: Tensor, sequence_first: bool, input: Tensor | None) -> None:
     """`mark_output`, whether or not torch is tracing."""
     if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
         comptime(_mark)
     else:
         mark_output(tensor, sequence_first, input)
@@ -76,6 +123,8 @@ def _mark(context: Any) -> None:
 
 def pass_tag(source: Tensor, result: Tensor) -> None:
     """While torch traces: `result` has the axes of `source`, whatever else its operator took."""
+    from torch._dynamo.comptime import comptime
+
     comptime(_pass_tag)
 
 
@@ -104,11 +153,7 @@ def _tag_graph(graph: Any) -> None:
 def _tag_through(node: Any, result: Any) -> None:
     """A Function or a checkpoint has a graph of its own, whose last values are its results."""
     bodies = [arg for arg in node.args if getattr(arg, "op", None) == "get_attr"]
-    body = (
-        InstructionTranslator.current_tx().output.nn_modules.get(bodies[0].target)
-        if bodies
-        else None
-    )
+    body = traced().nn_modules.get(bodies[0].target) if bodies else None
     if isinstance(body, torch.fx.GraphModule):
         body.graph._root.meta["age"] = node.meta["age"]
         _tag_graph(body.graph)
@@ -117,7 +162,7 @@ def _tag_through(node: Any, result: Any) -> None:
             for t in map(_example, body.graph.output_node().all_input_nodes)
             if isinstance(t, Tensor)
         ]
-        for tensor in tree_leaves(result):
+        for tensor in result if isinstance(result, tuple | list) else [result]:
             alike = [t for t in inner if str(t.shape) == str(getattr(tensor, "shape", ""))]
             set_tag(tensor, tag_of(alike[0]) if alike else None)
 
@@ -131,6 +176,8 @@ def _tracker(context: Any, name: str) -> Any:
 
 
 def _real(tracker: Any) -> Any:
+    from torch._dynamo import variables
+
     tracker = tracker.realize()
     if isinstance(tracker, variables.TensorVariable):
         form = tracker.as_proxy().node.meta["example_value"]

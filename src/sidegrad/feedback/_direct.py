@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from sidegrad import _checks
+from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.stage import Stage
@@ -38,7 +39,7 @@ class _Projection(Stage):
         if run.stock is not None and isinstance(rule := run.site.rule, Direct):
             run.map_arguments(partial(self._divert, run.site, rule))
 
-    def after(self, step: Step, run: Run) -> None:
+    def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         site = run.site
         self._mend(run.local)
         if site.reach == "isolated" and self.activations:
@@ -50,7 +51,7 @@ class _Projection(Stage):
         if run.stock is None and site.reach != "isolated" and isinstance(site.rule, Direct):
             picked = site.picked(run.output)
             diverted = self._divert(site, site.rule, picked)
-            run.output = trees.replaced(run.output, [picked], [diverted])
+            run.replace_output(trees.replaced(run.output, [picked], [diverted]))
 
     def finish(self, step: Step, output: Any) -> Any:
         if not self.activations:

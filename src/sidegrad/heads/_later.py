@@ -120,7 +120,7 @@ def _forms(
         seen[module] = [t.to("meta") if isinstance(t, Tensor) else t for t in both]
 
     with ExitStack() as undo:
-        args, kwargs = undo.enter_context(trial(model, (args, kwargs)))
+        args, kwargs = undo.enter_context(trial([model], (args, kwargs)))
         for module in layers.values():
             undo.enter_context(module.register_forward_hook(note))
         with torch.no_grad(), Tracking():

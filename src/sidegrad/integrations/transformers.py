@@ -100,7 +100,8 @@ class TrainerMixin:
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         base, inputs = self, dict(inputs)
         target = base._prepare_input(_take_target(inputs))  # type: ignore[attr-defined]
-        ours = {"local_target": target, "local_scale": self.accelerator.scaler or 1.0}
+        # The portions stand for the accumulation, so its own factor is 1.
+        ours = {"local_target": target, "local_scale": (self.accelerator.scaler or 1.0, 1.0)}
         ours["local_portions"] = next(self._portions, {})
         if "labels" in inputs:  # the Trainer takes them away for a loss of its own
             ours["local_arguments"] = {"labels": base._prepare_input(inputs["labels"])}  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ from sidegrad._kernels.labels import IGNORED_LABEL, labels_beside
 from sidegrad._layout import Axial
 from sidegrad._masks import any_valid, flags_of
 from sidegrad._torch.precision import at_least_float32
+from sidegrad._torch.tracing import changing
 
 
 class Labelled(Axial):
@@ -62,12 +63,19 @@ def two_chances(chances: Tensor) -> Tensor:
     return torch.cat([1 - chances, chances], 1) if chances.shape[1] == 1 else chances
 
 
+def smoothed(logits: Tensor, goal: Tensor, label_smoothing: float, reduction: str) -> Tensor:
+    """`F.cross_entropy`, with no new compiled graph for each `label_smoothing`."""
+    if changing(label_smoothing) is None:
+        return F.cross_entropy(logits, goal, reduction=reduction, label_smoothing=label_smoothing)
+    sharp = F.cross_entropy(logits, goal, reduction=reduction)
+    flat = F.cross_entropy(logits, goal, reduction=reduction, label_smoothing=1.0)
+    return sharp + label_smoothing * (flat - sharp)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
     """`F.cross_entropy`, but zero where every label is ignored."""
     logits = two_logits(logits)
     if logits.ndim > 2:  # CUDA has no deterministic form for maps
         logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
-    total = F.cross_entropy(
-        at_least_float32(logits), labels, reduction="sum", label_smoothing=label_smoothing
-    )
+    total = smoothed(at_least_float32(logits), labels, label_smoothing, "sum")
     return total / (labels != IGNORED_LABEL).sum().clamp(min=1)

@@ -23,6 +23,7 @@ from sidegrad.objectives._classes import (
     MeanOverSamples,
     cross_entropy,
     one_hot,
+    smoothed,
     two_chances,
     two_logits,
 )
@@ -82,9 +83,8 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
         logits = at_least_float32(logits)
         table, present = table.to(logits.device, non_blocking=table.is_cpu), any_valid(valid)
         if not self.multilabel:
-            options: Any = {"reduction": "none", "label_smoothing": self.label_smoothing}
             goal = zeroed(table.to(logits.dtype), None if present is None else present[:, None])
-            losses = F.cross_entropy(two_logits(logits), two_chances(goal), **options)
+            losses = smoothed(two_logits(logits), two_chances(goal), self.label_smoothing, "none")
             return valid_mean(losses, present)
         kept = table.to(logits.dtype) != self.ignore_index
         kept = kept if present is None else kept & present[:, None]

@@ -29,6 +29,8 @@ class Hebbian(nn.Module):
     tensor([[0., 1.]])
     """
 
+    sends_nothing = True  # through its output
+
     def __init__(self, rule: str = "oja", *, temperature: float = 1.0) -> None:
         super().__init__()
         _checks.one_of(rule, ("oja", "soft"), "rule")
@@ -62,7 +64,7 @@ class Hebbian(nn.Module):
             y = y * torch.full_like(y, -1).scatter(1, fixed.argmax(1, keepdim=True), 1)
         squares = weight.flatten(1).square().sum(1).view(-1, *[1] * (u.ndim - 2))
         terms = (y * (fixed * squares / 2 - zeroed(u, valid))).sum(1, keepdim=True)
-        return valid_mean(terms, valid) + output[None][:0].sum()  # the output gets zeros
+        return valid_mean(terms, valid)
 
     def extra_repr(self) -> str:
         return f'rule="{self.rule}"'

@@ -86,7 +86,7 @@ class PredSim(Labelled):
             losses.append(cross_entropy(self._predict(output, mask), labels))
         if len(losses) == 1:
             return losses[0]
-        return torch.add(self.beta * losses[0], losses[1], alpha=1 - self.beta)
+        return losses[1] + self.beta * (losses[0] - losses[1])
 
     @property
     def is_settled(self) -> bool:

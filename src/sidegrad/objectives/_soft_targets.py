@@ -106,7 +106,8 @@ class SoftTargets(Matching, Headed):
         labels = torch.zeros(len(goal), dtype=torch.int64, device=goal.device)
         labels = labels if kept is None else labels.where(kept.flatten(), IGNORED_LABEL)
         temperature = self.temperature
-        return temperature**2 * mean_logit_loss(rows, weight, bias, labels, goal, temperature)
+        loss = mean_logit_loss(rows, weight, bias, labels, goal, temperature)
+        return loss * temperature * temperature
 
     def _dense(self, output: Tensor, target: Tensor, mask: Any) -> tuple[Any, ...]:
         """A row for each position, any linear map that is left, the target's rows, and flags."""

@@ -1,0 +1,137 @@
+"""A step that one compiled graph holds. Its losses are evaluated in forward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sidegrad._engine import term
+from sidegrad._engine.local_loss import Inputs, LocalLoss
+from sidegrad._engine.loop import Report, loops_of_weights
+from sidegrad._engine.run import Run
+from sidegrad._engine.scale import Factor, Weighted, seeds
+from sidegrad._engine.site import Site
+from sidegrad._engine.step import Step
+from sidegrad._engine.ties import total
+from sidegrad._torch import outputs
+from sidegrad._torch.compiling import break_graph
+from sidegrad._torch.overwriting import keep_overwritten_inputs
+from sidegrad._torch.tracing import follow_side_effects
+
+
+class TracedStep(Step):
+    """`handle` is a tensor through which the compiled backward finds the loop."""
+
+    is_traced = True
+
+    def __init__(self, handle: Tensor, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.handle, self.number = handle, outputs.begin_call()
+
+    def enter(self, run: Run) -> None:
+        follow_side_effects()
+        super().enter(run)
+
+    def finish(self, output: Any) -> Any:
+        follow_side_effects()
+        for site in self.sites:
+            if site.may_skip and site.may_run_in_pieces and site.name not in self.ran:
+                break_graph(
+                    f"{site.label} was not called, but the model may have called its layers one "
+                    "by one, which only an eager call can see. Use fullgraph=False."
+                )
+        output = super().finish(output)
+        outputs.end_call(self.number)
+        return output
+
+    def _must_track(self, sites: Sequence[Site]) -> bool:
+        return True
+
+    def weight_of(self, site: Site) -> Any:
+        if self.weights is None or not site.is_attached:
+            return site.weight_to_trace
+        return self.weights.get(site.name)
+
+    def _pass_over(self, run: Run) -> None:
+        """The compiler decides what to save."""
+
+    def _keep(self, loss: LocalLoss, run: Run) -> None:
+        """The run has made a copy."""
+
+    def _wait_or_evaluate(self) -> tuple[list[Tensor], list[Weighted]]:
+        return self._evaluate_all()
+
+    def _evaluate(self, loss: LocalLoss, inputs: Inputs) -> Tensor:
+        value = term.evaluate(*inputs)
+        follow_side_effects()
+        return value
+
+    def _end_tracking(self) -> None:
+        keep_overwritten_inputs()
+
+    def _reporting(self, loss: Tensor) -> Tensor:
+        return delivered([loss], None, 1.0, self.handle, Report(), self.number)[0]
+
+    def _tied(
+        self, outputs: list[Tensor], tokens: list[Tensor], losses: list[Weighted], report: Report
+    ) -> Sequence[Tensor]:
+        loss = total(self.losses, self.losses[-1].device)
+        return delivered(
+            outputs, (loss, 1.0, report.layer), self.factor, self.handle, report, self.number
+        )
+
+
+def delivered(
+    tensors: list[Tensor],
+    loss: Weighted | None,
+    factor: Factor,
+    handle: Tensor,
+    report: Report,
+    number: int,
+) -> Sequence[Tensor]:
+    """Copies of `tensors`, whose backward reports to the loop, and starts any `loss`, once."""
+    start = None if loss is None else seeds([loss], factor)[0]
+    value = None if loss is None else loss[0]
+    return _Delivered.apply((number, *report), handle, start, value, *tensors)  # type: ignore[no-any-return]
+
+
+class _Delivered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, about: Any, handle: Any, start: Any, loss: Any, *tensors: Tensor) -> Any:
+        ctx.about = about
+        ctx.save_for_backward(handle, start)
+        return tuple([tensor.clone() for tensor in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        handle, start = ctx.saved_tensors
+        if start is None:
+            return None, None, None, None, _report_op(list(grads), grads[0], handle, *ctx.about)
+        return None, None, None, _report_op(list(grads), start, handle, *ctx.about), *grads
+
+
+def _report(
+    grads: list[Tensor],
+    start: Tensor,
+    handle: Tensor,
+    number: int,
+    layer: str,
+    has_scale: bool,
+    has_number: bool,
+    leaking: str,
+    training: bool,
+) -> Tensor:
+    """`start`, once the loop has had its say. `handle` is a wrapper's, or else a layer's weight."""
+    if outputs.is_unused(number):  # the gradients have the last word, since writes escape that test
+        return start * torch.stack([grad.any().to(start.device) for grad in grads]).any()
+    known = vars(handle).get("loop")
+    with torch.inference_mode(False):
+        loops = [known()] if known is not None else loops_of_weights(handle)
+    for loop in filter(None, loops):
+        loop.in_backward(Report(layer, has_scale, has_number, leaking, training), start.clone())
+    return start.clone()
+
+
+_report_op = torch.library.custom_op("sidegrad::report_backward", _report, mutates_args=())
+_report_op.register_fake(lambda grads, start, *_: torch.empty_like(start))

@@ -2,14 +2,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+PEERS_VENV ?= .venv-peers
+PEERS_TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN := $(VENV)/bin
 BUILD := pyproject.toml setup.py constraints.txt Makefile $(wildcard src/sidegrad/_kernels/*.cpp src/sidegrad/_kernels/*.h)
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+IN_PARALLEL := -m pytest --numprocesses 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(IN_PARALLEL)
 
 # Compiling only the modules that are imported halves the time to install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo recipe test test-all lint docs site bench cuda
+.PHONY: demo recipe test test-all test-peers lint docs site bench cuda
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m recipes digits $(ARGS)
@@ -18,11 +21,15 @@ recipe: $(VENV)/.demo
 	$(BIN)/python -m recipes $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not exhaustive" $(ARGS)
+	$(PYTEST) -m "not exhaustive and not peers" $(ARGS)
 
 test-all: test
 	$(PYTEST) -m exhaustive $(ARGS)
 	$(PYTEST) -m device --device gpu $(ARGS)
+
+# It collects only the files that have such tests, since others import what it does not install.
+test-peers: $(PEERS_VENV)/.installed
+	OMP_NUM_THREADS=1 $(PEERS_VENV)/bin/python $(IN_PARALLEL) -m peers $$(grep -rl --include='*.py' mark.peers tests) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -50,6 +57,11 @@ $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(BUILD) | $(BIN)/pip
 # These pin old versions of torch, or ask for packages that their layers do not use.
 $(VENV)/.peers: $(VENV)/.dev
 	$(BIN)/python -m pip install --no-deps biotorch memcnn revlib
+	touch $@
+
+$(PEERS_VENV)/.installed: $(BUILD)
+	$(PYTHON) -m venv $(PEERS_VENV)
+	$(PEERS_VENV)/bin/python -m pip install --no-compile --constraint constraints.txt $(PEERS_TORCH) --editable ".[peers]"
 	touch $@
 
 $(BIN)/pip:

@@ -33,6 +33,19 @@ def pytest_configure(config):
         os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A test of another library is run where that is installed, so a skip would hide a fault."""
+    report = yield
+    if (
+        report.skipped
+        and item.get_closest_marker("peers")
+        and item.config.option.markexpr == "peers"
+    ):
+        report.outcome, report.longrepr = "failed", f"It must not be skipped. {report.longrepr}"
+    return report
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks all that torch and transformers have imported
 

@@ -55,3 +55,14 @@ def test_every_part_has_its_place():
     assert {
         path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")
     } == set(ORDER)
+
+
+def test_only_a_run_or_a_local_loss_assigns_to_its_own_fields():
+    written = [
+        (path.name, ast.unparse(node))
+        for path in ROOT.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    ]
+    assert ("run.py", "self.output") in written
+    assert [each for each in written if each[1].startswith(("run.", "self.run.", "loss."))] == []

@@ -1,11 +1,17 @@
 """Pins the private torch names in use, so that a new torch fails here first."""
 
+import threading
+
 import pytest
 import torch
+import torch.distributed.fsdp
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
-from sidegrad._torch import compiling, private, tracing
+from sidegrad._torch import compiling, outputs, private, tracing
+from sidegrad._torch.overwriting import keep_overwritten_inputs
+from tests.compiling import Counting
 
 
 def test_backward_id():
@@ -202,3 +208,229 @@ def test_is_observed():
         assert not private.is_observed(module)
     module.compile()
     assert private.is_observed(module)
+
+
+def test_the_kinds_of_backward_pass():
+    (x, w), seen = (torch.ones((), requires_grad=True) for _ in range(2)), []
+    y, node = (x * w).sin(), get_gradient_edge(w).node
+    y.register_hook(
+        lambda _: seen.append((private.is_plain_backward(), private.will_accumulate(node)))
+    )
+    for inputs in (None, [w], [x]):
+        y.backward(inputs=inputs, retain_graph=True)
+    torch.autograd.grad(y, w)
+    assert seen == [(True, True), (False, True), (False, False), (False, None)]
+
+
+def test_a_callback_can_wait_for_later_ones():
+    x, order = torch.ones((), requires_grad=True), []
+    y = x.sin()
+    y.register_hook(
+        lambda _: private.after_backward(lambda: private.after_backward(lambda: order.append(2)))
+    )
+    x.register_hook(lambda _: private.after_backward(lambda: order.append(1)))
+    y.backward()
+    assert order == [1, 2]
+
+
+def test_sizes():
+    dense = torch.tensor([[0.0, -2.0], [1.0, 0.0]])
+    assert private.sizes([dense, dense.to_sparse(), 0 * dense]) == [3, 3, 0]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_scaler_shows_its_factor_and_its_steps(enabled, fused):
+    w, scaler, seen = (
+        nn.Parameter(torch.ones(())),
+        torch.amp.GradScaler("cpu", 4, enabled=enabled),
+        [],
+    )
+    optimizer = torch.optim.SGD([w], fused=fused)
+    optimizer.register_step_pre_hook(lambda own, *_: seen.append(private.scaler_is_stepping(own)))
+    assert private.scaler_factor(scaler) == (4 if enabled else None)
+    scaler.scale(w).backward()
+    scaler.step(optimizer), scaler.update(2.0), optimizer.step()
+    assert (seen, private.scaler_factor(scaler)) == ([enabled, False], 2 if enabled else None)
+
+
+def test_packed_tensors_and_foreign_checkpoints():
+    x, seen = torch.ones((), requires_grad=True), []
+    packed = checkpoint(
+        lambda x: seen.append(private.in_foreign_checkpoint()) or x.sin(), x, use_reentrant=False
+    )
+    assert (seen, private.in_foreign_checkpoint()) == ([True], False)
+    assert [private.has_packed_tensors([y.grad_fn]) for y in (packed, x.sin())] == [True, False]
+
+
+def test_aliases():
+    x = torch.ones(2)
+    assert [private.is_alias(x, y) for y in (x[:1], x.detach(), x.clone())] == [True, True, False]
+
+
+def test_what_a_module_holds():
+    norm = nn.BatchNorm1d(2)
+    model = nn.Sequential(norm, nn.Linear(2, 2))
+    assert private.registries(norm) == [
+        dict(norm.named_parameters()),
+        dict(norm.named_buffers()),
+        {},
+    ]
+    assert (private.child(model, "0"), private.child(model, "2")) == (norm, None)
+    for question in (private.has_buffers, private.is_batch_norm):
+        assert list(map(question, model)) == [True, False]
+
+
+def test_compiled_and_sharded_modules():
+    plain, in_place = nn.Linear(1, 1), nn.Linear(1, 1)
+    in_place.compile()
+    found = [private.is_compiled([m]) for m in (plain, in_place, torch.compile(nn.Linear(1, 1)))]
+    assert found == [False, True, True]
+    sharded = type("Sharded", (torch.distributed.fsdp.FSDPModule, nn.Linear), {})
+    assert not private.is_fsdp_unit(plain)
+    plain.__class__ = sharded
+    assert private.is_fsdp_unit(plain)
+
+
+def test_conversions_come_by_the_module():
+    class Keeping(private.Converts):
+        def _converted(self, tensor, convert):
+            return tensor
+
+    (module := Keeping()).layer = nn.Linear(1, 1)
+    assert nn.Sequential(module).double()[0].layer.weight.dtype == torch.float32
+
+
+def test_a_subclass_can_be_passed_by():
+    class Refusing(torch.Tensor):
+        __torch_function__ = classmethod(lambda *_: pytest.fail("It was asked."))
+
+    assert private.without_subclass(torch.sum, torch.ones(2).as_subclass(Refusing)).item() == 2
+
+
+def test_a_conv_without_its_bias():
+    conv, x = nn.Conv1d(1, 1, 3, padding=1, padding_mode="circular"), torch.randn(1, 1, 4)
+    torch.testing.assert_close(private.without_bias(conv, x, conv.weight) + conv.bias, conv(x))
+
+
+def test_checks_and_forward_hooks_in_a_graph():
+    layer = nn.Identity()
+
+    def function(x):
+        with private.ForwardHooks([(layer, lambda _, __, output: 2 * output)]):
+            private.check(x > 0, "It is negative.", may_wait=False)
+            return layer(x)
+
+    compiled = torch.compile(function, backend=Counting(), fullgraph=True)
+    assert (compiled(torch.ones(())), private.is_observed(layer)) == (2, False)
+    with pytest.raises(RuntimeError, match="It is negative"):
+        compiled(-torch.ones(()))
+
+
+def test_a_thread_can_stay_eager_by_itself():
+    counter = Counting("eager")
+    compiled, x = torch.compile(lambda x: x + 1, backend=counter), torch.ones(())
+    with compiling.never_compiled():
+        compiled(x)
+        assert not counter.runs
+        (thread := threading.Thread(target=compiled, args=[x])).start()
+        thread.join()
+    compiled(x)
+    assert (compiling.CAN_COMPILE, len(counter.runs)) == (True, 2)
+
+
+def test_copies_of_a_function_have_their_own_graphs():
+    counter, frames = Counting("eager"), compiling.Frames()
+
+    @compiling.entry_point
+    def entry(x):
+        if torch.compiler.is_dynamo_compiling():
+            compiling.break_graph("")
+        compiler = compiling.set_compiler(None)
+        try:
+            return [frames.call(compiler, kind, _plus_one, x) for kind in "aab"]
+        finally:
+            compiling.set_compiler(compiler)
+
+    torch.compile(lambda x: entry(x), backend=counter)(torch.ones(()))
+    assert (counter.graphs, len(counter.runs)) == (2, 3)
+
+
+def _plus_one(x):
+    return x + 1
+
+
+def test_the_settings_that_are_switched():
+    assert torch._functorch.config.donated_buffer
+    assert torch._dynamo.config.optimize_ddp
+    assert compiling.ddp_divides_graphs()
+    with compiling.repeatable():
+        assert not torch._functorch.config.donated_buffer
+        y = torch.compile(lambda x: x.sin().sin(), backend=Counting())(
+            torch.ones((), requires_grad=True)
+        )
+    assert type(y.grad_fn).__name__ == compiling.COMPILED
+    compiling.allow_repeats(y.grad_fn)
+    assert private.function_of(y.grad_fn).metadata.bw_donated_idxs == []
+
+
+def test_a_number_that_changes_is_traced_as_a_variable():
+    def function(x, number):
+        return x + (-1 if (tensor := tracing.changing(number)) is None else tensor)
+
+    compiled = torch.compile(function, backend=(counter := Counting()), fullgraph=True)
+    assert [compiled(torch.zeros(()), n) for n in (0.5, 0.25, 0.75)] == [-1, 0.25, 0.75]
+    assert counter.graphs == 2
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_trace_knows_whether_it_is_the_first(fullgraph):
+    seen = []
+
+    def note():
+        seen.append(tracing.may_start_eagerly(function))
+
+    def function(x):
+        tracing.while_tracing(note)
+        return x + 1
+
+    compiled = torch.compile(function, backend=Counting("eager"), fullgraph=fullgraph)
+    compiled(torch.ones(())), compiled(torch.ones(2, 2))
+    assert seen == [False, not fullgraph]
+
+
+def test_a_compiled_backward_knows_which_calls_it_misses():
+    def call(x):
+        number = outputs.begin_call()
+        y = x.sin()
+        outputs.end_call(number)
+        return y
+
+    x, seen = torch.ones((), requires_grad=True), []
+    _, second = torch.compile(lambda x: (call(x), call(2 * x)), backend=Counting(), fullgraph=True)(
+        x
+    )
+    second.grad_fn.register_hook(lambda *_: seen.extend(map(outputs.is_unused, (0, 1))))
+    second.backward()
+    assert seen == [True, False]
+
+
+def test_an_overwritten_input_and_a_checkpoint_show_in_the_graph():
+    def overwriting(x, state):
+        y = x * state
+        state.add_(1)
+        keep_overwritten_inputs()
+        return y
+
+    def checkpointed(x, w):
+        y = checkpoint(torch.mul, start := x.sin(), w, use_reentrant=False)
+        tracing.break_unless_repeatable(start, [w])
+        return y
+
+    graphs, x = [], torch.ones(2, requires_grad=True)
+    torch.compile(overwriting, backend=lambda graph, _: graphs.append(graph) or graph)(
+        x, torch.ones(2)
+    )
+    assert "sidegrad.kept" in graphs[0].code
+    with pytest.raises(RuntimeError, match="holds a checkpoint"):
+        torch.compile(checkpointed, backend="eager", fullgraph=True)(x, x.detach().requires_grad_())

@@ -122,6 +122,7 @@ def test_other_calls_of_its_layers_are_no_run_of_a_sequential(wiring):
         sg.attach(Wired(wiring, f=toy()), {"f": half_square})(one())
 
 
+@pytest.mark.peers
 def test_timm_with_gradient_checkpointing(way):
     timm = pytest.importorskip("timm")
     model, x = timm.create_model("test_resnet", num_classes=3).double(), torch.randn(2, 3, 64, 64)

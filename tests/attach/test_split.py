@@ -63,6 +63,7 @@ def test_a_vit():
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.peers
 def test_the_resnets_of_torchvision(name):
     model = getattr(pytest.importorskip("torchvision.models"), name)()
     names = assert_trains_in_blocks(model, 4, torch.randn(2, 3, 64, 64), torch.sum)

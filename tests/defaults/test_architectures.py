@@ -80,6 +80,7 @@ TIMM = {
 
 
 @pytest.mark.parametrize("name", TIMM)
+@pytest.mark.peers
 def test_timm(name):
     pattern, axis, options = TIMM[name]
     model, size = (
@@ -100,6 +101,7 @@ TORCHVISION = {
 
 
 @pytest.mark.parametrize("name", [*TORCHVISION, "vit"])
+@pytest.mark.peers
 def test_torchvision(name):
     models = pytest.importorskip("torchvision.models")
     model = (
@@ -177,6 +179,7 @@ def test_transformers_on_sound(name):
 @pytest.mark.parametrize(
     "name", ["UNet2DModel", "UNet2DConditionModel", "DiTTransformer2DModel", "AutoencoderKL"]
 )
+@pytest.mark.peers
 def test_diffusers(name):
     kind, x, time = (
         getattr(pytest.importorskip("diffusers"), name),

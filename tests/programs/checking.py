@@ -32,7 +32,10 @@ def check(seed, devices, compiled=False, idle=()):
         net = sg.attach(
             ours.model, ours.objectives, weight=ours.weights, reach=ours.reaches, feedback=rules
         )
-        _train(_compiled(net, net.model, seed) if compiled else net, ours)
+        together = compiled and seed % 2 and ours.calls > 1
+        _train(
+            _compiled(net, net.model, seed) if compiled and not together else net, ours, together
+        )
     except (RuntimeError, ValueError):  # in torch 2.11, a traceback would keep a checkpoint's hooks
         error = RuntimeError(traceback.format_exc())
     if found := IDLE.search(str(error)):  # as a user would, switch that objective off
@@ -97,16 +100,24 @@ def _fails_when_bare(program, error):
     return False
 
 
-def _train(net, program):
+def _train(net, program, together):
+    """If `together`, one compiled function makes all the calls."""
+
+    def call(x, target):
+        if program.way == "injected":
+            return program.task(net(x.clone(), local_scale=program.scale, local_target=target))
+        output, local_loss = net(x.clone(), return_local_loss=True, local_target=target)
+        return program.task(output) + local_loss
+
+    def calls(inputs, targets):
+        return [call(x, target) for x, target in zip(inputs, targets, strict=True)]
+
+    if together:
+        torch.compiler.reset()
+        calls = torch.compile(calls, backend="aot_eager")
     program.reseed()
     loss = torch.zeros((), dtype=torch.float64, device=program.model.place, requires_grad=True)
-    for call, x in enumerate(program.inputs):
-        options = {"local_target": program.target(call)}
-        if program.way == "injected":
-            loss = loss + program.task(net(x.clone(), local_scale=program.scale, **options))
-        else:
-            output, local_loss = net(x.clone(), return_local_loss=True, **options)
-            loss = loss + program.task(output) + local_loss
+    loss = sum(calls(program.inputs, list(map(program.target, range(program.calls)))), loss)
     for left in reversed(range(program.backwards)):
         (program.scale * loss).backward(retain_graph=left > 0)
 

@@ -264,6 +264,7 @@ def test_a_skip_through_a_custom_function_is_refused_and_not_dropped():
         sg.attach(model, {"b": wavy}, reach=sg.Isolated(skips="detach"))(torch.ones(2))
 
 
+@pytest.mark.peers
 def test_the_densenet_of_torchvision():
     models = pytest.importorskip("torchvision.models")
     model = models.DenseNet(4, (2, 2), 4, num_classes=3)

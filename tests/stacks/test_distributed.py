@@ -1,6 +1,7 @@
 """On two ranks: gathered negatives, what is refused, and the backward toolkit."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sidegrad as sg
 from sidegrad._torch import private
-from sidegrad.objectives import FeatureMapContrast, NTXent, SupCon
+from sidegrad.objectives import FeatureMapContrast, Hebbian, NTXent, SupCon
 from tests import oracles
 from tests.stacks import ranks
 from tests.stacks.routes import WAYS, assert_close
@@ -67,6 +68,36 @@ def an_extra_backward_on_one_rank_does_not_hang():
         for _ in range(1 + dist.get_rank())
     ]
     assert torch.equal(*grads[0], *grads[-1])
+
+
+def accumulation(shards):
+    net = sg.attach(toy(), {"1": half_square})
+    mesh = init_device_mesh(one().device.type, (2,))
+    shared = fully_shard(net, mesh=mesh) if shards else DistributedDataParallel(net)
+    optimizer = torch.optim.SGD(net.parameters(), 1.0)
+
+    def train(scale):
+        optimizer.zero_grad()
+        with nullcontext() if shards else shared.no_sync():
+            (shared(one(), local_scale=scale) / 2).backward()
+        (shared(one(), local_scale=scale) / 2).backward()
+        optimizer.step()
+
+    with pytest.raises(RuntimeError, match=r'layer "1".*several backward passes'):
+        train(None)
+    train(1 / 2)
+    weight = net.model[1].weight
+    assert (weight.full_tensor() if shards else weight) == 3 - 14
+
+
+def a_hebbian_rule_leaves_ddp_no_gradient_to_wait_for():
+    net = sg.attach(
+        nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), {"0": Hebbian()}, reach="isolated"
+    )
+    shared = DistributedDataParallel(net)
+    for _ in range(2):
+        shared(torch.ones(2, 2)).sum().backward()
+    assert not net.model[0].bias.grad.any()
 
 
 def a_batch_beyond_the_stated_size():
@@ -241,6 +272,8 @@ def jobs():
                     ranks_skip_different_layers, reach, way, find_unused_parameters=unused
                 )
     yield from (an_extra_backward_on_one_rank_does_not_hang, a_batch_beyond_the_stated_size)
+    yield from (partial(accumulation, False), partial(accumulation, True))
+    yield a_hebbian_rule_leaves_ddp_no_gradient_to_wait_for
     yield from (parts_with_no_size, wrapping_in_the_wrong_order, matrices_agree_whatever_the_seeds)
     yield ddp_shows_that_it_runs_and_ignores_what_the_model_asks
     yield from (reversible, partial(reversible, find_unused_parameters=True))

@@ -54,7 +54,8 @@ def timm_resnet():
     return model, torch.randn(3, 3, 32, 32), ["layer1.0", "layer3"], ["layer2.0.downsample.0"]
 
 
-MODELS = [resnet, vit, gpt2, torchvision_resnet, timm_resnet]
+MODELS = [resnet, vit, gpt2]
+MODELS += [pytest.param(m, marks=pytest.mark.peers) for m in (torchvision_resnet, timm_resnet)]
 
 
 def logits_task(output):

@@ -4,6 +4,7 @@ import copy
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import MethodType
@@ -21,7 +22,7 @@ from tests.project import run
 from tests.stacks import ranks
 from tests.stacks.language import rows, tiny_gpt2
 from tests.stacks.routes import assert_close
-from tests.steps import half_square
+from tests.steps import half_square, one, toy
 
 transformers = pytest.importorskip("transformers")
 integration = pytest.importorskip("sidegrad.integrations.transformers")
@@ -200,8 +201,23 @@ def test_a_checkpoint_loads_without_sidegrad(tmp_path):
 def test_the_stock_trainer_is_refused_when_it_accumulates(tmp_path):
     net = sg.attach(tiny_gpt2(), {"transformer.h.0": half_square})
     options = ACCUMULATING | {"remove_unused_columns": False}
-    with pytest.raises(RuntimeError, match=r"being accumulated.*sidegrad\.integrations"):
+    with pytest.raises(RuntimeError, match=r"several backward.*sidegrad\.integrations"):
         trainer_for(net, tmp_path, kind=transformers.Trainer, **options).train()
+
+
+@pytest.mark.parametrize("scale", [None, 1 / 2])
+def test_accelerate_is_refused_when_it_accumulates_without_local_scale(scale):
+    accelerator = pytest.importorskip("accelerate").Accelerator(
+        cpu=True, gradient_accumulation_steps=2
+    )
+    net = sg.attach(toy(), {"1": half_square})
+    prepared, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 1.0))
+    with pytest.raises(RuntimeError, match="several backward") if scale is None else nullcontext():
+        for _ in range(2):
+            with accelerator.accumulate(prepared):
+                accelerator.backward(prepared(one(), local_scale=scale).sum())
+                optimizer.step(), optimizer.zero_grad()
+    assert net.model[1].weight == (3 if scale is None else 3 - 14)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -221,7 +237,7 @@ def test_lightning_is_refused_when_it_accumulates(tmp_path):
     )
     module.net = sg.attach(nn.Linear(1, 1), half_square)
     trainer = lightning.Trainer(max_steps=1, accumulate_grad_batches=2, **quiet)
-    with pytest.raises(RuntimeError, match=r"being accumulated.*local_scale"):
+    with pytest.raises(RuntimeError, match=r"several backward.*local_scale"):
         trainer.fit(module, torch.utils.data.DataLoader(torch.ones(2, 1)))
 
 
@@ -308,6 +324,7 @@ def test_a_forward_that_is_replaced_after_attach(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.peers
 def test_trl(tmp_path):
     trl, peft, datasets = map(pytest.importorskip, ("trl", "peft", "datasets"))
     words = pytest.importorskip("tokenizers").models.WordLevel({str(i): i for i in range(16)}, "0")

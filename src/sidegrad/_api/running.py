@@ -293,7 +293,7 @@ class Runner(private.Converts):
         self._current, self._latest = Current(Frames()), Latest()
         self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
         self._compiles_in_parts = False
-        self._loop = loop_of_net(self.model, self.objectives, self.feedback)
+        self._loop = loop_of_net(self)
         self._make_handle()
 
     def _make_handle(self) -> None:

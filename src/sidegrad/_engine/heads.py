@@ -23,10 +23,6 @@ class Heads:
         self.steps = 0
         self.trained: list[tuple[Tensor, int]] = []  # what the latest backward reached in the model
 
-    def is_sharded(self) -> bool:
-        """Under FSDP, a backward sees other parameters than the optimizer does."""
-        return private.holds_fsdp_unit(self.model) or private.holds_fsdp_unit(self.objectives)
-
     def in_backward(self) -> None:
         if self.unheld:
             private.after_backward(self._note_gradients)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
@@ -46,9 +46,14 @@ class Loop:
     """Watches the training of `parameters()`, which gives the model's and then all others."""
 
     def __init__(
-        self, parameters: Callable[[], Sequence[list[Tensor]]], heads: Heads | None = None
+        self,
+        parameters: Callable[[], Sequence[list[Tensor]]],
+        heads: Heads | None = None,
+        is_sharded: Callable[
+            [], bool
+        ] = bool,  # a backward then sees other tensors than a step does
     ) -> None:
-        self.parameters, self.heads = parameters, heads
+        self.parameters, self.heads, self.is_sharded = parameters, heads, is_sharded
         self.backward_id: int | None = None
         self.trains = False  # whether the running pass computes a gradient for the net
         self.latest = Report()  # of the latest pass that did
@@ -139,7 +144,7 @@ class Loop:
         self.fresh, self.stepped, self.written, self.leaked = self.stepped, set(), None, False
         for passes in (self.by_optimizer, self.by_hand):
             passes.count += 1
-            passes.is_hidden |= is_hidden or (self.heads is not None and self.heads.is_sharded())
+            passes.is_hidden |= is_hidden or self.is_sharded()
 
     def _note_sums(self, is_new: bool) -> None:
         """Look for gradients that an earlier pass has left."""
@@ -173,11 +178,12 @@ class Loop:
                 "gradients of several backward passes, and sidegrad cannot see what you divide "
                 "the loss by. Call net(..., local_scale=1 / batches) in each, or with a GradScaler "
                 "net(..., local_scale=(scaler, 1 / batches)). If you do not divide, write 1.0 for "
-                f"1 / batches. {OTHER_WAY}"
+                f"1 / batches. {OTHER_WAY} With transformers, use "
+                "sidegrad.integrations.transformers.Trainer."
             )
 
     def _note_written(self) -> None:
-        if self.heads is None or not self.heads.is_sharded():
+        if not self.is_sharded():
             self.written = self._gradient_versions()
 
     def _gradient_versions(self) -> list[tuple[int, int]]:
@@ -189,7 +195,7 @@ class Loop:
         return [p for p in found if p.requires_grad and not has_no_size(p)]
 
     def _note_weights(self) -> None:
-        if self.heads is None or not self.heads.is_sharded():
+        if not self.is_sharded():
             self.weights = versions(trained := self._trained()), _stacked(private.sizes(trained))
 
     def _have_weights_changed(self) -> bool:
@@ -201,11 +207,15 @@ class Loop:
         return is_readable and not torch.equal(_stacked(private.sizes(trained)), sizes)
 
 
-def loop_of_net(model: nn.Module, objectives: Any, feedback: nn.Module) -> Loop:
+def loop_of_net(net: Any) -> Loop:
+    model, objectives, feedback, whole = net.model, net.objectives, net.feedback, weakref.ref(net)
+
     def parameters() -> list[list[Tensor]]:
         return [private.contents(model)[1], private.contents(objectives, feedback)[1]]
 
-    return Loop(parameters, Heads(model, objectives))
+    return Loop(
+        parameters, Heads(model, objectives), lambda: private.holds_fsdp_unit(whole() or model)
+    )
 
 
 def loops_of_weights(*weights: Tensor | None) -> list[Loop]:

@@ -172,7 +172,7 @@ class Step:
             return output
         layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
         found = carriers_in(output, layer if self.count else None)
-        scale, training = self.scale, self.sites[0].model.training
+        scale, training = self.scale, not self.leaking or self.sites[0].model.training
         stated = (scale.factor is not None, scale.has_number) if self.count else (True, True)
         report = Report(layer, *stated, self.leaking, training)
         return trees.replaced(output, found, self._tied(found, tokens, losses, report))

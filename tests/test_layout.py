@@ -26,6 +26,7 @@ ORDER = [
     "_resizing",
     "_masks",
     "_protocol",
+    "_runs",
     "_torch",
     "_text",
     "_checks",

@@ -6,6 +6,7 @@ from sidegrad._api.splitting import split
 from sidegrad._api.wrapper import Attached
 from sidegrad._audit.audit import audit
 from sidegrad._engine.share import Share
+from sidegrad._engine.views import Views
 from sidegrad._isolation.options import Isolated
 from sidegrad._toolkit.coupling import Coupling
 from sidegrad._toolkit.growing import add_new_parameters
@@ -23,6 +24,7 @@ __all__ = [
     "Reversible",
     "Share",
     "TreeFunction",
+    "Views",
     "add_new_parameters",
     "attach",
     "audit",

@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from sidegrad._runs import ByRun, for_each_run
 from sidegrad._torch.precision import autocast_off, type_for
 from sidegrad._torch.private import copy_on_write, has_buffers
 from sidegrad._torch.trees import map_tensors, tensors
@@ -87,6 +89,8 @@ def in_type_of(objective: Objective, tensor: Tensor) -> Tensor:
 
 def arranged(objective: object, output: Any) -> Any:
     """`output` with its axes in the order that the objective asks for."""
+    if isinstance(output, ByRun):
+        return for_each_run(partial(arranged, objective), output)
     arrange = getattr(objective, "arrange_local", None) if isinstance(output, Tensor) else None
     return output if arrange is None else arrange(output)
 
@@ -96,8 +100,10 @@ def call_in_precision(
 ) -> Any:
     """Call a method of an objective within another as the engine would, on a copy it may edit."""
     output = arranged(objective, output)
-    output = map_tensors(lambda tensor: in_type_of(objective, copy_on_write(tensor)), output)
-    with nullcontext() if follows_autocast(objective) else autocast_off(tensors(output)[0]):
+    own = partial(map_tensors, lambda tensor: in_type_of(objective, copy_on_write(tensor)))
+    output = for_each_run(own, output)
+    first = tensors(output[0] if isinstance(output, ByRun) else output)[0]
+    with nullcontext() if follows_autocast(objective) else autocast_off(first):
         return method(output, *args, **kwargs)
 
 

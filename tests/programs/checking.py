@@ -2,6 +2,7 @@
 
 python -m tests.programs.checking 0 100000
 python -m tests.programs.checking 0 2000 --compiled
+python -m tests.programs.checking 0 5000 --runs
 python -m tests.standin tests/programs/checking.py 0 10000 --devices gpu:0 gpu:1 cpu
 """
 
@@ -21,9 +22,9 @@ IDLE = re.compile(r'Error: .*?(?:layer "(.*?)"|the model itself) (?:has no param
 CLOSE = {"rtol": 1e-7, "atol": 1e-9, "check_device": False}
 
 
-def check(seed, devices, compiled=False, idle=()):
+def check(seed, devices, compiled=False, runs=False, idle=()):
     """Returns "exact", "refused" or "invalid", and fails if a gradient or a refusal is wrong."""
-    ours, plain = (Program(seed, devices, compiled) for _ in range(2))
+    ours, plain = (Program(seed, devices, compiled, runs) for _ in range(2))
     rules = {name: getattr(sg.feedback, rule)() for name, rule in ours.rules.items()}
     for name in idle:
         ours.weights[name] = plain.weights[name] = 0.0
@@ -39,7 +40,7 @@ def check(seed, devices, compiled=False, idle=()):
     except (RuntimeError, ValueError):  # in torch 2.11, a traceback would keep a checkpoint's hooks
         error = RuntimeError(traceback.format_exc())
     if found := IDLE.search(str(error)):  # as a user would, switch that objective off
-        return check(seed, devices, compiled, (*idle, found[1] or ""))
+        return check(seed, devices, compiled, runs, (*idle, found[1] or ""))
     matrices = {name: _twin(rule.backward_weight) for name, rule in net.feedback.items()}
     oracle = Oracle(plain, matrices)
     try:
@@ -51,11 +52,13 @@ def check(seed, devices, compiled=False, idle=()):
     if error is not None:
         if oracle.bypasses and "Error: A skip connection bypasses the cut" in str(error):
             return "refused"
-        if IN_PLACE in str(error) and _is_invalid_when_bare(Program(seed, devices, compiled)):
+        if "different isolated blocks" in str(error) and _joins_across_cuts(plain):
+            return "refused"
+        if IN_PLACE in str(error) and _is_invalid_when_bare(Program(seed, devices, compiled, runs)):
             return "invalid"  # our backward visits that part, though it sends no gradient there
         if compiled and IN_PLACE in str(error) and "CopyBackwards" in str(error):
             return "refused by torch"  # a graph starts with an in-place op that needs its input
-        if compiled and _fails_when_bare(Program(seed, devices, compiled), error):
+        if compiled and _fails_when_bare(Program(seed, devices, compiled, runs), error):
             return "refused by torch"
         raise error
 
@@ -66,6 +69,17 @@ def check(seed, devices, compiled=False, idle=()):
         torch.testing.assert_close(grad, zeros + oracle.grads[twin], **CLOSE)
     torch.testing.assert_close(net.losses, oracle.losses, **CLOSE)
     return "exact"
+
+
+def _joins_across_cuts(program):
+    """Whether a layer with a joined loss runs more than once on an input, and is no cut."""
+    counts = Counter()
+    for name, objective in program.objectives.items():
+        if hasattr(objective, "joins_runs") and program.reaches[name] != "isolated":
+            program.modules[name].register_forward_hook(lambda *_, name=name: counts.update([name]))
+    with torch.no_grad():
+        program.model(program.inputs[0].clone())
+    return max(counts.values(), default=0) > 1
 
 
 def _is_invalid_when_bare(program):
@@ -103,14 +117,18 @@ def _fails_when_bare(program, error):
 def _train(net, program, together):
     """If `together`, one compiled function makes all the calls."""
 
-    def call(x, target):
+    def call(inputs, target):
+        x = sg.Views(*[x.clone() for x in inputs]) if program.has_views else inputs[0].clone()
         if program.way == "injected":
-            return program.task(net(x.clone(), local_scale=program.scale, local_target=target))
-        output, local_loss = net(x.clone(), return_local_loss=True, local_target=target)
-        return program.task(output) + local_loss
+            output, local_loss = net(x, local_scale=program.scale, local_target=target), 0
+        else:
+            output, local_loss = net(x, return_local_loss=True, local_target=target)
+        return sum(map(program.task, output if program.has_views else [output])) + local_loss
 
     def calls(inputs, targets):
-        return [call(x, target) for x, target in zip(inputs, targets, strict=True)]
+        if program.has_views:
+            return [call(inputs, targets[0])]
+        return [call([x], target) for x, target in zip(inputs, targets, strict=True)]
 
     if together:
         torch.compiler.reset()
@@ -142,11 +160,12 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--devices", nargs="+", default=["cpu"])
     parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--runs", action="store_true", help="with views and joined runs")
     args, outcomes = parser.parse_args(), Counter()
     torch.set_num_threads(1)
     for seed in range(args.first, args.first + args.count):
         try:
-            outcomes[check(seed, args.devices, args.compiled)] += 1
+            outcomes[check(seed, args.devices, args.compiled, args.runs)] += 1
         except Exception as error:
             outcomes["failed"] += 1
             print(f"Seed {seed}: {_gist(error)}", flush=True)

@@ -121,6 +121,17 @@ class Objective(nn.Module):
         return (output.flatten() * ramp + shift).sin().mean()
 
 
+class Joining(Objective):
+    """One loss for all runs of its layer, in which each run's gradient depends on the others."""
+
+    joins_runs = True
+
+    def forward(self, outputs, target):
+        outputs = [output.mul_(0.9) if self.in_place else output for output in outputs]
+        mixed = sum(0.3 * (k + 1) * output for k, output in enumerate(outputs)) * outputs[0].cos()
+        return super().forward(mixed, target)
+
+
 @dataclass
 class Shared:
     any_layout: bool  # torch itself crashes on a channels_last GroupNorm whose input is constant
@@ -128,9 +139,12 @@ class Shared:
 
 
 class Program:
-    """The same seed gives the same program, on new tensors."""
+    """The same seed gives the same program, on new tensors.
 
-    def __init__(self, seed, devices, compiled=False):
+    With `runs`, objectives may join the runs of their layers, and the inputs may be views.
+    """
+
+    def __init__(self, seed, devices, compiled=False, runs=False):
         r = self.random = random.Random(seed)
         self.devices, self.pool = r.sample(devices, r.randint(1, len(devices))), []
         self.seed, self.on_host = seed, devices == ["cpu"]
@@ -139,7 +153,8 @@ class Program:
         self.model = self._composite(depth=2).double()
         self.modules = {n: m for n, m in self.model.named_modules() if hasattr(m, "place")}
         self.way = r.choice(["injected", "returned"])
-        self.calls = r.choice([1, 1, 2])
+        self.calls = r.choice([1, 2, 3] if runs else [1, 1, 2])
+        self.has_views = runs and r.random() < 0.7
         self.inputs = [
             torch.randn(SHAPE, device=self.model.place).double() for _ in range(self.calls)
         ]
@@ -151,6 +166,9 @@ class Program:
         if compiled:  # torch refuses a second backward through a graph that it has compiled for one
             self.backwards = 1
         self._attach()
+        for name, objective in self.objectives.items() if runs else ():
+            if r.random() < 0.6:
+                self.objectives[name] = Joining(objective.head, None, objective.in_place)
 
     def reseed(self):
         (torch.default_generator if self.on_host else torch).manual_seed(self.seed)  # for speed
@@ -219,4 +237,6 @@ class Program:
         return loss
 
     def target(self, call):
-        return torch.tensor(0.3 + call, dtype=torch.float64, device=self.model.place)
+        return torch.tensor(
+            0.3 + call * (not self.has_views), dtype=torch.float64, device=self.model.place
+        )

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from tests.programs.drawing import AFFINE, Composite, Gain
+from tests.programs.drawing import AFFINE, Composite, Gain, Joining
 
 
 class Oracle:
@@ -24,7 +24,7 @@ class Oracle:
         everything = [*p.inputs, *self._parameters_of(p.model), *self._heads(p.objectives)]
         total, runs = self._forwards()
         for index, (call, name, loss) in enumerate(runs):
-            if call == p.calls - 1:
+            if call == p.calls - 1 or p.has_views:
                 self.losses[name] = self.losses.get(name, 0) + loss.detach()
             if p.reaches[name] != "layer":
                 total = total + p.weights[name] * loss.to(total.device)
@@ -51,23 +51,39 @@ class Oracle:
         """The task's loss, and each run's loss. The run numbered `alone` gets a detached input."""
         if alone is None:
             self.starts = {}  # for each run, the number of the module call that it began with
-        p, total, runs = self.program, 0, []
+        p, total, runs, self.seen = self.program, 0, [], []
         self.detached, self.begun = self.starts.get(alone), 0
         p.reseed()
         for memory in self.memories:
             memory.value = torch.zeros_like(memory.value)
         for call, x in enumerate(p.inputs):
-            self.seen, self.diverted, self.spent = [], [], set()
+            self.diverted, self.spent = [], set()
             output = self._call(p.model, x.clone(), False)
             for activation, matrix in self.diverted:  # a term of value zero carries e B
                 zero = (activation - activation.detach()).flatten(1) @ matrix.T
                 output = output + zero.view(output.shape).to(output.device)
             total = total + p.task(output)
             self._note_bypass(total)
-            for name, start, local in self.seen:
+            if p.has_views and call < p.calls - 1:
+                continue
+            for i, (name, start, _) in enumerate(self.seen):
                 self.starts.setdefault(len(runs), start)
-                runs.append((call, name, p.objectives[name](local, p.target(call))))
+                runs.append((call, name, self._loss(i, p.target(call))))
+            self.seen = []
         return total, runs
+
+    def _loss(self, index, target):
+        """A run's loss. Of a joined one it is the part whose gradient passes through that run."""
+        name, _, local = self.seen[index]
+        if not isinstance(objective := self.program.objectives[name], Joining):
+            return objective(local, target)
+        outputs = {i: output for i, (other, _, output) in enumerate(self.seen) if other == name}
+
+        def through(live):
+            given = [(t if i == live else t.detach()).clone() for i, t in outputs.items()]
+            return objective(given, target)
+
+        return through(index) - (0 if index == max(outputs) else through(None))
 
     def _call(self, module, x, checkpointed):
         p, name = self.program, self.names[module]

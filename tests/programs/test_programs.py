@@ -9,8 +9,8 @@ from tests.programs.drawing import Program
 
 
 @pytest.mark.device
-@pytest.mark.parametrize("first", range(0, 300, 100))
-def test_random_programs(first, device):
+@pytest.mark.parametrize(("first", "runs"), [(0, False), (100, False), (200, True)])
+def test_random_programs(first, runs, device):
     if torch.__version__ < "2.12":  # it also warns for a plain weight.to(another_device)
         warnings.filterwarnings("ignore", "The AccumulateGrad node's stream does not match")
     devices = ["cpu"]
@@ -19,7 +19,7 @@ def test_random_programs(first, device):
     outcomes, count = Counter(), 100 if device.type == "cpu" else 50
     for seed in range(first, first + count):
         try:
-            outcomes[check(seed, devices)] += 1
+            outcomes[check(seed, devices, runs=runs)] += 1
         except Exception as error:
             error.add_note(f"Seed {seed}.")
             raise
@@ -39,6 +39,12 @@ def test_programs_with_rare_turns(seed):
 def test_compiled_programs(seed):
     """Among them are checkpoints between graphs, and kernels that overwrite what they saved."""
     assert check(seed, ["cpu"], compiled=True) == "exact"
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+@pytest.mark.exhaustive
+def test_compiled_programs_with_views_and_joined_runs(seed):
+    assert check(seed, ["cpu"], compiled=True, runs=True) in ("exact", "refused")
 
 
 def test_a_wrong_reach_is_caught(monkeypatch):

@@ -35,6 +35,7 @@ from sidegrad._protocol import (
 from sidegrad._reach.rule import Rule
 from sidegrad._text import label
 from sidegrad._torch.axis_tags import is_sequence_first
+from sidegrad._torch.modules import runs_once
 
 _CANNOT_ENTER = {
     torch.jit.ScriptModule: "TorchScript runs no Python. Attach to the unscripted model.",
@@ -167,7 +168,7 @@ def attach(
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
         if is_padding(site.mask):
             note_padding(site.objective)
-    return Attached(model, sites, Weights(weights, sites), Plan(isolated))
+    return Attached(model, sites, Weights(weights, sites), Plan(isolated, runs_once(model, chosen)))
 
 
 def _keyed(values: Any) -> dict[Any, Any]:

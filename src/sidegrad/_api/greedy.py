@@ -10,11 +10,11 @@ from torch import nn
 
 from sidegrad._api.shortening import stop
 from sidegrad._api.stages import Predictions
+from sidegrad._engine.call import Call
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call
 from sidegrad._engine.step import Step
 from sidegrad._text import label
 from sidegrad._torch.compiling import never_compiled
@@ -34,7 +34,7 @@ class Greedy:
         self, model: nn.Module, sites: Sequence[Site], current: Current, call: Call
     ) -> "Block":
         if self.skipped is None:
-            order = _order(model, sites, current, call)
+            order = order_of_runs(model, sites, current, call)
             names = [site.name for site in order]
             earlier = order[: names.index(self.name)] if self.name in names else []
             cuts = [site.name for site in earlier if site.reach == "isolated"]
@@ -85,12 +85,15 @@ class Block(Predictions):
                 super().after(step, run, loss)
         run.site.untracked.discard("predict")
 
-    def finish(self, step: Step, output: Any) -> Any:
-        return self.found.get(self.name, output)
+    def end_view(self, step: Step, output: Any) -> Any:
+        return self.found.pop(self.name, output)
 
 
-def _order(model: nn.Module, sites: Sequence[Site], current: Current, call: Call) -> list[Site]:
-    """The sites, as their runs end."""
+def order_of_runs(
+    model: nn.Module, sites: Sequence[Site], current: Current, call: Call
+) -> list[Site]:
+    """The sites, as their runs end in a trial on the first view."""
+    call = call.split(batch_is_first=False)[0]
     order: list[Site] = []
     with ExitStack() as undo:
         args, kwargs = undo.enter_context(trial([model], (call.args, call.kwargs)))

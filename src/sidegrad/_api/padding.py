@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sidegrad._engine.sources import Call, Source
+from sidegrad._engine.call import Call
+from sidegrad._engine.sources import Source
 
 _ENCODERS = ("attention_mask", "src_key_padding_mask", "key_padding_mask")
 _DECODERS = ("decoder_attention_mask", "tgt_key_padding_mask")

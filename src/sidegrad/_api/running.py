@@ -1,7 +1,7 @@
 """The part of the wrapper that puts a step together, and runs the model in it."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,21 +10,21 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from sidegrad._api.greedy import Greedy
+from sidegrad._api.greedy import Greedy, order_of_runs
 from sidegrad._api.mappings import ByLayer, Weights
-from sidegrad._api.selection import around
-from sidegrad._api.sequentials import LooseRuns, is_plain_sequential
+from sidegrad._api.sequentials import LooseRuns
 from sidegrad._api.shortening import Reached
 from sidegrad._api.signature import signature_of
 from sidegrad._api.stages import Idle, Sizing, Statistics
 from sidegrad._api.tap import SequenceTap, Tap, own_forward
+from sidegrad._engine.call import Call
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.log import Latest, Log
 from sidegrad._engine.loop import loop_of_net
 from sidegrad._engine.parts import StepInParts
 from sidegrad._engine.scale import NO_SCALE, checked_scale
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call, Source
+from sidegrad._engine.sources import Source
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
 from sidegrad._engine.traced import TracedStep
@@ -44,6 +44,7 @@ from sidegrad._torch.compiling import (
     repeatable,
     set_compiler,
 )
+from sidegrad._torch.modules import around, is_plain_sequential
 from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.trial import trial
 
@@ -74,6 +75,7 @@ class Runner(private.Converts):
         modules = dict(model.named_modules(remove_duplicate=False))
         self._outer = list({modules[name]: None for site in sites for name in around(site.name)})
         self._loose = [site for site in sites if site.may_run_in_pieces]
+        self._batch_is_first = all(getattr(m, "batch_first", True) for m in model.modules())
         self._signature = signature_of(model, sites, plan.cuts)
         own = set(map(id, model.parameters()))
         self._sharing = [
@@ -161,10 +163,25 @@ class Runner(private.Converts):
                 break_graph(
                     "update_bn runs the heads outside compiled graphs. Use fullgraph=False."
                 )
-            call.fetch_at_hand(self.local_sources)
-            return self._step(call, [Statistics(norms)], Latest(), weights={})[0]
+            return self._step(call, [Statistics(norms)], Latest(), weights={}, at_hand=True)[0]
+        return self._bare(call, compiler)
+
+    def _bare(self, call: Call, compiler: Compiler) -> Any:
+        """The model's own output, for each view."""
+        calls = self._split(call)
         with Serving(self._current, None):
-            return self._call_model(call, compiler)
+            outputs = [self._call_model(each, compiler) for each in calls]
+        return outputs[0] if calls[0].view is None else tuple(outputs)
+
+    def _split(self, call: Call) -> list[Call]:
+        return call.split(self._batch_is_first)
+
+    def _count_runs(self, call: Call) -> None:
+        """Stacked views keep memory flat only if their block knows that no other run follows."""
+        known = self._plan.runs_once
+        if new := [s for s in self._sites if s.name not in known and s.joins(call)]:
+            order = order_of_runs(self.model, self._sites, self._current, call)
+            known |= {site.name: order.count(site) == 1 for site in new}
 
     def _step(
         self,
@@ -173,20 +190,25 @@ class Runner(private.Converts):
         latest: Latest,
         compiler: Compiler = None,
         rules: bool = True,
+        at_hand: bool = False,  # whether to read the masks that predictions need
         **options: Any,
     ) -> Any:
         """A step with these stages, and those that the net's own cuts and rules need."""
-        stages = list(stages)
+        stages, calls = list(stages), self._split(call)
+        for each in calls if at_hand else ():
+            each.fetch_at_hand(self.local_sources)
         if not is_dynamo_compiling():
             self._renew_taps()
         if torch.is_grad_enabled() and self._plan.cuts:
+            if calls[0].view is None:
+                self._count_runs(call)
             live = self.model.training if latest is self._latest else None
             stages.append(Isolation(self, self._plan, call, live, options.get("scale", NO_SCALE)))
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
-        build = partial(StepInParts, compiler)
+        build: Callable[..., Step] = partial(StepInParts, compiler)
         build = partial(TracedStep, self._handle) if is_dynamo_compiling() else build
-        step = build(self._sites, call, Log(latest), self._current, self._rules, stages, **options)
+        step = build(self._sites, calls, Log(latest), self._current, self._rules, stages, **options)
         if step.is_traced or not (step.tracks or step.has_cuts):
             return self._take(step)
         if not step.tracks:
@@ -196,14 +218,18 @@ class Runner(private.Converts):
             return self._take(step)
 
     def _take(self, step: Step) -> Any:
-        call, compiler = step.call, step.compiler
-        call.fetch(compiler, self._current.frames)
-        with Serving(self._current, step):
-            if step.is_traced and all(layer.training for layer in self._fusing):
-                output = self.model(*call.args, **call.kwargs)
-            else:
-                output = self._call_model_in(step, compiler)
-        return step.finish(output)
+        for call in step.calls:
+            call.fetch(step.compiler, self._current.frames)
+        outputs = []
+        for call in step.calls:
+            step.begin_view(call)
+            with Serving(self._current, step):
+                if step.is_traced and all(layer.training for layer in self._fusing):
+                    output = self.model(*call.args, **call.kwargs)
+                else:
+                    output = self._call_model_in(step, step.compiler)
+            outputs.append(step.end_view(output))
+        return step.finish(outputs[0] if step.call.view is None else tuple(outputs))
 
     def _call_model_in(self, step: Step, compiler: Compiler) -> Any:
         contexts = [each for each in [stage.around() for stage in step.stages] if each is not None]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from sidegrad._text import describe, label, nearest
+from sidegrad._torch.modules import around
 
 T = TypeVar("T")
 
@@ -73,12 +74,6 @@ def _matches(
         "Expected a name, a glob, a module type, a module, a compiled regular expression or a "
         f"tuple of these as a key, found {describe(key)}. model.named_modules() lists the names."
     )
-
-
-def around(name: str) -> list[str]:
-    """The names of the modules that hold this one, outermost first."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:depth]) for depth in range(len(parts))]
 
 
 def _shown(key: Any) -> str:

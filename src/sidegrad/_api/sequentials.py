@@ -12,16 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from sidegrad._api.selection import around
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.step import Step
 from sidegrad._torch.extra_passes import unhooked
+from sidegrad._torch.modules import around, is_plain_sequential
 from sidegrad._torch.private import backward_id
-
-
-def is_plain_sequential(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward
 
 
 def may_run_in_pieces(modules: Mapping[str, nn.Module], name: str) -> bool:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from sidegrad._api.sequentials import is_plain_sequential
 from sidegrad._api.tap import own_forward
+from sidegrad._engine.call import Call
 from sidegrad._engine.checks import fits_tokens
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call, Sources, each_of
+from sidegrad._engine.sources import Sources, each_of
 from sidegrad._protocol import Pick, call_in_precision, keywords_of, part_of, state_of
 from sidegrad._torch import private, trees
+from sidegrad._torch.modules import is_plain_sequential
 from sidegrad._torch.sizing import INITIALIZE, has_no_size
 
 

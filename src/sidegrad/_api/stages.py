@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad._engine import term
+from sidegrad._engine.call import RunIndex
 from sidegrad._engine.local_loss import LocalLoss, term_of
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
@@ -27,11 +28,18 @@ class Predictions(Stage):
 
     def __init__(self) -> None:
         self.found: dict[str | None, Any] = {}
+        self.views: list[dict[str | None, Any]] = []
+
+    def end_view(self, step: Step, output: Any) -> Any:
+        self.views.append(self.found | {None: output})
+        self.found = {}
+        return output
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         if run.local is not None and hasattr(run.site.objective, "predict"):
             local = copy_on_write(run.for_objective())  # a head may work in place
-            found = term_of(run.site, step.call, step.current, run.autocast, local)
+            index = RunIndex(*(count - 1 for count in step.next_run(run.site)))
+            found = term_of(run.site, step.call, step.current, run.autocast, local, index)
             self.found[run.site.name] = term.predict(found, local, run.unpack)
         run.site.untracked.discard("predict")
 
@@ -67,15 +75,14 @@ class Statistics(Predictions):
 class Sizing(Stage):
     """Has only those terms evaluated whose checks have left a head unsized."""
 
-    def finish(self, step: Step, output: Any) -> Any:
+    def finish(self, step: Step) -> None:
         step.drop(
             loss
-            for loss in step.pending
-            if loss.term is not None
+            for loss in step.pending.values()
+            if loss.is_prepared
             and loss.site.is_settled()
             and not any(map(has_no_size, state_of(loss.site.objective)))
         )
-        return output
 
 
 class Idle(Stage):
@@ -90,7 +97,7 @@ class Idle(Stage):
     def needs_eager(self, site: Site) -> bool:
         return False
 
-    def finish(self, step: Step, output: Any) -> Any:
+    def finish(self, step: Step) -> None:
         found: list[Tensor] = []
         for site in self.sites:
             skipped = site.may_skip and site.name not in step.ran
@@ -102,4 +109,3 @@ class Idle(Stage):
         if found := trees.distinct([p for p in found if p.requires_grad]):
             zeros = [p[None][:0].sum().real.to(found[0].device, torch.float32) for p in found]
             step.losses.append(torch.stack(zeros).sum())
-        return output

@@ -18,12 +18,12 @@ from sidegrad._api.shortening import shortened
 from sidegrad._api.stages import Predictions
 from sidegrad._api.tap import Bypass
 from sidegrad._api.timm import RENAMING
+from sidegrad._engine.call import Call
 from sidegrad._engine.current import Serving
 from sidegrad._engine.log import Latest
 from sidegrad._engine.scale import Scale
 from sidegrad._engine.share import Balance, Share, balance_of
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call
 from sidegrad._isolation.stepping import ONE_OPTIMIZER
 from sidegrad._protocol import Objective, count_of, state_of
 from sidegrad._text import label, nearest, table
@@ -60,6 +60,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
     ) -> Any:
         """Call the model with `args` and `kwargs`; the objectives get `local_target`.
 
+        If an argument is `Views`, the model runs on each, and its output is a tuple.
+
         By default this returns the model's output, and a backward through it injects the local
         gradients, times `local_scale`. Without that, an optimizer step may use one such backward.
         It is a number, a tensor, a `GradScaler`, or a tuple of those, whose items are multiplied.
@@ -92,14 +94,17 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
     def predict(self, *args: Any, local_target: Any = None, **kwargs: Any) -> dict[str | None, Any]:
         """One forward, without grad. Maps None to the model's output, and layers to their heads'.
 
-        A layer appears if its objective has a method `predict(output)`, whatever its weight.
+        A layer appears if its objective has a method `predict(output)`, whatever its weight. With
+        `Views`, each value is a tuple.
         """
         self._check_attached()
         call, predictions = Call(args, kwargs, local_target), Predictions()
-        call.fetch_at_hand(self.local_sources)
         with torch.no_grad():
-            output, _ = self._step(call, [predictions], Latest(), weights={})
-        return predictions.found | {None: output}
+            self._step(call, [predictions], Latest(), weights={}, at_hand=True)
+        views = predictions.views
+        if self._split(call)[0].view is None:
+            return views[0]
+        return {name: tuple([view.get(name) for view in views]) for name in views[0]}
 
     def train_only(self, name: str | None) -> None:
         """Train only the isolated block that ends at the layer `name`. None ends that.
@@ -154,7 +159,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
 
         None means the samples. An objective with several terms gives a list.
         """
-        call = Call(args, kwargs, local_target)
+        call = self._split(Call(args, kwargs, local_target))[0]
         call.fetch_at_hand(self.local_sources)
         return {
             s.name: count_of(s.objective, call.read(s.target), _mask_of(s, call))

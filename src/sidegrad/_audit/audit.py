@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 from sidegrad._api.wrapper import Attached
 from sidegrad._audit.report import Audit, LossReport, Problem, RuleReport
 from sidegrad._audit.watch import Watch, cosine, norm
+from sidegrad._engine.call import Call
 from sidegrad._engine.share import Share
-from sidegrad._engine.sources import Call
 from sidegrad._protocol import state_of
 from sidegrad._text import describe, label
 from sidegrad._torch import graph
@@ -138,7 +138,7 @@ class _Auditor:
             weights = {name: 1.0 if isinstance(w, Share) else w for name, w in weights.items()}
         with trial(self.net._roots(), self.arguments) as (args, kwargs):
             if names is None:
-                output, loss = self.net.model(*args, **kwargs), torch.zeros(())
+                output, loss = self.net._bare(Call(args, kwargs, None), None), torch.zeros(())
             else:
                 call = Call(args, kwargs, self.target)
                 options: dict[str, Any] = {"rules": rules, "weights": weights}

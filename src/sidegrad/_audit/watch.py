@@ -55,22 +55,28 @@ class Watch(Stage):
             spread = float(units.var(0).sum().sqrt())
             self.spreads[site.name] = min(spread, self.spreads.get(site.name, spread))
         ask = getattr(site.objective, "lonely_anchors", None)
-        if ask and loss.term and (count := ask(values, loss.term.target)) is not None:
+        if (
+            ask
+            and loss.is_prepared
+            and loss.term
+            and (count := ask(values, loss.term.target)) is not None
+        ):
             self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 
-    def finish(self, step: Step, output: Any) -> Any:
+    def finish(self, step: Step) -> None:
         self.never_ran = [
             site.name for site in step.sites if site.name not in step.ran and not site.may_skip
         ]
         step.ran.update(self.never_ran)  # a finding, and no error
-        return output
 
     def within_reach(self) -> dict[str, set[int]]:
         """For each layer, the ids of all parameters that its objective might reach."""
         found: dict[str, set[int]] = {}
-        for loss, border, own in self.terms:
-            assert loss.value is not None
-            leaves = graph.leaves_among(graph.walk([loss.value.grad_fn], stop=[border]))
+        borders = {border for _, border, _ in self.terms}
+        for loss, _, own in self.terms:  # of runs that are joined, only the last has a value
+            roots = [] if loss.value is None else [loss.value.grad_fn]
+            stop = borders if loss.site.reach == "layer" else ()
+            leaves = graph.leaves_among(graph.walk(roots, stop))
             found.setdefault(loss.site.name, set()).update(map(id, (*leaves, *own)))
         return found
 

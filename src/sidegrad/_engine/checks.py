@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call
+from sidegrad._engine.sources import Source, key_of
 from sidegrad._masks import flags_of
-from sidegrad._text import add_context
+from sidegrad._text import add_context, label
 from sidegrad._torch import private, trees
 from sidegrad._torch.capture import is_capturing
 
@@ -54,7 +55,7 @@ def refuse_useless(run: Run, call: Call) -> None:
 
 
 def refuse_absent(step: Any) -> None:
-    """Refuse a step that lacks a selected module's plain run, or that run's target as it was."""
+    """Refuse a step that lacks a selected module's plain run."""
     for site in step.sites:
         site.refuse_adapters()
         if site.name in step.ran or site.may_skip:
@@ -75,18 +76,66 @@ def refuse_absent(step: Any) -> None:
                 f"this order: edit, attach, compile. To skip it, {site.how_to_skip}; if "
                 "the model drops it at random, pass may_skip=True."
             )
-    for loss in step.pending:
-        if loss.site.sources and (source := loss.call.missing(loss.site.sources)) is not None:
-            raise RuntimeError(
-                f"{loss.site.label} takes its target from {source}, which never ran in "
-                "this call. Name a module that the model calls."
-            )
+
+
+def refuse_unfit_targets(step: Any) -> None:
+    """Refuse a target that has not one value for each run, or is no longer as it was."""
+    for site in (site for site in step.sites if site.sources and step.weight_of(site) is not None):
+        _refuse_other_counts(site, step)
+    for loss in step.pending.values():
         for tensor, version in loss.versions:
             if private.version(tensor) != version:
                 raise RuntimeError(
                     f"{loss.site.label}: its target or its mask was changed in place while the "
                     "model ran. Pass a copy."
                 )
+
+
+def refuse_missing(site: Site, call: Call, index: RunIndex) -> None:
+    """Refuse a run whose loss is needed now, if its target or its mask is not there."""
+    if (source := call.missing(site.sources, index)) is None:
+        return
+    if source.layer is None:
+        runs = f"at least {source._index(index) + 1}"
+        raise _other_count(site, source, len(call.runs_of(source)), runs)
+    raise _too_late(site, source)
+
+
+def _too_late(site: Site, source: Source) -> RuntimeError:
+    return RuntimeError(
+        f"{site.label} takes its target from {source}, which runs later, but an isolated block is "
+        "differentiated at its cut. Take the target from an earlier layer or a teacher, or use no "
+        "cut there."
+    )
+
+
+def _refuse_other_counts(site: Site, step: Any) -> None:
+    for call, runs in zip(step.calls, step.runs, strict=True):
+        whole = RunIndex(runs.get(site.name, 0), step.totals.get(site.name, 0))
+        for source in site.sources if whole.in_view else ():
+            count, wanted = len(call.runs_of(source)), source._index(whole)
+            if not count and source.layer is not None:
+                raise RuntimeError(
+                    f"{site.label} takes its target from {label(source.layer)}, which never ran in "
+                    "this call. Name a module that the model calls."
+                )
+            if count != wanted and not source._serves_all(count):
+                raise _other_count(site, source, count, str(wanted))
+            if count > 1 and key_of(source) in call.reused:  # each run came too late for its own
+                raise _too_late(site, source)
+            source._check_runs(site.label, wanted)
+
+
+def _other_count(site: Site, source: Source, count: int, runs: str) -> RuntimeError:
+    if not source._serves_all(1):
+        return RuntimeError(
+            f"{site.label} ran {runs} times, but takes {source}, which has {count} items. Pass "
+            "one for each run, counted over all views."
+        )
+    return RuntimeError(
+        f"{site.label} ran {runs} times, but takes its target from {source}, which ran {count} "
+        "times. Name a module that runs equally often, or once, such as one around it."
+    )
 
 
 def fits_tokens(mask: Any, local: Tensor | None) -> bool:

@@ -19,6 +19,7 @@ from torch.autograd.graph import GradientEdge
 from sidegrad._engine.scale import Factor, seeds
 from sidegrad._engine.term import Term, Unpack, evaluate_and_check
 from sidegrad._protocol import has_state
+from sidegrad._runs import ByRun
 from sidegrad._torch import graph, private, trees
 from sidegrad._torch.extra_passes import nested_grad
 from sidegrad._torch.sizing import has_no_size
@@ -121,7 +122,7 @@ class Waiting:
             layer_input = None if layer_input is None else private.copy_on_write(layer_input)
         inputs = self.term, local, layer_input, self.unpack
         if self.device is None and not self.settings:
-            return self.variables.copy().run(evaluate_and_check, *inputs)  # type: ignore[no-any-return]
+            return self.variables.copy().run(evaluate_and_check, *inputs)
         return self._as_in_forward(*inputs)
 
     def _as_in_forward(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
@@ -132,12 +133,13 @@ class Waiting:
                 if not _same(present := getattr(part, name), value):
                     undo.callback(setattr, part, name, present)
                     setattr(part, name, value)
-            return self.variables.copy().run(evaluate_and_check, *arguments)  # type: ignore[no-any-return]
+            return self.variables.copy().run(evaluate_and_check, *arguments)
 
     def _stamps(self) -> list[Any]:
         """Something that changes when the objective's other inputs do."""
         term = self.term
-        inputs = (*trees.leaves(term.target), *term.keywords.values(), *self.heads)
+        inputs = (*trees.leaves(term.target), *self.heads)
+        inputs += tuple(v for each in term.keywords.values() for v in _each_run(each))
         return [_stamp(leaf) for leaf in inputs]
 
 
@@ -202,6 +204,10 @@ def _send(node: Any, grads: list[Tensor | None]) -> tuple[list[Any], list[Any]]:
         for i, grad in zip(wanted, found, strict=True):
             grads[i] = grad
     return values, strangers
+
+
+def _each_run(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, ByRun) else (value,)
 
 
 def _same(present: Any, value: Any) -> bool:

@@ -63,9 +63,10 @@ class Log:
         is_known = self.earlier is not None and slot in self.earlier
         return self.earlier[slot].clone().requires_grad_() if is_known else None  # type: ignore[index]
 
-    def write(self, slot: Slot, loss: Tensor) -> None:
+    def add(self, name: str, loss: Tensor) -> None:
+        """Log a loss that is evaluated in forward, and so only once."""
         if not transforms_active():  # such a tensor must not leave its transform
-            self.losses[slot] = loss
+            self.losses[0, name] = self.losses[0, name] + loss if (0, name) in self.losses else loss
             if self.is_repeat:
                 self.arrive({})
 

@@ -31,6 +31,7 @@ class Report(NamedTuple):
     has_number: bool = True  # whether that was more than a GradScaler
     leaking: str = ""  # a layer whose gradient would go on through an input of the call
     training: bool = True
+    stacked: str = ""  # a layer whose objective has taken its single run for two views
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Loop:
         self.parameters, self.heads, self.is_sharded = parameters, heads, is_sharded
         self.backward_id: int | None = None
         self.trains = False  # whether the running pass computes a gradient for the net
+        self.stacked = False  # whether it has come through a call with stacked views
         self.latest = Report()  # of the latest pass that did
         self.earlier: Report | None = None  # of the one before that
         self.factors: list[Any] = []  # those of both, if a GradScaler alone gave them
@@ -86,6 +88,14 @@ class Loop:
         if is_new := self.backward_id != private.backward_id():
             self.before_call()  # a compiled call could not
             self._begin_pass()
+        if report.stacked and self.stacked and not is_new:
+            raise RuntimeError(
+                f"Two calls share this backward, and in each the objective of {report.stacked} has "
+                "taken the halves of the batch for two views. If each call has one view, make one "
+                "call: net(sidegrad.Views(a, b)). If each has both, stacked, give the objective "
+                "views=2."
+            )
+        self.stacked = bool(report.stacked) or (self.stacked and not is_new)
         if report.leaking and not report.has_scale and not (report.training and self.trains):
             raise _leak(report, "in a backward that does not train it" * report.training)
         if not self.trains:
@@ -167,7 +177,7 @@ class Loop:
 
     def _refuse_sums(self, passes: _Passes, sizes: list[Tensor]) -> None:
         is_summed = bool(sizes) and not is_capturing(sizes[0]) and bool(_stacked(sizes).any())
-        may_be = passes.is_hidden and passes.count > 1 and passes.layer
+        may_be = passes.is_hidden and passes.count > 1 and passes.layer != ""
         if may_be and self.written is not None:  # was the latest pass's `.grad` left alone?
             may_be = self.written != self._gradient_versions()
         if may_be and len(self.factors) == 2:  # a GradScaler changes its factor when it skips

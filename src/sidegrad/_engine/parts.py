@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from sidegrad._engine import term
+from sidegrad._engine.call import Call
 from sidegrad._engine.local_loss import Inputs, LocalLoss, term_of
 from sidegrad._engine.run import Run
 from sidegrad._engine.share import Share
-from sidegrad._engine.sources import Call
 from sidegrad._engine.step import Step
 from sidegrad._engine.term import Term
 from sidegrad._torch import private
@@ -63,10 +63,10 @@ class StepInParts(Step):
             self._collect()
         return Step.leave(self, run)
 
-    def finish(self, output: Any) -> Any:
+    def end_view(self, output: Any) -> Any:
         if self.left is not _NO_RUN:
             self._collect()
-        return Step.finish(self, output)
+        return Step.end_view(self, output)
 
     def _collect(self) -> None:
         runs = []
@@ -98,8 +98,10 @@ class StepInParts(Step):
 
     def _ready(self, run: Run) -> Term | None:
         """The term of a run that has yet to start, if the layer's graph can hold it too."""
-        site = run.site
-        if self.weight_of(site) is None or self.call.missing(site.sources) is not None:
+        site, index = run.site, self.next_run(run.site)
+        if self.weight_of(site) is None or site.joins(self.call):
+            return None
+        if self.call.missing(site.sources, index) is not None:
             return None
         if site.mask_is_optional and self.call.read(site.mask) is not None:
             return None  # the output's shape decides
@@ -109,12 +111,12 @@ class StepInParts(Step):
             return None
         if self.is_stateful(site):  # it must not overtake an earlier run, or one within its own
             waiting = any(
-                self.is_stateful(each.site) and each.value is None for each in self.pending
+                self.is_stateful(each.site) and each.value is None for each in self.pending.values()
             )
             inner = set(site.module.modules()) - {site.module}
             if waiting or any(other.module in inner for other in self.sites):
                 return None
-        return term_of(site, self.call, self.current, None, None)
+        return term_of(site, self.call, self.current, None, None, index)
 
 
 def _whole_run(run: Run, call: Call, ready: Term | None) -> None:

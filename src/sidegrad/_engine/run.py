@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from sidegrad._engine import injection, share
+from sidegrad._engine.call import Call
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call
 from sidegrad._engine.term import Term
 from sidegrad._protocol import arranged
 from sidegrad._reach import any_module
@@ -180,7 +180,7 @@ class Run:
         """What follows the module's run at once, and in the same graph."""
         self.had_grad = torch.is_grad_enabled()
         if self.site.feeds:
-            self.captured = [call.captured(source, self.output) for source in self.site.feeds]
+            self.captured = [source._capture(call, self.output) for source in self.site.feeds]
         if self.local is not None:
             self.autocast = autocast_dtype(self.local)
             self.is_cut_off = not self.local.requires_grad and self.picked.requires_grad

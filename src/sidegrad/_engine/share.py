@@ -75,7 +75,7 @@ def join(run: Any) -> tuple[Any, Tensor, Any]:
         return run.output, local, None
     outputs, given = trees.tensors(run.output), trees.tensors((run.args, run.kwargs))
     if torch.compiler.is_dynamo_compiling():
-        fraction = site.balance.new_ones(()) * share.fraction  # type: ignore[union-attr]
+        fraction = site.balance.new_ones(()) * share.fraction
         inputs = (share.conflict, fraction, site.balance, picked, local, outputs, given)
         joined = _join_in_graph(*inputs)
         for before, after in zip((*outputs, local), joined, strict=True) if run.tracks else ():

@@ -12,6 +12,7 @@ from sidegrad._protocol import Objective, Pick, part_of
 from sidegrad._reach.projections import projection_route
 from sidegrad._reach.rule import Rule
 from sidegrad._reach.torch_layers import stock_route
+from sidegrad._runs import joins
 from sidegrad._text import describe, label
 from sidegrad._torch import trees
 from sidegrad._torch.precision import can_have_gradient
@@ -77,6 +78,10 @@ class Site:
     def kind(self) -> str:
         """Sites of one kind can share their compiled graphs."""
         return repr((self.module, self.objective, self.reach, self.pick, self.rule))
+
+    def joins(self, call: Any) -> bool:
+        """Whether its objective is evaluated once, for all its runs in `call`."""
+        return joins(self.objective, in_views=call.view is not None)
 
     def note_call(self, has_run: bool) -> None:
         self.is_new = False

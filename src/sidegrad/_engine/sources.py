@@ -1,23 +1,21 @@
-"""Where targets and masks come from, and the call that they are read from."""
+"""Where targets and masks come from."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from sidegrad._protocol import Pick, check_pick, part_of
 from sidegrad._text import describe
-from sidegrad._torch.compiling import Compiler, Frames
-from sidegrad._torch.private import copy_on_write
-from sidegrad._torch.trees import map_tensors, tensors
 
 
 class Source:
-    """The base of targets and masks. Define `value(call)`, which runs once, before the model.
+    """The base of targets and masks. Define `value(call)`, which runs before the model.
 
-    `call` has the attributes `args`, `kwargs` and `local_target`.
+    `call` has the attributes `args`, `kwargs` and `local_target`. With `Views`, there is one for
+    each view.
 
     >>> class Doubled(Source):
     ...     def value(self, call):
@@ -28,13 +26,32 @@ class Source:
     models: Sequence[nn.Module] = ()  # that it runs; they follow the wrapper's device
     pick: Pick | None = None
     _number = -1
+    _swaps_views = False
+    _differs_by_run = True  # an objective that joins its runs then gets a value for each
 
     def bind(self, layer: str, model: nn.Module) -> "Source":
         """The source for that layer of `model`. Equal results are read once in a call."""
         return self
 
-    def value(self, call: "Call") -> Any:
+    def value(self, call: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define value(call).")
+
+    def _fetch(self, call: Any) -> None:
+        call.store(self, [self.value(call)])
+
+    def _capture(self, call: Any, output: Any) -> Any:
+        """What it keeps of its `layer`'s output."""
+        return call.captured(self, output)
+
+    def _index(self, index: Any) -> int:
+        """Which of its values is for that run of the selected layer."""
+        return index.in_view  # type: ignore[no-any-return]
+
+    def _serves_all(self, count: int) -> bool:
+        return count == 1
+
+    def _check_runs(self, user: str, runs: int) -> None:
+        """The selected layer has run so often on one view."""
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -45,11 +62,12 @@ class LocalTarget(Source):
     """The call's `local_target`, or the part of it that an index, a key or a function chooses."""
 
     part: Pick | None = None
+    _differs_by_run = False
 
     def __post_init__(self) -> None:
         check_pick(self.part, "The part of a LocalTarget")
 
-    def value(self, call: "Call") -> Any:
+    def value(self, call: Any) -> Any:
         try:
             return part_of(call.local_target, self.part)
         except (LookupError, TypeError, AttributeError) as error:
@@ -82,96 +100,3 @@ def each_of(sources: Sources) -> list[Source]:
     if isinstance(sources, tuple):
         return [source for part in sources for source in each_of(part)]
     return [] if sources is None else [sources]
-
-
-class Call:
-    """The arguments of one call of the wrapper, and what its sources have given."""
-
-    def __init__(
-        self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        local_target: Any,
-        withheld: Any = None,
-        portions: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.portions = portions
-        self.args, self.kwargs, self.local_target = args, kwargs, local_target
-        self.withheld: Mapping[str, Any] = withheld or {}  # for the sources, and not the model
-        self.tracks = False  # whether the axes are being tracked
-        self.wanted: dict[int, tuple[Source, str]] = {}  # by key, each with a layer that takes it
-        self.values: dict[int, Any] = {}
-
-    def requires_grad(self) -> bool:
-        """Whether a gradient can leave the model through one of its arguments."""
-        given = tensors((self.args, self.kwargs) if self.kwargs else self.args)
-        return any(tensor.requires_grad for tensor in given)
-
-    def want(self, sources: Sequence[Source], user: str) -> None:
-        for source in sources:
-            self.wanted.setdefault(key_of(source), (source, user))
-
-    def fetch(self, compiler: Compiler, frames: Frames) -> None:
-        """Read the wanted sources that are known before the model runs."""
-        for key, (source, _) in list(self.wanted.items()):
-            if source.layer is None and key not in self.values:
-                if compiler is not None and source.models:
-                    self.values[key] = frames.call(
-                        compiler, key, _value, source, self, source.models
-                    )
-                else:
-                    self.values[key] = source.value(self)
-
-    def receive(self, sources: Sequence[Source], values: Sequence[Any]) -> None:
-        """Take what a layer's run has given."""
-        for source, value in zip(sources, values, strict=True):
-            if key_of(source) in self.values and key_of(source) in self.wanted:
-                raise RuntimeError(
-                    f"{self.user(source)} takes its target from {source}, which ran twice in this "
-                    "call. Name a module that runs once, such as one around it."
-                )
-            if key_of(source) in self.wanted:
-                self.values[key_of(source)] = value
-
-    def fetch_at_hand(self, sources: Sequence[Source]) -> None:
-        """Read those that need no model to run, where this call has them."""
-        for source in sources:
-            if source.layer is None and not source.models:
-                try:
-                    self.values[key_of(source)] = source.value(self)
-                except TypeError:
-                    continue
-
-    def user(self, source: Source) -> str:
-        return self.wanted[key_of(source)][1] if key_of(source) in self.wanted else "A layer"
-
-    def missing(self, sources: Sequence[Source]) -> Source | None:
-        for source in sources:
-            if key_of(source) not in self.values:
-                return source
-        return None
-
-    def read(self, sources: Sources) -> Any:
-        """A source that has given nothing reads as None."""
-        if isinstance(sources, tuple):
-            return tuple([self.read(part) for part in sources])
-        return self.local_target if sources is None else self.values.get(key_of(sources))
-
-    def captured(self, source: Source, output: Any) -> Any:
-        """A copy of the picked part of `output`, which no later in-place op can change."""
-        try:
-            picked = part_of(output, source.pick)
-        except (LookupError, TypeError, AttributeError) as error:
-            raise TypeError(
-                f"{self.user(source)} takes its target from {source}, which is {describe(output)}. "
-                f"On that, pick={source.pick!r} failed ({error}). Give a pick that fits, or none."
-            ) from error
-        return map_tensors(_private_copy, picked)
-
-
-def _value(source: Source, call: Call, *tensors_at_hand: Any) -> Any:
-    return source.value(call)
-
-
-def _private_copy(tensor: Tensor) -> Tensor:
-    return copy_on_write(tensor.detach())

@@ -9,7 +9,7 @@ from sidegrad._engine.site import Site
 
 
 class Stage:
-    """An optional concern of a step. `before` and `after` take them in order, `finish` back."""
+    """An optional concern of a step. `before` and `after` take them in order, the rest back."""
 
     sees_all = False  # whether it also needs the runs of layers that would do nothing
 
@@ -27,6 +27,9 @@ class Stage:
     def after(self, step: Any, run: Run, loss: LocalLoss | None) -> None:
         """The module has run, and may have a pending `loss`. A stage may replace its output."""
 
-    def finish(self, step: Any, output: Any) -> Any:
-        """The model has returned `output`. Returns what takes its place."""
+    def end_view(self, step: Any, output: Any) -> Any:
+        """The model has returned `output` for one view. Returns what takes its place."""
         return output
+
+    def finish(self, step: Any) -> None:
+        """The model has run on all views."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad._engine import checks, injection, share, term
+from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.current import Current
 from sidegrad._engine.local_loss import Inputs, LocalLoss
 from sidegrad._engine.log import Log
@@ -16,7 +17,6 @@ from sidegrad._engine.run import Run
 from sidegrad._engine.scale import NO_SCALE, Factor, Scaling, Weighted, factor_of, times
 from sidegrad._engine.share import Share
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.ties import Gate, carriers_in, tie, total
 from sidegrad._protocol import has_state
@@ -39,7 +39,7 @@ class Step:
     def __init__(
         self,
         sites: Sequence[Site],
-        call: Call,
+        calls: Sequence[Call],  # one for each view
         log: Log,
         current: Current,
         rules: Mapping[nn.Module, nn.Module],
@@ -51,7 +51,8 @@ class Step:
         loop: Loop | None = None,
         skipped: Collection[str] = (),  # sites that act as if they were not selected
     ) -> None:
-        self.call, self.log, self.rules, self.stages = call, log, rules, stages
+        self.calls, self.call = calls, calls[0]  # the latter is the view that the model runs on
+        self.log, self.rules, self.stages = log, rules, stages
         self.weights, self.injects, self.scale, self.loop = weights, injects, scale, loop
         self.current, self.backward_id = current, private.backward_id()
         self.grad_enabled, self.skipped = torch.is_grad_enabled(), skipped
@@ -61,20 +62,34 @@ class Step:
         self.has_cuts = any(site.reach == "isolated" for site in self.sites)
         for site in self.sites:
             if site.sources and self.weight_of(site) is not None:
-                call.want(site.sources, site.label)
-        self.tracks = call.tracks = self._must_track(sites)
+                self.call.want(site.sources, site.label)
+        self.tracks = self._must_track(sites)
+        for call in calls:
+            call.tracks = self.tracks
         self.ran: set[str] = set()
         self.running: set[str] = set()
+        self.runs: list[dict[str, int]] = []  # how often each layer has run, for each view
+        self.totals: dict[str, int] = {}
         self.count = 0  # of local losses
-        self.pending: list[LocalLoss] = []
+        self.pending: dict[int, LocalLoss] = {}  # by their numbers
         self.losses: list[Tensor] = []  # weighted; a stage adds those that it takes
         self.joints: list[Any] = []
         self.gate = Gate()
         self.factor: Factor = 1.0  # on injected gradients
         self.leaking = ""  # a layer whose local gradient may go on to the call's inputs
-        self.has_open_input = injects and scale.factor is None and call.requires_grad()
+        self.has_open_input = (
+            injects and scale.factor is None and any(map(Call.requires_grad, calls))
+        )
+        self.stacked = ""  # a layer whose objective has taken its single run for two views
 
     # While the model runs.
+
+    def begin_view(self, call: Call) -> None:
+        self.call = call
+        self.runs.append({})
+
+    def next_run(self, site: Site) -> RunIndex:
+        return RunIndex(self.runs[-1].get(site.name, 0), self.totals.get(site.name, 0))
 
     def weight_of(self, site: Site) -> Any:
         """None if the site has no objective in this step."""
@@ -119,6 +134,8 @@ class Step:
         if self.grad_enabled and not run.had_grad and site in self.sites:
             checks.refuse_no_grad(site)
         self.ran.add(site.name)
+        index = self.next_run(site)
+        self.runs[-1][site.name], self.totals[site.name] = index[0] + 1, index[1] + 1
         if site.feeds:
             self.call.receive(site.feeds, run.captured)
         if weight is None or run.local is None:
@@ -132,10 +149,10 @@ class Step:
             self.joints.append((site.label, run.joint))
             self.log.balances[site.name] = run.joint.balance, self.factor
         weight = 1.0 if run.share is not None else weight
-        loss = LocalLoss(run, (self.count, site.name), weight, self.call, self.current)
+        loss = LocalLoss(run, (self.count, site.name), weight, self.call, index, self.current)
         if self.has_open_input and site.reach != "layer" and loss.local.requires_grad:
             self.leaking = self.leaking or site.label
-        self.pending.append(loss)
+        self.pending[self.count] = loss
         self._keep(loss, run)
         return loss
 
@@ -150,20 +167,28 @@ class Step:
         loss.keep(run, prepares=is_hooked or bool(self.stages))
         if not is_hooked or run.shrinks:
             return
-        if injects and loss.term is not None and (kept := self._waiting(loss)) is not None:
+        if injects and loss.is_prepared and (kept := self._waiting(loss)) is not None:
             loss.wait_now(kept, self.factor, drops=not self.has_cuts)  # a cut may yet take it
         else:
             injection.save_as_token(loss.local, loss.layer_input)
 
     # When the model has returned.
 
-    def finish(self, output: Any) -> Any:
-        """Turn the model's output into the wrapper's."""
+    def end_view(self, output: Any) -> Any:
+        self.call.complete()
         for stage in self.stages[::-1]:
-            output = stage.finish(self, output)
+            output = stage.end_view(self, output)
+        return output
+
+    def finish(self, output: Any) -> Any:
+        """Turn the model's output, or those of all views, into the wrapper's."""
+        checks.refuse_unfit_targets(self)
+        for stage in self.stages[::-1]:
+            stage.finish(self)
         checks.refuse_absent(self)
         share.refuse_changed(self.joints)
         with unhooked():  # a checkpoint's recomputation need not repeat this
+            self.join(list(self.pending.values()))
             tokens, losses = self._wait_or_evaluate() if self.injects else self._evaluate_all()
         self._end_tracking()
         if not self.injects:
@@ -174,17 +199,17 @@ class Step:
         found = carriers_in(output, layer if self.count else None)
         scale, training = self.scale, not self.leaking or self.sites[0].model.training
         stated = (scale.factor is not None, scale.has_number) if self.count else (True, True)
-        report = Report(layer, *stated, self.leaking, training)
+        report = Report(layer, *stated, self.leaking, training, self.stacked)
         return trees.replaced(output, found, self._tied(found, tokens, losses, report))
 
     def _evaluate_all(self) -> tuple[list[Tensor], list[Weighted]]:
-        self.losses += [self.weighted(loss) for loss in self.pending]
+        self.losses += [self.weighted(loss) for loss in self.pending.values()]
         return [], []
 
     def _wait_or_evaluate(self) -> tuple[list[Tensor], list[Weighted]]:
         """The tokens of the pending losses that can wait for backward, and the others' values."""
         tokens, waiting, losses = [], [], []
-        for loss in self.pending:
+        for loss in self.pending.values():
             if loss.token is not None:
                 tokens.append(loss.token)
             elif loss.value is None and (kept := self._waiting(loss)) is not None:
@@ -217,7 +242,7 @@ class Step:
         return self._reporting(loss) if is_watched and not private.transforms_active() else loss
 
     def _reporting(self, loss: Tensor) -> Tensor:
-        loss.register_hook(partial(_report, self.loop, Report()))
+        loss.register_hook(partial(_report, self.loop, Report(stacked=self.stacked)))
         return loss
 
     def _tied(
@@ -226,26 +251,50 @@ class Step:
         """Aliases of `outputs`, whose backward also runs `tokens` and starts the losses."""
         if self.loop is not None:
             self.gate.first.append(partial(self.loop.in_backward, report, self.factor))
-        known = {each.slot: each.value.detach() for each in self.pending if each.value is not None}
+        known = {
+            each.slot: each.value.detach()
+            for each in self.pending.values()
+            if each.value is not None
+        }
         self.gate.first.append(partial(self.log.arrive, known))
-        injecting = self.pending[0].site.label if self.pending else None
+        injecting = next((each.site.label for each in self.pending.values()), None)
         losses += [(loss, 1.0, report.layer) for loss in self.losses]
         token = self.gate.bundle(injecting, tokens, losses, self.factor)
         return [tie(tensor, token) for tensor in outputs]
 
     # Evaluating in forward, which stages do too. Call these under `unhooked`.
 
+    def join(self, losses: list[LocalLoss]) -> list[LocalLoss]:
+        """These pending losses, with one for each objective that joins the runs of its layer."""
+        joining: dict[str, list[LocalLoss]] = {}
+        for loss in losses:
+            if loss.joins:
+                joining.setdefault(loss.site.name, []).append(loss)
+        for name, runs in joining.items():
+            site = runs[-1].site
+            if len(runs) < self.totals[name]:
+                raise RuntimeError(
+                    f"The objective of {site.label} joins its runs, but they lie in different "
+                    "isolated blocks. Select a module that runs in one block."
+                )
+            if len(runs) == 1 and getattr(site.objective, "splits_single_run", False):
+                self.stacked = site.label
+            runs[-1].join(runs)
+            self.drop(runs[:-1])
+        return [loss for loss in losses if not loss.joins] if joining else losses
+
     def take(self, losses: Collection[LocalLoss]) -> None:
         """Leave these pending losses to the calling stage. State still changes in their order."""
-        if any(self.is_stateful(loss.site) for loss in losses):
-            for loss in self.pending:
-                if loss in losses or (loss.is_ready() and self.is_stateful(loss.site)):
+        if len(self.pending) > len(losses) and any(self.is_stateful(each.site) for each in losses):
+            for loss in self.pending.values():
+                is_due = not loss.joins and loss.is_ready() and self.is_stateful(loss.site)
+                if is_due or loss in losses:
                     self.value(loss)
         self.drop(losses)
 
     def drop(self, losses: Iterable[LocalLoss]) -> None:
-        gone = set(losses)
-        self.pending = [loss for loss in self.pending if loss not in gone]
+        for loss in list(losses):
+            del self.pending[loss.slot[0]]
 
     def value(self, loss: LocalLoss) -> Tensor:
         """The unweighted loss, which is evaluated once."""
@@ -254,7 +303,7 @@ class Step:
     def weighted(self, loss: LocalLoss) -> Tensor:
         """The same times its weight, and logged."""
         value = self.value(loss)
-        self.log.write(loss.slot, value.detach())
+        self.log.add(loss.site.name, value.detach())
         return times(value, loss.weight, loss.site.label)
 
     def _evaluate(self, loss: LocalLoss, inputs: Inputs) -> Tensor:

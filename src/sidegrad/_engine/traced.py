@@ -33,8 +33,11 @@ class TracedStep(Step):
         follow_side_effects()
         super().enter(run)
 
-    def finish(self, output: Any) -> Any:
+    def end_view(self, output: Any) -> Any:
         follow_side_effects()
+        return super().end_view(output)
+
+    def finish(self, output: Any) -> Any:
         for site in self.sites:
             if site.may_skip and site.may_run_in_pieces and site.name not in self.ran:
                 break_graph(
@@ -71,7 +74,9 @@ class TracedStep(Step):
         keep_overwritten_inputs()
 
     def _reporting(self, loss: Tensor) -> Tensor:
-        return delivered([loss], None, 1.0, self.handle, Report(), self.number)[0]
+        return delivered([loss], None, 1.0, self.handle, Report(stacked=self.stacked), self.number)[
+            0
+        ]
 
     def _tied(
         self, outputs: list[Tensor], tokens: list[Tensor], losses: list[Weighted], report: Report
@@ -121,6 +126,7 @@ def _report(
     has_number: bool,
     leaking: str,
     training: bool,
+    stacked: str,
 ) -> Tensor:
     """`start`, once the loop has had its say. `handle` is a wrapper's, or else a layer's weight."""
     if outputs.is_unused(number):  # the gradients have the last word, since writes escape that test
@@ -129,7 +135,9 @@ def _report(
     with torch.inference_mode(False):
         loops = [known()] if known is not None else loops_of_weights(handle)
     for loop in filter(None, loops):
-        loop.in_backward(Report(layer, has_scale, has_number, leaking, training), start.clone())
+        loop.in_backward(
+            Report(layer, has_scale, has_number, leaking, training, stacked), start.clone()
+        )
     return start.clone()
 
 

@@ -29,6 +29,11 @@ class Block:
     kinds: set[str] = field(default_factory=set)  # the class names of its nodes
     behind: str | None = None  # a layer whose cut it goes around
 
+    def include(self, other: "Block") -> None:
+        self.nodes |= other.nodes
+        self.ends |= other.ends
+        self.kinds |= other.kinds
+
     def refuse_bypass(self, reader: str) -> None:
         """Raise if this block, which `reader` is made from, reaches behind an earlier cut."""
         if self.behind is not None:
@@ -97,11 +102,16 @@ def cut_behind(node: Node) -> str | None:
     return graph.notes(node).get(_SPENT)
 
 
+def mark(nodes: Iterable[Node], layer: str) -> None:
+    """Note that `nodes` lie behind that layer's cut."""
+    for node in nodes:
+        graph.notes(node)[_SPENT] = layer
+
+
 def seal(nodes: Iterable[Node], layer: str, window: Any) -> None:
     """Make any later gradient that enters `nodes` an error, unless it comes through the cut."""
     guard = partial(_refuse_gradient, layer, window)
     for node in nodes:
-        graph.notes(node)[_SPENT] = layer
         node.register_prehook(guard)
 
 

@@ -12,8 +12,10 @@ from sidegrad._text import describe, label
 
 
 class Plan:
-    def __init__(self, cuts: dict[str, Isolated]) -> None:
+    def __init__(self, cuts: dict[str, Isolated], once: list[str]) -> None:
         self.cuts = cuts
+        # Whether a layer runs once on each view. Only then is a joined loss whole before the end.
+        self.runs_once = dict.fromkeys(once, True)
         self.parameters: dict[str, list[nn.Parameter]] = {}  # that each block's graph has shown
         self.optimizers: dict[str, torch.optim.Optimizer] = {}
 

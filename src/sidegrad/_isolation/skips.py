@@ -18,13 +18,16 @@ _NOT_IN_PLACE = ("__int__", "__index__", "__invert__", "__iter__")
 class Detaching(TorchFunctionMode):
     """A tensor goes around a cut if it was made before the cut, from the block that ends there.
 
+    That includes the state that an earlier run or call has left, such as a membrane potential.
+
     Custom Functions pass this mode by. What they make from such a tensor is still refused.
     """
 
-    def __init__(self, cuts: Cuts) -> None:
+    def __init__(self, cuts: Cuts, layers: list[str]) -> None:
         super().__init__()
         self.cuts, self.paused = cuts, False
-        self.times: dict[str | None, int] = {}  # of each cut that detaches, by its layer
+        # Of each cut that detaches, by its layer. An earlier call's came before this one began.
+        self.times: dict[str | None, int] = dict.fromkeys(layers, private.next_node_number())
         self.latest: dict[Any, int] = {}  # for a node, that of the last such cut which it is behind
 
     def note_cut(self, layer: str) -> None:
@@ -40,7 +43,7 @@ class Detaching(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         reads = name in ("__get__", "__set__") and func.__self__.__name__ not in _VIEWS
-        if self.paused or reads or not self.times or not torch.is_grad_enabled():
+        if self.paused or reads or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         writes = name == "__setitem__" or (name.startswith("__i") and name not in _NOT_IN_PLACE)
         writes = writes or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
@@ -61,8 +64,8 @@ class Detaching(TorchFunctionMode):
         if not tensor.requires_grad or (tensor.grad_fn is None and not self.cuts.spent_arguments):
             return False
         edge = graph.edge_of(tensor)
-        if edge in self.cuts.borders:
-            return self.cuts.spent_arguments.get(edge) in self.times
+        if edge in self.cuts.spent_arguments:
+            return self.cuts.spent_arguments[edge] in self.times
         return private.node_number(edge[0]) < self._latest_cut(edge[0])
 
     def _latest_cut(self, root: Any) -> int:

@@ -1,24 +1,27 @@
-"""Close a step's isolated blocks, with the other terms that lie inside them."""
+"""Close a step's isolated blocks, with the other losses that lie inside them."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from sidegrad._engine.call import Call
 from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Call
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
 from sidegrad._isolation import blocks
-from sidegrad._isolation.gradients import Probe, carrier, differentiate
+from sidegrad._isolation.gradients import Probe, differentiate
 from sidegrad._isolation.plan import Plan
 from sidegrad._isolation.skips import Detaching
 from sidegrad._isolation.stepping import Stepping
+from sidegrad._isolation.sums import Sum
 from sidegrad._isolation.windows import KeptBlock, Window
 from sidegrad._protocol import follows_autocast
 from sidegrad._text import label
@@ -26,6 +29,19 @@ from sidegrad._torch import private, trees
 from sidegrad._torch.cutting import cut
 from sidegrad._torch.extra_passes import buffers_kept, unhooked
 from sidegrad._torch.group_norm import mend
+
+
+@dataclass
+class _Open:
+    """A block that is cut off and not yet differentiated. It grows if a loss joins its runs."""
+
+    site: Site
+    number: int  # of its cut, within the view
+    block: blocks.Block
+    nodes: list[Any] = field(default_factory=list)  # without the objectives' own
+    losses: list[LocalLoss] = field(default_factory=list)
+    keeps: bool = False  # whether a window needs its graph afterwards
+    recomputable: nn.Module | None = None
 
 
 class Isolation(Stage):
@@ -42,16 +58,21 @@ class Isolation(Stage):
             )
         if private.holds_fsdp_unit(net):
             raise RuntimeError(
-                f"{layer} is isolated, and FSDP cannot serve a backward that runs in forward. Use "
-                'DistributedDataParallel, or reach="layer" or "upstream".'
+                f"{layer} is isolated, and FSDP does not support a backward that runs in forward. "
+                'Use DistributedDataParallel, or reach="layer" or "upstream".'
             )
         self.plan, self.cuts = plan, blocks.Cuts((call.args, call.kwargs), call.local_target)
-        self.parameters: dict[str, list[nn.Parameter]] = {}
+        self.parameters: dict[str, dict[int, nn.Parameter]] = {}
         self.widest = max(options.window for options in plan.cuts.values())
         self.window, self.closed, self.last_window = Window(), 0, 1
-        self.kept: list[tuple[str, KeptBlock, Any]] = []  # each with its layer and its node
-        detaches = any(options.skips == "detach" for options in plan.cuts.values())
-        self.detaching = Detaching(self.cuts) if detaches else None
+        self.kept: list[tuple[str, int, KeptBlock, Any]] = []  # with its layer, view and node
+        self.firsts = [0]  # for each view so far, the earliest block that a loss may yet reach
+        self.open: dict[str, _Open] = {}
+        self.sums: dict[str, Sum] = {}
+        self.joined: set[str] = set()  # the layers whose joined loss has been differentiated
+        self.outputs: list[Any] = []
+        detaching = [label(name) for name, each in plan.cuts.items() if each.skips == "detach"]
+        self.detaching = Detaching(self.cuts, detaching) if detaching else None
         self.stepping = Stepping(plan, live, scale) if plan.stepping() else None
 
     def needs_eager(self, site: Site) -> bool:
@@ -65,39 +86,52 @@ class Isolation(Stage):
             run.map_arguments(self.detaching.detached)
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
-        if run.site.name in step.skipped:
-            return
-        if run.site.reach == "isolated" and self.detaching is None:
-            self._cut(step, run, loss)
-        elif run.site.reach == "isolated" and self.detaching is not None:
-            self.detaching.paused = True
-            run.replace_output(trees.map_tensors(self.detaching.detached, run.output))
-            self._cut(step, run, loss)
-            if self.plan.cuts[run.site.name].skips == "detach":
-                self.detaching.note_cut(run.site.label)
-            self.detaching.paused = False
+        if run.site.name in step.skipped or run.site.reach != "isolated":
+            return None
+        if self.detaching is None:
+            return self._cut(step, run, loss)
+        self.detaching.paused = True
+        run.replace_output(trees.map_tensors(self.detaching.detached, run.output))
+        self._cut(step, run, loss)
+        if self.plan.cuts[run.site.name].skips == "detach":
+            self.detaching.note_cut(run.site.label)
+        self.detaching.paused = False
+        return None
 
-    def finish(self, step: Step, output: Any) -> Any:
+    def end_view(self, step: Step, output: Any) -> Any:
         """Refuse a bypass now if it is certain to matter. The seals catch the rest in backward."""
-        self.plan.parameters.update(self.parameters)
         if self.detaching is not None:
             output = trees.map_tensors(self.detaching.detached, output)
+        self.outputs.append(trees.tensors(output))
         # Only the first tensor: models also return caches and features that no loss uses.
-        self.cuts.trace(trees.tensors(output)[:1]).refuse_bypass("the model's output")
-        rest = self.cuts.trace([])
-        for run in step.pending:
-            self.cuts.trace(trees.tensors(run.local), rest).refuse_bypass(run.site.label)
-        if self.stepping is not None:
-            heads = [t for run in step.pending for t in step.contents(run.site.objective)[1]]
-            first = self.cuts.trace(trees.tensors(output)[:1], rest)
-            self.stepping.claim(None, self.closed, [*_parameters(first), *heads])
-        mend(self.cuts.trace(trees.tensors(output), rest).nodes)
-        self._free_before(self.closed + 1 - self.last_window)
-        self.window.first, self.window.is_final = 0, True
+        self.cuts.trace(self.outputs[-1][:1]).refuse_bypass("the model's output")
+        self.firsts[-1] = self.closed + 1 - self.last_window
+        self.firsts.append(0)
+        self.closed = 0
+        self._free()
         return output
 
+    def finish(self, step: Step) -> None:
+        for name in list(self.open):
+            self._close(step, self.open.pop(name))
+        self._free()
+        self._note_runs(step)
+        self.plan.parameters |= {name: [*own.values()] for name, own in self.parameters.items()}
+        rest = self.cuts.trace([])
+        for loss in step.pending.values():
+            self.cuts.trace(trees.tensors(loss.local), rest).refuse_bypass(loss.site.label)
+        if self.stepping is not None:
+            objectives = {each.site.name: each.site.objective for each in step.pending.values()}
+            heads = [t for each in objectives.values() for t in step.contents(each)[1]]
+            first = self.cuts.trace([t for each in self.outputs for t in each[:1]], rest)
+            self.stepping.claim(None, None, [*_parameters(first), *heads])
+        mend(self.cuts.trace([t for each in self.outputs for t in each], rest).nodes)
+        self.window.first, self.window.is_final = 0, True
+        with unhooked():
+            step.losses += [each.delivering() for each in self.sums.values()]
+
     def _cut(self, step: Step, run: Run, own: LocalLoss | None) -> None:
-        """Differentiate the block that ends in this run, and cut it off."""
+        """Cut off the block that ends in this run, and differentiate it if its losses are whole."""
         site, number = run.site, self.closed
         outputs = trees.distinct([t for t in trees.tensors(run.output) if t.requires_grad])
         block = self.cuts.trace(outputs)
@@ -105,7 +139,7 @@ class Isolation(Stage):
         self.cuts.claim(block, site.label)
         # A graph that the compiler has made of the module and its objective is freed as a whole.
         freed = block if run.loss is None else self.cuts.trace([*outputs, run.loss])
-        inside = {r: None for r in step.pending if r is own or self.cuts.meets(r.local, freed)}
+        inside = self._losses_in(step, freed, own)
         # In a checkpoint, each pass makes the model recompute once more than it otherwise would.
         recomputable = site.model if private.in_foreign_checkpoint() else None
         kept = None
@@ -113,79 +147,152 @@ class Isolation(Stage):
             mend(block.nodes)
             held = site.model if recomputable or private.has_packed_tensors(block.nodes) else None
             kept = KeptBlock(number, site.label, self.window, block, outputs, held)
-        if others := [r.local for r in inside if r is not own and r.local is not None]:
+        if others := [each.local for each in inside if each is not own and each.local is not None]:
             self.cuts.trace(others, block)
-        nodes = list(block.nodes)  # the objectives add theirs, which nothing else can reach
         self.closed, self.last_window = number + 1, self.plan.cuts[site.name].window
-        self.window.first = self.closed - self.last_window
+        taken = set(map(id, _parameters(block)))
+        found = self._opened(site, number, block, inside)
+        found.keeps, found.recomputable = kept is not None, found.recomputable or recomputable
         if self.stepping is not None:
             self.stepping.check(site.name, run.picked)
-            self.stepping.claim(site.name, number, _parameters(block))
-        if inside:
-            with nullcontext() if recomputable is None else buffers_kept(recomputable):
-                step.losses.append(self._close(step, site, block, list(inside), kept is not None))
-        blocks.seal(nodes, site.label, self.window)
-        self.parameters.setdefault(site.name, []).extend(_parameters(block))
+            self.stepping.claim(site.name, self._run_of(found), _parameters(block))
+        if self._is_whole(step, found):
+            self._close(step, self.open.pop(site.name))
         if kept is None:
             run.replace_output(trees.map_tensors(cut, run.output))
         else:
-            taken, stepping = set(), self.stepping
-            if stepping is not None and stepping.live and site.name in stepping.names:
-                kept.sink, kept.step = stepping.absorb, partial(stepping.step, site.name)
-                taken = set(map(id, _parameters(block)))
-            aliases, twins = kept.opened(self.closed + 1 - self.widest, taken)
-            self.cuts.openings[aliases[0].grad_fn] = twins
-            self.kept.append((site.name, kept, aliases[0].grad_fn))
-            run.replace_output(trees.replaced(run.output, outputs, aliases))
-        self._free_before(self.closed + 1 - self.widest)
-        if kept is None and self.stepping is not None:
+            self._keep(run, kept, outputs, taken)
+        if self.kept:
+            self.firsts[-1] = self.closed + 1 - self.widest
+            self._free()
+
+    def _losses_in(self, step: Step, block: blocks.Block, own: LocalLoss | None) -> list[LocalLoss]:
+        """A loss that is older than all of the block's nodes is not looked at."""
+        if not step.pending or (own is not None and len(step.pending) == 1):
+            return list(step.pending.values())
+        oldest = 0 if self.cuts.arguments else min(map(private.node_number, block.nodes), default=0)
+        recent = takewhile(lambda each: each.time >= oldest, reversed(step.pending.values()))
+        taken = {id(each) for found in self.open.values() for each in found.losses}
+        found = [each for each in recent if each is own or self.cuts.meets(each.local, block)]
+        return [each for each in found[::-1] if id(each) not in taken]
+
+    def _opened(
+        self, site: Site, number: int, block: blocks.Block, inside: list[LocalLoss]
+    ) -> _Open:
+        nodes = list(block.nodes)
+        if (found := self.open.get(site.name)) is None:
+            found = self.open[site.name] = _Open(site, number, block)
+        elif self.widest > 1 and found.number != number:
+            raise RuntimeError(
+                f"The block of {site.label} has a loss that joins its runs, which a window "
+                "supports only across views. Call net(sidegrad.Views(a, b)) on a model that takes "
+                "one view, or use window=1."
+            )
+        else:
+            found.block.include(block)
+        blocks.mark(nodes, site.label)
+        found.nodes += nodes
+        found.losses += inside
+        return found
+
+    def _is_whole(self, step: Step, found: _Open) -> bool:
+        """Whether no later run will join one of its losses."""
+        joining = [loss for loss in found.losses if loss.joins]
+        for loss in joining if self.joined else ():
+            if loss.site.name in self.joined:
+                self.plan.runs_once[loss.site.name] = False
+                raise RuntimeError(
+                    f"{loss.site.label} ran once in earlier calls, so its isolated block was "
+                    "differentiated after the first run, but now it runs again. Make this call "
+                    "again; the block will then wait for the last run."
+                )
+        if joining and step.call is not step.calls[-1]:
+            return False
+        names = (loss.site.name for loss in reversed(joining))
+        return all(self.plan.runs_once.get(name) and name in step.runs[-1] for name in names)
+
+    def _note_runs(self, step: Step) -> None:
+        for name in self.joined:
+            is_once = all(runs.get(name, 0) <= 1 for runs in step.runs)
+            self.plan.runs_once[name] = self.plan.runs_once.get(name, True) and is_once
+
+    def _run_of(self, found: _Open) -> Any:
+        """Tells apart the runs of a block that one optimizer step cannot serve together."""
+        is_one = self.widest == 1 or any(loss.joins for loss in found.losses)
+        return 0 if is_one else (len(self.firsts), found.number)
+
+    def _keep(self, run: Run, kept: KeptBlock, outputs: list[Tensor], taken: set[int]) -> None:
+        name, stepping = run.site.name, self.stepping
+        if stepping is not None and stepping.live and name in stepping.names:
+            kept.sink, kept.step = stepping.absorb, partial(stepping.step, name)
+        else:
+            taken = set()
+        aliases, twins = kept.opened(self.closed + 1 - self.widest, taken)
+        self.cuts.openings[aliases[0].grad_fn] = twins
+        self.kept.append((name, len(self.firsts) - 1, kept, aliases[0].grad_fn))
+        run.replace_output(trees.replaced(run.output, outputs, aliases))
+
+    def _free(self) -> None:
+        """Free the blocks that no later window reaches. Their gradients are complete."""
+        needed = [found.number + 1 - self.widest for found in self.open.values()]
+        for entry in list(self.kept):
+            name, view, kept, node = entry
+            if kept.number < min([self.firsts[view], *needed]):
+                self.kept.remove(entry)
+                kept.free()
+                del self.cuts.openings[node]
+                if self.stepping is not None:
+                    self.stepping.step(name)
+
+    def _close(self, step: Step, found: _Open) -> None:
+        site = found.site
+        self.window.first = found.number + 1 - self.plan.cuts[site.name].window
+        if found.losses:
+            undo = nullcontext() if found.recomputable is None else buffers_kept(found.recomputable)
+            with undo, unhooked():
+                self._differentiate(step, found)
+        blocks.seal(found.nodes, site.label, self.window)
+        self.parameters.setdefault(site.name, {}).update(
+            {id(p): p for p in _parameters(found.block)}
+        )
+        if not found.keeps and self.stepping is not None:
             self.stepping.step(site.name)
 
-    def _free_before(self, number: int) -> None:
-        """No later window reaches these blocks, so their gradients are complete."""
-        while self.kept and self.kept[0][1].number < number:
-            name, kept, node = self.kept.pop(0)
-            kept.free()
-            del self.cuts.openings[node]
-            if self.stepping is not None:
-                self.stepping.step(name)
-
-    def _close(
-        self, step: Step, site: Site, block: blocks.Block, runs: list[LocalLoss], keeps: bool
-    ) -> Tensor:
-        """The weighted loss of `runs`. Its backward delivers the block's finished gradients."""
-        borders: list[Any] = []
-        with unhooked():
-            for run in runs:
-                if torch.float16 in (run.local.dtype, run.autocast):
-                    borders = [_border(run) for run in runs]
-                    break
-            step.take(runs)
-            *others, loss = map(step.weighted, runs)
-            probes = borders and [
-                Probe(step.value(run), border, run.weight, step.contents(run.site.objective)[1])
-                for run, border in zip(runs, borders, strict=True)
-            ]
-            for other in others:
-                loss = loss + other.to(loss.device)
-            self.cuts.trace([loss], block)
-            ends = self.window.within(block.ends) if self.kept else block.ends
-            grads, scale = differentiate(site.label, block, ends, loss, probes, keeps)
-            tensors = list(ends.values())
-            if self.kept:
-                reached = self.window.carry(ends, grads).values()
-                tensors, grads = [end for end, _ in reached], [grad for _, grad in reached]
-            if self.stepping is not None:
-                self.stepping.claim(site.name, self.closed - 1, _parameters(block))
-                grads = self.stepping.absorb(tensors, grads, scaled=False)
-            return carrier(site.label, loss, tensors, grads, scale)
+    def _differentiate(self, step: Step, found: _Open) -> None:
+        """Add the block's weighted loss, and its gradients, to those of its earlier runs."""
+        site, block, which = found.site, found.block, self._run_of(found)
+        self.joined.update(each.site.name for each in found.losses if each.joins)
+        losses, borders = step.join(found.losses), []
+        if any(torch.float16 in (each.local.dtype, each.autocast) for each in losses):
+            borders = [_border(each) for each in losses]
+        step.take(losses)
+        *others, loss = map(step.weighted, losses)
+        probes = [
+            Probe(step.value(each), border, each.weight, step.contents(each.site.objective)[1])
+            for each, border in zip(losses, borders, strict=False)
+        ]
+        for other in others:
+            loss = loss + other.to(loss.device)
+        self.cuts.trace([loss], block)
+        ends = self.window.within(block.ends) if self.kept else block.ends
+        grads, scale = differentiate(site.label, block, ends, loss, probes, found.keeps)
+        tensors = list(ends.values())
+        if self.kept:
+            reached = self.window.carry(ends, grads).values()
+            tensors, grads = [end for end, _ in reached], [grad for _, grad in reached]
+        if self.stepping is not None:
+            self.stepping.claim(site.name, which, _parameters(block))
+            grads = self.stepping.absorb(tensors, grads, scaled=False)
+        if site.name not in self.sums:
+            self.sums[site.name] = Sum(site.label)
+        self.sums[site.name].add(loss, tensors, grads, scale)
 
 
-def _border(run: LocalLoss) -> GradientEdge | None:
+def _border(loss: LocalLoss) -> GradientEdge | None:
     """Where the gradient of an objective in float16 is measured."""
-    if run.value is None and not follows_autocast(run.site.objective):
-        run.widen()  # where it can neither vanish nor overflow
-    return get_gradient_edge(run.local) if run.local.requires_grad else None
+    if loss.value is None and not follows_autocast(loss.site.objective):
+        loss.widen()  # where it can neither vanish nor overflow
+    return get_gradient_edge(loss.local) if loss.local.requires_grad else None
 
 
 def _parameters(block: blocks.Block) -> list[nn.Parameter]:

@@ -1,6 +1,7 @@
 """Let each block's own optimizer step as soon as the block's gradient is complete."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,20 +22,25 @@ class Stepping:
 
     def __init__(self, plan: Plan, live: bool | None, scale: Scaling) -> None:
         self.plan, self.live, self.names = plan, live, set(plan.stepping())
-        self.owners: dict[int, tuple[str, int]] = {}  # each parameter's layer, and the cut's number
+        self.owners: dict[int, tuple[Any, Any]] = {}  # each parameter's layer, and that one's run
         self.pending: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
         self.factor = 1.0 if scale.factor is None else scale.factor
         if live is not False and (scale.has_scaler or isinstance(self.factor, Tensor)):
             raise self._refusal(plan.stepping()[0], "a GradScaler, or a tensor as local_scale,")
 
-    def claim(self, name: str | None, number: int, parameters: Iterable[Tensor]) -> None:
+    def claim(self, name: str | None, run: Any, parameters: Iterable[Tensor]) -> None:
         """Note what a block trains. With None, it is what follows the last cut."""
         for parameter in parameters:
-            first = self.owners.setdefault(id(parameter), (name or "", number))
-            if first[1] != number and (stepping := self.names & {first[0], name}):
+            first, first_run = self.owners.setdefault(id(parameter), (name, run))
+            if first == name and first_run != run and name in self.names:
+                raise RuntimeError(
+                    f"{label(name)} runs more than once, and a window keeps the graph of each run, "
+                    f"which its optimizer's step would spoil. Use window=1. Or: {ONE_OPTIMIZER}"
+                )
+            if first != name and (stepping := self.names & {first, name}):
                 other = "what follows the last cut" if name is None else f"that of {label(name)}"
                 raise RuntimeError(
-                    f"The block of {label(first[0])} shares a parameter of shape "
+                    f"The block of {label(first)} shares a parameter of shape "
                     f"{tuple(parameter.shape)} with {other}, so the optimizer of "
                     f"{label(min(stepping))} would step it too early, or twice. {ONE_OPTIMIZER}"
                 )
@@ -53,7 +59,7 @@ class Stepping:
         """Keep the gradients that belong to a block's own optimizer. Returns the others."""
         left = list(grads)
         for i, (end, grad) in enumerate(zip(ends, grads, strict=True)):
-            name = self.owners.get(id(end), (None,))[0]
+            name: Any = self.owners.get(id(end), (None,))[0]
             if self.live and grad is not None and name in self.names:
                 grad = grad if scaled or self.factor == 1 else grad * self.factor
                 kept = self.pending.setdefault(name, {})

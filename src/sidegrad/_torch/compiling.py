@@ -89,6 +89,7 @@ class _EagerInThread:
         self.other = other
         self.thread: int | None = threading.get_ident()
 
+    @traced_or_eager
     def __getattr__(self, name: str) -> Any:
         is_eager = name == "stance" and self.thread == threading.get_ident()
         return "force_eager" if is_eager else getattr(self.other, name)

@@ -108,6 +108,13 @@ def writable_alias(leaf: Tensor) -> Tensor:
     return torch.ops.aten._unsafe_view.default(leaf, leaf.shape)  # type: ignore[no-any-return]
 
 
+def split_for_writing(flat: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    """Parts that may each be changed in place. Nothing else may need the values."""
+    if is_dynamo_compiling() or transforms_active():
+        return [part.clone() for part in flat.split(sizes)]
+    return flat.unsafe_split_with_sizes(sizes)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the backward pass that this thread is in has ended without an error."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

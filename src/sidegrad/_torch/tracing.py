@@ -190,6 +190,10 @@ def _real(tracker: Any) -> Any:
     if isinstance(tracker, variables.BaseListVariable):
         kind, items = tracker.python_type(), map(_real, tracker.items)
         return getattr(kind, "_make", kind)(items)
+    if isinstance(tracker, variables.UserDefinedTupleVariable):
+        inner = vars(tracker).get("_base_vt") or vars(tracker)["_tuple_vt"]
+        kind = tracker.python_type()
+        return getattr(kind, "_make", kind)(_real(inner))
     if isinstance(tracker, variables.ConstDictVariable):
         return {_real(key.vt): _real(value) for key, value in tracker.items.items()}
     if isinstance(tracker, variables.UserDefinedObjectVariable):

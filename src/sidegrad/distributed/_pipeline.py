@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._api.sequentials import is_plain_sequential
 from sidegrad._api.wrapper import Attached
 from sidegrad._engine.sources import LocalTarget
 from sidegrad._protocol import state_of
 from sidegrad._text import describe, label
 from sidegrad._torch import trees
+from sidegrad._torch.modules import is_plain_sequential
 from sidegrad._torch.private import registries
 from sidegrad.distributed._links import Links
 

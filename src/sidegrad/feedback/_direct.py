@@ -53,7 +53,7 @@ class _Projection(Stage):
             diverted = self._divert(site, site.rule, picked)
             run.replace_output(trees.replaced(run.output, [picked], [diverted]))
 
-    def finish(self, step: Step, output: Any) -> Any:
+    def end_view(self, step: Step, output: Any) -> Any:
         if not self.activations:
             return output
         found = carriers(trees.tensors(output))
@@ -68,6 +68,7 @@ class _Projection(Stage):
             while_tracing(_size, rule, activation, logits)
         matrices = [rule._ask(rule._projection, logits, a) for _, rule, a in self.activations]
         projected = _Project.apply(logits, *(a for _, _, a in self.activations), *matrices)
+        self.activations = []
         return trees.replaced(output, [logits], [projected])
 
     def _divert(self, site: Site, rule: "Direct", activation: Tensor) -> Tensor:

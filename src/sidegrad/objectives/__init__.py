@@ -10,6 +10,7 @@ from sidegrad.objectives._hebbian import Hebbian
 from sidegrad.objectives._patches import PatchInfoNCE
 from sidegrad.objectives._predsim import PredSim
 from sidegrad.objectives._reconstruction import InfoPro, Reconstruction
+from sidegrad.objectives._redundancy import BarlowTwins, VICReg
 from sidegrad.objectives._relational import Relational
 from sidegrad.objectives._soft_targets import SoftTargets
 from sidegrad.objectives._sum import WeightedSum
@@ -17,6 +18,7 @@ from sidegrad.objectives._sum import WeightedSum
 __all__ = [
     "DRTP",
     "AttentionTransfer",
+    "BarlowTwins",
     "ChannelCompetition",
     "CrossEntropy",
     "Decorrelation",
@@ -35,5 +37,6 @@ __all__ = [
     "Relational",
     "SoftTargets",
     "SupCon",
+    "VICReg",
     "WeightedSum",
 ]

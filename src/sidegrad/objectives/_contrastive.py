@@ -11,14 +11,16 @@ from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels, lonely_rows
 from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
 from sidegrad._layout import samples_of
 from sidegrad._masks import any_valid, valid_in, zeroed
+from sidegrad._runs import of_run
 from sidegrad._torch.randomness import Draws
-from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head, through_head
+from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head
 from sidegrad.heads._defaults import PooledProjection
 from sidegrad.objectives._classes import Labelled
-from sidegrad.objectives._gathering import checked_gather, gathered, in_group
+from sidegrad.objectives._gathering import Gathering, in_group
+from sidegrad.objectives._views import HasViews, runs_in, through_head_by_run
 
 
-class _Contrastive(Labelled):
+class _Contrastive(Gathering, Labelled):
     """The options that the contrastive objectives share."""
 
     follows_autocast = True  # the kernels take half precision, and add up in float32
@@ -37,23 +39,11 @@ class _Contrastive(Labelled):
         self.temperature = temperature
         self.sampled_anchors = sampled_anchors
         self.max_anchors = max_anchors
-        self.gather = checked_gather(gather)
+        self._set_gather(gather)
         self.kernel = kernel
-        self._has_gathered = False
         self.last_kernel: str | None = None
         self._contrast()
         self.draws = None if sampled_anchors is None else Draws()
-
-    @property
-    def needs_forward(self) -> bool:
-        """A collective in backward would hang as soon as one rank ran an extra backward."""
-        return bool(self.gather)
-
-    def _gathered(self, data: Tensor, labels: Tensor, private: bool) -> tuple[Tensor, Tensor]:
-        checks = data.is_cpu or not self._has_gathered  # on a device, only once
-        found = gathered(data, labels, self.gather, private_labels=private, checks=checks)
-        self._has_gathered = in_group()
-        return found
 
     def _contrast(self, *form: Any) -> Contrast:
         shared = (self.temperature, self.sampled_anchors, self.max_anchors, self.kernel)
@@ -77,6 +67,7 @@ class SupCon(_Contrastive, PoolsFirst):
     features. It sizes itself on the first forward. Any other `head` must return
     (samples, features); `nn.Flatten()` means no head.
 
+    Under `Views` it is one loss over all views, with the labels repeated.
     `gather` compares with the samples of all ranks. Pass True, or the largest batch of any rank.
 
     >>> SupCon()(torch.ones(3, 8, 5, 5), torch.tensor([0, 0, 0])).detach()  # log 2
@@ -84,6 +75,7 @@ class SupCon(_Contrastive, PoolsFirst):
     """
 
     _private_labels = False
+    joins_views = True
 
     def __init__(
         self,
@@ -101,34 +93,41 @@ class SupCon(_Contrastive, PoolsFirst):
         check_head(head, channel_dim)
         self.head = PooledProjection(channel_dim) if head is None else head
 
-    def prepare_local(self, output: Tensor, target: Any) -> None:
+    def prepare_local(self, output: Any, target: Any) -> None:
         """Check the inputs and size the default head, at the cost of no arithmetic."""
-        self._settle(output)
-        self._labels(output, target)
-        self._contrast().anchors(len(output))
-        size_head(self.head, output)
+        for run in (runs := runs_in(output)):
+            self._settle(run)
+        self._labels(runs, target)
+        self._contrast().anchors(sum([len(run) for run in runs]))
+        for run in runs:
+            size_head(self.head, run)
 
-    def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:
+    def forward(self, output: Any, target: Any = None, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        rows, valid = through_head(self.head, output, mask)
-        check_embeddings(rows)
-        labels = self._kept(self._labels(output, target), rows, valid)
+        runs, all_rows, all_labels = runs_in(output), [], []
+        found = through_head_by_run(self.head, runs, mask)
+        for (rows, valid), labels in zip(found, self._labels(runs, target), strict=True):
+            check_embeddings(rows)
+            all_rows.append(rows)
+            all_labels.append(self._kept(labels, rows, valid))
+        rows, labels = (t[0] if len(runs) == 1 else torch.cat(t) for t in (all_rows, all_labels))
         if self.gather:
-            rows, labels = self._gathered(rows, labels, self._private_labels)
+            rows, labels = self._gathered(rows, labels, self._private_labels, len(runs))
         return self._loss(self._contrast(), rows, labels)
 
-    def _labels(self, output: Tensor, target: Any) -> Tensor:
-        return checked_labels(target, samples_of(output))
+    def _labels(self, runs: list[Tensor], target: Any) -> list[Tensor]:
+        return [checked_labels(of_run(target, k), samples_of(run)) for k, run in enumerate(runs)]
 
     def lonely_anchors(self, output: Tensor, target: Any) -> int:
-        return lonely_rows(self._kept(self._labels(output, target), output))
+        return lonely_rows(self._kept(self._labels([output], target)[0], output))
 
 
-class NTXent(SupCon):
+class NTXent(HasViews, SupCon):
     """Pull the views of one sample together (Chen et al. 2020). It needs no target.
 
-    The batch is `torch.cat([first_views, second_views])`, or more with `views`. This is `SupCon`
-    with each sample's index as its label, and takes the same options.
+    The runs of the layer are the views, as in `net(Views(a, b))`, and the head takes each by
+    itself. A single run holds two: `torch.cat([a, b])`. With `views=n`, each run holds n. This is
+    `SupCon` with each sample's index as its label, and takes the same options.
 
     >>> NTXent()(torch.ones(4, 8)).detach()  # log 3
     tensor(1.0986)
@@ -141,7 +140,7 @@ class NTXent(SupCon):
         temperature: float = 0.1,
         head: Head | None = None,
         *,
-        views: int = 2,
+        views: int | None = None,
         channel_dim: int | None = None,
         sampled_anchors: int | None = None,
         max_anchors: int = MAX_ANCHORS,
@@ -157,15 +156,12 @@ class NTXent(SupCon):
             gather=gather,
             kernel=kernel,
         )
-        self.views = _checks.count(views, "views", least=2)
+        self._set_views(views)
 
-    def _labels(self, output: Tensor, target: Any) -> Tensor:
-        if samples_of(output) % self.views:
-            raise ValueError(
-                f"Expected {self.views} views of each sample, found a batch of {len(output)}. Call "
-                "the net on torch.cat([first_views, second_views])."
-            )
-        return torch.arange(len(output) // self.views, device=output.device).repeat(self.views)
+    def _labels(self, runs: list[Tensor], target: Any) -> list[Tensor]:
+        stacked = self._count_views(runs) // len(runs)
+        samples = torch.arange(len(runs[0]) // stacked, device=runs[0].device)
+        return [samples if stacked == 1 else samples.repeat(stacked)] * len(runs)
 
 
 class FeatureMapContrast(_Contrastive):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._protocol import Objective
+from sidegrad._runs import for_each_run
 from sidegrad._torch.precision import at_least_float32
 from sidegrad.objectives._sum import WeightedSum
 
@@ -32,16 +33,17 @@ class ForwardGradient(WeightedSum):
         super().__init__((1.0, objective))
         self.directions = _checks.count(directions, "directions")
 
-    def _call(self, objective: Objective, output: Tensor, target: Any, extra: Any) -> Any:
+    def _call(self, objective: Objective, output: Any, target: Any, extra: Any) -> Any:
+        return super()._call(objective, for_each_run(self._projected, output), target, extra)
+
+    def _projected(self, output: Any) -> Any:
         if not isinstance(output, Tensor):
             raise TypeError("ForwardGradient takes one tensor. Choose it with a single pick.")
-        if output.requires_grad:
-            like = at_least_float32(output.detach())
-            drawn = torch.randn(
-                (self.directions, *like.shape), dtype=like.dtype, device=like.device
-            )
-            output = _Projected.apply(output, drawn)
-        return super()._call(objective, output, target, extra)
+        if not output.requires_grad:
+            return output
+        like = at_least_float32(output.detach())
+        drawn = torch.randn((self.directions, *like.shape), dtype=like.dtype, device=like.device)
+        return _Projected.apply(output, drawn)
 
     def extra_repr(self) -> str:
         return f"directions={self.directions}"

@@ -10,8 +10,28 @@ from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._torch.compiling import uncompiled
 
 
-def checked_gather(gather: bool | int) -> bool | int:
-    return gather if isinstance(gather, bool) else _checks.count(gather, "gather")
+class Gathering:
+    """For an objective with the option `gather`."""
+
+    _has_gathered = False
+
+    def _set_gather(self, gather: bool | int) -> None:
+        self.gather = gather if isinstance(gather, bool) else _checks.count(gather, "gather")
+
+    @property
+    def needs_forward(self) -> bool:
+        """A collective in backward would hang as soon as one rank ran an extra backward."""
+        return bool(self.gather)
+
+    def _gathered(
+        self, data: Tensor, labels: Tensor, private: bool, runs: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """`data` has the samples of so many `runs`."""
+        checks = data.is_cpu or not self._has_gathered  # on a device, only once
+        most = self.gather if self.gather is True else self.gather * runs
+        found = gathered(data, labels, most, private_labels=private, checks=checks)
+        self._has_gathered = in_group()
+        return found
 
 
 def in_group() -> bool:

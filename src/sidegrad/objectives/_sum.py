@@ -23,10 +23,10 @@ from sidegrad._protocol import (
     wants_layer_input,
     with_portion,
 )
+from sidegrad._runs import ByRun, ByView, for_each_run, joins, of_run
 from sidegrad._text import describe
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.private import transforms_active
-from sidegrad._torch.trees import map_tensors
 
 
 class WeightedSum(nn.Module):
@@ -72,11 +72,14 @@ class WeightedSum(nn.Module):
         self._masked = ["mask" in keywords_of(term[1]) for term in terms]
         self.declines += [] if all(takes_mask(term[1]) for term in terms) else ["mask"]
         self.sends_nothing = all(getattr(term[1], "sends_nothing", False) for term in terms)
+        for flag in ("joins_runs", "joins_views", "splits_single_run"):
+            setattr(self, flag, any(getattr(term[1], flag, False) for term in terms))
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         for objective, part in self._terms(target):
-            if hasattr(objective, "prepare_local"):
-                objective.prepare_local(arranged(objective, output), part)
+            for given, goal, _ in _calls(objective, output, part, {}):
+                if hasattr(objective, "prepare_local"):
+                    objective.prepare_local(arranged(objective, given), goal)
 
     @property
     def predict(self) -> Callable[..., Any]:
@@ -108,21 +111,16 @@ class WeightedSum(nn.Module):
         for i, (objective, part) in enumerate(self._terms(target)):
             extra: dict[str, Any] = {"layer": layer} if self._with_layer[i] else {}
             if self._wanting[i]:
-                extra["layer_input"] = map_tensors(partial(in_type_of, objective), layer_input)
+                extra["layer_input"] = for_each_run(partial(in_type_of, objective), layer_input)
             extra.update({"mask": mask} if mask is not None and self._masked[i] else {})
             portion = None if portions is None else portions[i]
             if isinstance(portion, list):
                 extra["portions"], portion = portion, None
-            loss = self._call(objective, output, part, extra)
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                raise TypeError(
-                    f"Expected term {i} to return a scalar tensor, found {describe(loss)}. Reduce "
-                    "with .mean() or .sum(), and do not call .item()."
-                )
-            logged.append(loss.detach().reshape(()))
-            losses.append(
-                self.weights[i] * with_portion(at_least_float32(loss.reshape(())), portion)
-            )
+            calls = _calls(objective, output, part, extra)
+            values = [_scalar(self._call(objective, *each), i) for each in calls]
+            loss = sum(values[1:], values[0])
+            logged.append(loss.detach())
+            losses.append(self.weights[i] * with_portion(at_least_float32(loss), portion))
         if not transforms_active():  # such a tensor must not leave its transform
             self.losses = logged
         return sum(losses[1:], losses[0])
@@ -144,7 +142,7 @@ class WeightedSum(nn.Module):
     def _terms(self, target: Any) -> Iterator[tuple[Any, Any]]:
         for i, pick in enumerate(self._parts):
             try:
-                part = part_of(target, pick)
+                part = for_each_run(partial(part_of, pick=pick), target)
             except (LookupError, TypeError, AttributeError) as error:
                 raise TypeError(
                     f"Term {i} takes the part {pick!r} of the target, which is {describe(target)} "
@@ -154,3 +152,22 @@ class WeightedSum(nn.Module):
 
     def extra_repr(self) -> str:
         return f"weights={self.weights}"
+
+
+def _calls(objective: Objective, output: Any, target: Any, extra: dict[str, Any]) -> list[Any]:
+    """Where another term has the runs joined, one that does not join them gets each by itself."""
+    if not isinstance(output, ByRun) or joins(objective, in_views=isinstance(output, ByView)):
+        return [(output, target, extra)]
+    return [
+        (run, of_run(target, k), {name: of_run(value, k) for name, value in extra.items()})
+        for k, run in enumerate(output)
+    ]
+
+
+def _scalar(loss: object, term: int) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise TypeError(
+            f"Expected term {term} to return a scalar tensor, found {describe(loss)}. Reduce with "
+            ".mean() or .sum(), and do not call .item()."
+        )
+    return loss.reshape(())

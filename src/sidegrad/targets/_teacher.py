@@ -1,0 +1,248 @@
+"""A layer of another model as a target."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim.swa_utils import AveragedModel
+
+from sidegrad._engine.call import Call
+from sidegrad._engine.sources import LocalTarget, Source, key_of, numbered
+from sidegrad._protocol import Pick, check_pick
+from sidegrad._text import add_context, describe, label
+from sidegrad._torch import trees
+from sidegrad._torch.axis_tags import is_sequence_first
+from sidegrad._torch.precision import casts_uncached
+from sidegrad._torch.private import ForwardHooks, copy_on_write
+from sidegrad._torch.tracing import mark
+from sidegrad.targets._layer import Layer, module_of
+from sidegrad.targets._misfits import refuse_other_sizes, refuse_untrained_norms
+from sidegrad.targets._stopping import Finished, Stopping
+
+Inputs = Callable[..., Any] | LocalTarget | Layer | None
+
+
+class Teacher(Source):
+    """The output of a module of another model, which runs once for each view, without grad.
+
+    `layer` is a name, or a mapping from our names to the teacher's; the default is the same name.
+    If that module runs as often as the selected layer, each run serves the run of the same number.
+
+        inputs=None           the teacher gets the call's arguments
+        inputs=f              `f(*args, **kwargs)`: a tuple of arguments, keywords, or one argument
+        inputs=LocalTarget()  that part of `local_target`, in the same forms
+        inputs=Layer(name)    that layer's output in this call; a tuple is several arguments
+        training=True         train mode, so that BatchNorm uses and updates batch statistics
+        swap_views=True       each of two `Views` gets the output for the other one, as in BYOL
+
+    It gets copies of its inputs, and stops after the last layer that is needed. It is never
+    copied, trained or saved. An `AveragedModel` serves as a moving average, with the names of the
+    model inside it.
+
+    >>> import sidegrad as sg
+    >>> student, teacher = nn.Sequential(nn.Linear(2, 3)), nn.Sequential(nn.Linear(2, 8))
+    >>> net = sg.attach(student, {"0": sg.objectives.Hint()}, target=Teacher(teacher))
+    >>> net(torch.ones(4, 2)).sum().backward()
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layer: str | Mapping[str, str] | None = None,
+        *,
+        pick: Pick | None = None,
+        inputs: Inputs = None,
+        training: bool | None = None,
+        swap_views: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"Expected an nn.Module as the teacher, found {describe(model)}.")
+        if not (layer is None or isinstance(layer, str | Mapping)):
+            raise TypeError(f"Expected layer as a name or a mapping, found {describe(layer)}.")
+        if not (inputs is None or callable(inputs) or isinstance(inputs, LocalTarget | Layer)):
+            raise TypeError(
+                "Expected inputs as a function, a LocalTarget or a Layer, found "
+                f"{describe(inputs)}."
+            )
+        check_pick(pick, "The pick of a Teacher")
+        self.model, self.layers, self.pick, self.inputs = model, layer, pick, inputs
+        self.training, self.swap_views, self._shared = training, swap_views, _Shared()
+
+    def bind(self, name: str, model: nn.Module) -> Source:
+        theirs = name if self.layers is None else self.layers
+        if isinstance(theirs, Mapping):
+            for ours in theirs:
+                module_of(model, ours, f"A Teacher's mapping names our {label(ours)}")
+            theirs = theirs.get(name, name)
+        if isinstance(self.inputs, Layer):
+            module_of(model, self.inputs.name, f"The teacher of {label(name)} takes {self.inputs}")
+        elif self.inputs is None:
+            refuse_other_sizes(label(name), model, self.model)
+        if self.training is None:
+            refuse_untrained_norms(label(name), model, self.model)
+        options = self.pick, self.inputs, bool(self.training), self.swap_views
+        bound = _Taught(self.model, theirs, *options, self._shared)
+        bound.module(label(name))
+        return replace(bound, sequence_first=is_sequence_first(bound.inner, theirs))
+
+
+class _Shared(Stopping):
+    """What the sources of one `Teacher` share. A copy starts anew."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lock = threading.RLock()  # guards the teacher's modes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shared, ()
+
+
+@dataclass(frozen=True)
+class _Taught(Source):
+    teacher: nn.Module
+    theirs: str
+    pick: Pick | None = None
+    inputs: Inputs = None
+    training: bool = False
+    _swaps_views: bool = False
+    shared: _Shared = field(default_factory=_Shared, compare=False)
+    sequence_first: bool = False
+
+    @property
+    def layer(self) -> str | None:  # type: ignore[override]
+        return self.inputs.name if isinstance(self.inputs, Layer) else None
+
+    @property
+    def models(self) -> Sequence[nn.Module]:  # type: ignore[override]
+        return [self.teacher]
+
+    @property
+    def inner(self) -> nn.Module:
+        return self.teacher.module if isinstance(self.teacher, AveragedModel) else self.teacher
+
+    def module(self, user: str) -> nn.Module:
+        return module_of(self.inner, self.theirs, f"{user} takes its target from {self}")
+
+    def _capture(self, call: Call, output: Any) -> Any:
+        return call.captured(self.inputs, output)  # type: ignore[arg-type]
+
+    def _check_runs(self, user: str, runs: int) -> None:
+        if not is_dynamo_compiling():
+            self.shared.check(user, self.theirs, runs)
+
+    def _fetch(self, call: Call) -> None:
+        """One forward gives the values of all the call's sources that share it."""
+        if self._swaps_views and call.views != 2:
+            raise ValueError(
+                f"The teacher of {call.user(self)} has swap_views=True, which needs two views, "
+                f"found {call.views}. Call net(sidegrad.Views(a, b))."
+            )
+        peers = [
+            source
+            for source, _ in call.wanted.values()
+            if isinstance(source, _Taught)
+            and source.teacher is self.teacher
+            and source.inputs is self.inputs
+            and source.training == self.training
+        ]
+        outputs = [[None]] if self.layer is None else [call.outputs.pop(key_of(p)) for p in peers]
+        for output in outputs[0]:
+            self._forward(call, peers, output)
+
+    def _forward(self, call: Call, peers: list["_Taught"], output: Any) -> None:
+        seen: list[list[Any]] = [[] for _ in peers]
+        hooks = [
+            (source.module(call.user(source)), partial(_note, call, source, _thread(), found))
+            for source, found in zip(peers, seen, strict=True)
+        ]
+        with nullcontext() if is_dynamo_compiling() else self.shared.lock:
+            # No exception may cross a module while torch traces. Its later passes drop the rest.
+            if not is_dynamo_compiling():
+                stops, counts = self.shared.hooks(self.inner, [each.theirs for each in peers])
+                hooks += [(module, partial(_in_thread, _thread(), hook)) for module, hook in stops]
+            with ForwardHooks(hooks):
+                self._teach(call, output)
+            if not is_dynamo_compiling():
+                self.shared.learn(counts)
+        for source, found in zip(peers, seen, strict=True):
+            if not found:
+                raise RuntimeError(
+                    f"{call.user(source)} takes its target from {source}, which ran 0 times in "
+                    "the teacher's forward. Name a module that the teacher calls."
+                )
+            call.store(source, found)
+
+    def _teach(self, call: Call, output: Any) -> None:
+        modules = list(self.teacher.modules())
+        modes = [module.training for module in modules]
+        switches = any(mode != self.training for mode in modes)
+        # Their fast path would hand their layers nested tensors.
+        nesting = [m for m in modules if getattr(m, "use_nested_tensor", False) is True]
+        try:
+            if switches:
+                self.teacher.train(self.training)
+            for module in nesting:
+                module.use_nested_tensor = False  # type: ignore[assignment]
+            # A cast that is cached without grad would cut a weight that the student shares.
+            with torch.no_grad(), casts_uncached(next(iter(self.teacher.parameters()), None)):
+                args, kwargs = self._arguments(call, output)
+                self.teacher(*args, **kwargs)
+        except Finished:
+            pass
+        except Exception as error:
+            add_context(error, f"Raised by the teacher of {call.user(self)}.")
+            raise
+        finally:
+            for module in nesting:
+                module.use_nested_tensor = True  # type: ignore[assignment]
+            for module, mode in zip(modules, modes, strict=True) if switches else ():
+                module.training = mode
+
+    def _arguments(self, call: Call, output: Any) -> tuple[Any, Any]:
+        """Copies, since a model may change what it is given, as it fills a cache."""
+        if isinstance(self.inputs, Layer):
+            return output if type(output) is tuple else (output,), {}
+        if isinstance(self.inputs, LocalTarget):
+            given = trees.map_tensors(copy_on_write, self.inputs.value(call), copies_all=True)
+            if given is None:
+                raise TypeError("The teacher's input is local_target, and this call has none.")
+        else:
+            args, kwargs = trees.map_tensors(copy_on_write, (call.args, call.kwargs), True)
+            if self.inputs is None:
+                return args, kwargs
+            given = self.inputs(*args, **kwargs)
+        if isinstance(given, Mapping):
+            return (), dict(given)
+        return given if isinstance(given, tuple) else (given,), {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Source:
+        teacher = memo.get(id(self.teacher), self.teacher)  # a model may teach itself
+        return numbered(replace(self, teacher=teacher), self._number)
+
+    def __str__(self) -> str:
+        return f"the teacher's {label(self.theirs) if self.theirs else 'output'}"
+
+
+def _thread() -> int | None:
+    return None if is_dynamo_compiling() else threading.get_ident()
+
+
+def _in_thread(thread: int | None, hook: Callable[..., None], *_: Any) -> None:
+    if not is_dynamo_compiling() and thread == threading.get_ident():
+        hook()
+
+
+def _note(
+    call: Call, source: _Taught, thread: int | None, found: list[Any], *module_and_io: Any
+) -> None:
+    if is_dynamo_compiling() or thread in (None, threading.get_ident()):
+        output = module_and_io[2]
+        for tensor in trees.tensors(output) if call.tracks else ():
+            mark(tensor, source.sequence_first, None)
+        found.append(call.captured(source, output))

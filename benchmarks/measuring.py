@@ -69,6 +69,15 @@ def extra_megabytes(function, device):
     return (_status_bytes("VmHWM") - before) / 1e6
 
 
+def tensor_megabytes(function):
+    """The peak of the tensors that `function` allocates on the CPU."""
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        function()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return torch.tensor([0, *changes]).cumsum(0).max().item() / 1e6
+
+
 def step_megabytes(build, device, *arguments):
     """In a new process, how far the step `build(device, *arguments)` raises memory, and to what."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -11,6 +11,7 @@ HERE = Path(__file__).resolve().parent
 NAMES = (
     "contrastive",
     "sizes",
+    "pixels",
     "forms",
     "ranks",
     "launches",
@@ -24,6 +25,8 @@ NAMES = (
     "shares",
     "exits",
     "resnet",
+    "views",
+    "time_steps",
     "isolated",
     "stepping",
     "pipeline",

@@ -30,7 +30,17 @@ def dense():
     pixels = objectives.DenseCrossEntropy(7, channel_dim=1)
     head = objectives.CrossEntropy(head=heads.Conv(2, 4, channel_dim=1))
     terms = (1, objectives.Probe(2, channel_dim=1)), (1, head)
-    return objectives.WeightedSum((1, pixels, lambda y: as_features(y)[:, 0].long()), *terms)
+    return objectives.WeightedSum((1, pixels, as_pixels), *terms)
+
+
+def segmenting():
+    dice = objectives.DenseCrossEntropy(7, channel_dim=1, dice=0.5, class_weights=range(1, 8))
+    terms = [(1, each, as_pixels) for each in (dice, objectives.PixelContrast(channel_dim=1))]
+    return objectives.WeightedSum(*terms, (1, objectives.ChannelWise(channel_dim=1), as_features))
+
+
+def as_pixels(labels):
+    return as_features(labels)[:, 0].long()
 
 
 OBJECTIVES = {
@@ -50,6 +60,11 @@ OBJECTIVES = {
     "drtp": lambda: objectives.DRTP(2),
     "distilling": distilling,
     "dense": dense,
+    "segmenting": segmenting,
+    "generation": lambda: objectives.WeightedSum((1, objectives.MaskedGeneration(), as_features)),
+    "redundancy": lambda: objectives.WeightedSum(
+        (0.01, objectives.VICReg()), (0.01, objectives.BarlowTwins())
+    ),
     "infopro": lambda: objectives.WeightedSum((1, objectives.InfoPro(), with_images)),
 }
 RULES = {

@@ -11,7 +11,12 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 NUMBER = r"(?<![\w.-])\d+(?:,\d{3})*(?:\.\d+)?"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
+def as_case(page):
+    needs_peers = "torchvision" in "".join(snippets(page, "python"))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.peers] * needs_peers)
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if snippets(page, "python")])
 def test_snippets_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")

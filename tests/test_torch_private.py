@@ -308,9 +308,11 @@ def test_a_subclass_can_be_passed_by():
     assert private.without_subclass(torch.sum, torch.ones(2).as_subclass(Refusing)).item() == 2
 
 
-def test_a_conv_without_its_bias():
-    conv, x = nn.Conv1d(1, 1, 3, padding=1, padding_mode="circular"), torch.randn(1, 1, 4)
-    torch.testing.assert_close(private.without_bias(conv, x, conv.weight) + conv.bias, conv(x))
+def test_parts_that_can_be_written_to_one_by_one():
+    x = torch.ones(4, requires_grad=True)
+    first, second = private.split_for_writing(x.clone(), [1, 3])
+    (first.exp_().sum() + second.mul_(2).sum()).backward()
+    assert x.grad.tolist() == pytest.approx([torch.e, 2, 2, 2])
 
 
 def test_checks_and_forward_hooks_in_a_graph():

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import permutations
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from sidegrad import _checks
 from sidegrad._masks import valid_in
-from sidegrad._resizing import MOST_AXES
+from sidegrad._resizing import MOST_AXES, refuse_transposed
 from sidegrad._torch.axis_tags import Tag, tag_of
 from sidegrad._torch.tracing import while_tracing
 
@@ -25,6 +24,7 @@ class Axial(nn.Module):
     """
 
     channel_dim: int | None = None
+    pairs_samples = True  # false if its loss would be the same with samples and positions swapped
     _settles_in_first_call = True
 
     def arrange_local(self, output: Tensor, role: str = "raw") -> Tensor:
@@ -171,21 +171,6 @@ def on_one_grid(ours: Tensor, theirs: Tensor, grids: tuple[Grid, Grid]) -> tuple
         )
     refuse_transposed(a.shape[2:], b.shape[2:])
     return a, b
-
-
-def refuse_transposed(ours: Sequence[int], theirs: Sequence[int]) -> None:
-    """Refuse a target whose axes are in proportion to ours only in another order."""
-
-    def is_in_proportion(sizes: Sequence[int]) -> bool:
-        pairs = list(zip(ours, sizes, strict=True))
-        return all(a * d == b * c for a, b in pairs for c, d in pairs)
-
-    if not is_in_proportion(theirs) and any(map(is_in_proportion, permutations(theirs))):
-        raise ValueError(
-            f"The target's positions {tuple(theirs)} are in proportion to the output's "
-            f"{tuple(ours)} only if they are transposed. Put its axes in the output's order; if "
-            "they are, resize it yourself."
-        )
 
 
 def _laid(maps: Tensor, grid: Grid, option: str) -> Tensor:

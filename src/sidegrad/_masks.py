@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidegrad._resizing import nearest, refuse_transposed
 from sidegrad._text import describe
+from sidegrad._torch.copying import moved
 from sidegrad._torch.private import check
 
 _NO_FLAGS = (
@@ -32,7 +34,7 @@ def advanced(flags: Tensor, shift: int) -> Tensor:
 
 
 def valid_in(maps: Tensor, mask: Any) -> Tensor | None:
-    """The user's `mask` for channels-first `maps`, on their device."""
+    """The user's `mask` for channels-first `maps`. One of an image is resized, as labels are."""
     if mask is None:
         return None
     shape = (len(maps), *maps.shape[2:])
@@ -41,13 +43,35 @@ def valid_in(maps: Tensor, mask: Any) -> Tensor | None:
         mask = mask[:, 0]
     if mask.ndim == 1 and len(mask) == len(maps):  # one flag for each whole sample
         mask = mask.view(-1, *[1] * (maps.ndim - 2)).expand(shape)
-    if mask.shape != shape:
+    is_image = mask.ndim == len(shape) > 2 and len(mask) == len(maps)
+    if mask.shape != shape and not is_image:
         raise ValueError(
             f"Expected a mask of shape {shape}, the output's samples and positions, found "
-            f"{describe(mask)}. True means valid. Check channel_dim too."
+            f"{describe(mask)}. True means valid. Give attach a mask= that fits this layer, or "
+            "mask=False for none. Check channel_dim too."
         )
-    valid: Tensor = mask.to(maps.device, non_blocking=mask.is_cpu)
-    return valid[:, None]
+    refuse_transposed(shape[1:], mask.shape[1:])
+    return nearest(moved(mask, maps.device)[:, None], shape[1:])
+
+
+def padding_for(mask: Tensor, outputs: list[Tensor], layer: str) -> Tensor | None:
+    """The call's own mask, unless none of a layer's `outputs` has positions."""
+    has_positions = False
+    for output in outputs:
+        shape, rows = output.shape, (len(mask), mask.shape[:-1].numel())
+        if output.ndim < 2 or (
+            output.ndim == 2 and mask.ndim > 1 and any(len(output) == n for n in rows)
+        ):
+            continue
+        forms = [shape[:-1], shape[:1] + shape[2:], *([shape[1::-1]] if output.ndim == 3 else [])]
+        if not any(mask.shape == form for form in forms):
+            raise ValueError(
+                f"The call's padding mask of shape {tuple(mask.shape)} does not fit the output of "
+                f"{layer}, of shape {tuple(shape)}, so its objective would read the padding. Give "
+                "attach a mask= that fits this layer, or mask=False if it has no padding."
+            )
+        has_positions = True
+    return mask if has_positions else None
 
 
 def zeroed(maps: Tensor, valid: Tensor | None) -> Tensor:

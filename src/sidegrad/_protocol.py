@@ -15,6 +15,8 @@ from sidegrad._torch.trees import map_tensors, tensors
 
 Objective = Callable[..., Tensor]
 Pick = int | str | Callable[[Any], Any] | tuple[Any, ...]
+# The flags that an objective passes on to one that wraps it.
+FLAGS = "joins_runs", "joins_views", "splits_single_run", "needs_whole_output", "sends_nothing"
 
 
 def check_objective(objective: object, where: str) -> None:

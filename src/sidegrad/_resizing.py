@@ -3,18 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidegrad._torch.precision import autocast_off
+from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import transforms_active
 
 MOST_AXES = 3
 
-Resize = Callable[[Tensor, list[int]], Tensor]
+Matrix = Callable[[int, int, Tensor], Tensor]
 
 
 def pooled(maps: Tensor, grid: Sequence[int], valid: Tensor | None = None) -> Tensor:
@@ -25,9 +26,9 @@ def pooled(maps: Tensor, grid: Sequence[int], valid: Tensor | None = None) -> Te
         return _pooled_within(maps, grid, valid)
 
 
-def keeping_only_shapes() -> AbstractContextManager[Any]:
+def keeping_only_shapes(maps: Tensor, grid: Sequence[int]) -> AbstractContextManager[Any]:
     """For pooling, which saves its input for backward and then reads only the shape."""
-    if transforms_active() or torch.are_deterministic_algorithms_enabled():
+    if transforms_active() or not _can_pool(maps, grid):
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(
         lambda t: partial(torch.empty_strided, t.shape, t.stride(), dtype=t.dtype, device=t.device),
@@ -53,42 +54,92 @@ def _pooled_within(maps: Tensor, grid: Sequence[int], valid: Tensor) -> Tensor:
 
 
 def averaged(maps: Tensor, size: Sequence[int]) -> Tensor:
-    return _resized(maps, size, _pool)
+    if maps.shape[2:] == tuple(size):
+        return maps
+    with autocast_off(maps):  # which would first make a float32 copy
+        if _can_pool(maps, size):
+            return getattr(F, f"adaptive_avg_pool{len(size)}d")(maps, list(size))  # type: ignore[no-any-return]
+        return _by_matrices(maps, size, _pooling_matrix)
 
 
 def interpolated(maps: Tensor, size: Sequence[int], valid: Tensor | None = None) -> Tensor:
-    if valid is None:
-        return _resized(maps, size, _interpolate)
-    shares = interpolated(valid.to(maps.dtype), size)
-    return interpolated(maps.where(valid, 0), size) / shares.where(shares > 0, 1)
+    """In at least float32, as under autocast: CUDA adds up the gradient in the maps' own type."""
+    if valid is not None:
+        shares = interpolated(valid.to(maps.dtype), size)
+        return interpolated(maps.where(valid, 0), size) / shares.where(shares > 0, 1)
+    if maps.shape[2:] == tuple(size):
+        return maps
+    maps = at_least_float32(maps)
+    with autocast_off(maps):
+        if _must_repeat(maps):
+            return _by_matrices(maps, size, _interpolating_matrix)
+        return _interpolate(maps, list(size))
 
 
-def nearest(valid: Tensor, size: Sequence[int]) -> Tensor:
-    """A mask at another size."""
-    return valid if valid.shape[2:] == tuple(size) else F.interpolate(valid.float(), list(size)) > 0
+def nearest(labels: Tensor, size: Sequence[int]) -> Tensor:
+    """A mask or a label map at another size, by nearest neighbour."""
+    if labels.shape[2:] == tuple(size):
+        return labels
+    if labels.dtype == torch.bool:
+        return (
+            F.interpolate(labels.to(torch.uint8 if labels.is_cpu else torch.float32), list(size))
+            > 0
+        )
+    for axis, length in enumerate(size, start=2):  # floats would round large labels
+        places = torch.arange(labels.shape[axis], dtype=torch.float32, device=labels.device)
+        labels = labels.index_select(axis, F.interpolate(places[None, None], length)[0, 0].long())
+    return labels
 
 
-def _pool(maps: Tensor, size: list[int]) -> Tensor:
-    pool: Resize = getattr(F, f"adaptive_avg_pool{len(size)}d")
-    return pool(maps, size)
+def refuse_transposed(ours: Sequence[int], theirs: Sequence[int]) -> None:
+    """Refuse a target whose axes are in proportion to ours only in another order."""
+    if tuple(ours) == tuple(theirs):
+        return
+
+    def is_in_proportion(sizes: Sequence[int]) -> bool:
+        pairs = list(zip(ours, sizes, strict=True))
+        return all(a * d == b * c for a, b in pairs for c, d in pairs)
+
+    if not is_in_proportion(theirs) and any(map(is_in_proportion, permutations(theirs))):
+        raise ValueError(
+            f"The positions {tuple(theirs)} of the target or mask fit the output's "
+            f"{tuple(ours)} only if they are transposed. Put its axes in the output's order; if "
+            "they are, resize it yourself."
+        )
+
+
+def _must_repeat(maps: Tensor) -> bool:
+    """CUDA has no deterministic backward for pooling and interpolation."""
+    return not maps.is_cpu and torch.are_deterministic_algorithms_enabled()
+
+
+def _can_pool(maps: Tensor, size: Sequence[int]) -> bool:
+    """MPS pools only sizes that divide, and not in three dimensions."""
+    if maps.is_cpu or maps.is_cuda or maps.is_meta:
+        return not _must_repeat(maps)
+    divides = all(n % cells == 0 for n, cells in zip(maps.shape[2:], size, strict=True))
+    return divides and len(size) < 3 and not _must_repeat(maps)
 
 
 def _interpolate(maps: Tensor, size: list[int]) -> Tensor:
     return F.interpolate(maps, size, mode=("linear", "bilinear", "trilinear")[len(size) - 1])
 
 
-def _resized(maps: Tensor, size: Sequence[int], resize: Resize) -> Tensor:
-    if maps.shape[2:] == tuple(size):
-        return maps
-    with autocast_off(maps):  # which would first make a float32 copy
-        return _resized_in_own_type(maps, size, resize)
-
-
-def _resized_in_own_type(maps: Tensor, size: Sequence[int], resize: Resize) -> Tensor:
-    if maps.is_cpu or not torch.are_deterministic_algorithms_enabled():
-        return resize(maps, list(size))
-    # CUDA has no deterministic backward for these. Each is a matrix product along every axis.
-    for axis, length in enumerate(size, start=2):
-        identity = torch.eye(maps.shape[axis], dtype=maps.dtype, device=maps.device)
-        maps = (maps.movedim(axis, -1) @ resize(identity[None], [length])[0]).movedim(-1, axis)
+def _by_matrices(maps: Tensor, size: Sequence[int], matrix: Matrix) -> Tensor:
+    """Either operation is a matrix product along every axis."""
+    for axis in reversed(range(2, maps.ndim)):
+        weights = matrix(maps.shape[axis], size[axis - 2], maps)
+        maps = (maps.movedim(axis, -1) @ weights).movedim(-1, axis)
     return maps
+
+
+def _pooling_matrix(length: int, cells: int, like: Tensor) -> Tensor:
+    places, cell = (torch.arange(n, device=like.device) for n in (length, cells))
+    inside = (places[:, None] >= cell * length // cells) & (
+        places[:, None] * cells < (cell + 1) * length
+    )
+    return inside.to(like.dtype) / inside.sum(0)
+
+
+def _interpolating_matrix(length: int, cells: int, like: Tensor) -> Tensor:
+    return _interpolate(torch.eye(length, dtype=like.dtype, device=like.device)[None], [cells])[0]

@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sidegrad as sg
 from sidegrad._torch import private
-from sidegrad.objectives import FeatureMapContrast, Hebbian, NTXent, SupCon
+from sidegrad.objectives import FeatureMapContrast, Hebbian, NTXent, PixelContrast, SupCon
 from tests import oracles
+from tests.runs.losses import LABELS, LOSSES
 from tests.stacks import ranks
 from tests.stacks.routes import WAYS, assert_close
 from tests.steps import Wired, half_square, loss_of, one, toy, toy_grads
@@ -58,6 +59,39 @@ def gathering(kind, sizes, gather, reach, way, dtype=torch.float64):
     tolerance = 1e-10 if dtype == torch.float64 else 1e-4
     assert_close(*([p.grad for p in each.parameters()] for each in (model, twin)), tolerance)
     assert_close(net.losses.values(), [loss.detach()], tolerance)
+
+
+def gathering_views(kind, gather, reach):
+    """Each rank has four samples, in two views."""
+    torch.manual_seed(0)
+    layer, views = nn.Linear(3, 3).double(), torch.randn(2, 8, 3).double()
+    labels, own = torch.tensor(LABELS * 2), slice(4 * dist.get_rank(), 4 * dist.get_rank() + 4)
+    outputs = list(layer(views))
+    loss = (
+        oracles.contrast(torch.cat(outputs), labels.repeat(2), 0.1)
+        if kind is SupCon
+        else LOSSES[kind](outputs)
+    )
+    expected = torch.autograd.grad(loss, layer.weight)
+    shared = DistributedDataParallel(
+        sg.attach(layer, kind(head=nn.Flatten(), gather=gather), reach=reach)
+    )
+    (0 * shared(sg.Views(*views[:, own]), local_target=labels[own])[0].sum()).backward()
+    assert_close([layer.weight.grad], expected, 1e-10)
+
+
+def gathering_pixels():
+    torch.manual_seed(0)
+    layer, x, labels = (
+        nn.Conv1d(2, 3, 1).double(),
+        torch.randn(4, 2, 3).double(),
+        torch.randint(2, (4, 3)),
+    )
+    loss = oracles.contrast(layer(x).mT.flatten(0, 1), labels.flatten(), 0.1)
+    expected, own = torch.autograd.grad(loss, layer.weight), dist.get_rank()
+    shared = DistributedDataParallel(sg.attach(layer, PixelContrast(head=nn.Identity(), gather=2)))
+    (0 * shared(x.chunk(2)[own], local_target=labels.chunk(2)[own]).sum()).backward()
+    assert_close([layer.weight.grad], expected, 1e-10)
 
 
 def an_extra_backward_on_one_rank_does_not_hang():
@@ -273,6 +307,10 @@ def jobs():
                 )
     yield from (an_extra_backward_on_one_rank_does_not_hang, a_batch_beyond_the_stated_size)
     yield from (partial(accumulation, False), partial(accumulation, True))
+    for kind in LOSSES:
+        for gather, reach in ((True, "layer"), (4, "isolated")):
+            yield partial(gathering_views, kind, gather, reach)
+    yield gathering_pixels
     yield a_hebbian_rule_leaves_ddp_no_gradient_to_wait_for
     yield from (parts_with_no_size, wrapping_in_the_wrong_order, matrices_agree_whatever_the_seeds)
     yield ddp_shows_that_it_runs_and_ignores_what_the_model_asks

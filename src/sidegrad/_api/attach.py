@@ -138,6 +138,10 @@ def attach(
     check_exits(model, chosen)
     for name, objective in chosen.items():
         _check_reach(name, modules[name], objective, reaches[name], weights[name])
+        if picks[name] is not None and getattr(objective, "needs_whole_output", False):
+            raise ValueError(
+                f"The objective of {label(name)} needs the whole output. Give it no pick."
+            )
         _check_skip(name, objective, skips[name])
     chosen = {n: for_picks(each, picks[n]) for n, each in one_per_layer(chosen, model).items()}
     last = output_layer(model)

@@ -45,7 +45,8 @@ def _misfits(part: nn.Module, path: str, state: Mapping[str, Any]) -> Iterator[t
         if not isinstance(stored, Tensor) or is_lazy(stored):
             continue
         if not is_lazy(own):
-            if isinstance(part, Late) and own.numel() and own.shape != stored.shape:
+            is_other = isinstance(part, Late) and own.numel() and own.shape != stored.shape
+            if is_other and not part._can_take(stored.shape):  # type: ignore[operator]
                 yield name, f"the shape {tuple(own.shape)}"
         elif stored.shape != (0,):
             axis = int(name == "weight" and getattr(part, "transposed", False) is True)

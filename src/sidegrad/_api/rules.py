@@ -7,7 +7,7 @@ from itertools import chain
 from torch import Tensor, nn
 
 from sidegrad._engine.site import Site
-from sidegrad._reach.projections import projection_weight
+from sidegrad._reach.projections import projection_route, projection_weight
 from sidegrad._reach.rule import Rule
 from sidegrad._reach.torch_layers import weight_shape
 from sidegrad._torch.precision import can_have_gradient
@@ -32,9 +32,9 @@ def fit_rule(site: Site, rule: Rule) -> None:
     projects = site.projection_route() is not None
     if rule._replaces_weight and site.stock_route() is None and not projects:
         raise TypeError(
-            f"{site.label}: {type(rule).__name__} needs a conv or linear layer with torch's own "
-            f"forward, found a {type(site.module).__name__} with another. Select those layers, as "
-            "in feedback={(nn.Linear, nn.MultiheadAttention): rule}, or use Direct."
+            f"{site.label}: {type(rule).__name__} needs a conv or linear layer, found a "
+            f"{type(site.module).__name__}. Select those layers, as in "
+            "feedback={(nn.Linear, nn.MultiheadAttention): rule}, or use Direct."
         )
     if type(rule).matrix is Rule.matrix and rule._replaces_weight:
         raise TypeError(f"{site.label}: {type(rule).__name__} must define matrix(weight).")
@@ -50,7 +50,7 @@ def fit_rule(site: Site, rule: Rule) -> None:
             setattr(owner, name, converted(buffer, move))
     if not rule._replaces_weight:
         return
-    if projects:
+    if projection_route(site.module) is not None:
         weight = projection_weight(site.module)
         rule._ask(rule._size, weight.shape, weight)
     elif (shape := weight_shape(site.module)) is not None:

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from sidegrad._api.greedy import Greedy, order_of_runs
 from sidegrad._api.mappings import ByLayer, Weights
+from sidegrad._api.padding import Padding
 from sidegrad._api.sequentials import LooseRuns
 from sidegrad._api.shortening import Reached
 from sidegrad._api.signature import signature_of
@@ -76,6 +77,7 @@ class Runner(private.Converts):
         self._outer = list({modules[name]: None for site in sites for name in around(site.name)})
         self._loose = [site for site in sites if site.may_run_in_pieces]
         self._batch_is_first = all(getattr(m, "batch_first", True) for m in model.modules())
+        self._padded = [site for site in sites if isinstance(site.mask, Padding)]
         self._signature = signature_of(model, sites, plan.cuts)
         own = set(map(id, model.parameters()))
         self._sharing = [
@@ -176,6 +178,15 @@ class Runner(private.Converts):
     def _split(self, call: Call) -> list[Call]:
         return call.split(self._batch_is_first)
 
+    def _learn_mask_use(self, call: Call) -> None:
+        for site in self._padded:
+            padding: Any = site.mask
+            if padding.use.role is not None:
+                return
+            if (given := padding.given(call))[0] == "attention_mask":
+                trial_call = partial(order_of_runs, self.model, (), self._current, call)
+                padding.use.learn(given[1], trial_call, site.label)
+
     def _count_runs(self, call: Call) -> None:
         """Stacked views keep memory flat only if their block knows that no other run follows."""
         known = self._plan.runs_once
@@ -195,6 +206,8 @@ class Runner(private.Converts):
     ) -> Any:
         """A step with these stages, and those that the net's own cuts and rules need."""
         stages, calls = list(stages), self._split(call)
+        if self._padded and not is_dynamo_compiling():
+            self._learn_mask_use(calls[0])
         for each in calls if at_hand else ():
             each.fetch_at_hand(self.local_sources)
         if not is_dynamo_compiling():

@@ -8,10 +8,11 @@ from torch import nn
 
 from sidegrad._api.tap import own_forward
 from sidegrad._engine.call import Call
-from sidegrad._engine.checks import fits_tokens
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Sources, each_of
+from sidegrad._masks import padding_for
 from sidegrad._protocol import Pick, call_in_precision, keywords_of, part_of, state_of
+from sidegrad._text import label
 from sidegrad._torch import private, trees
 from sidegrad._torch.modules import is_plain_sequential
 from sidegrad._torch.sizing import INITIALIZE, has_no_size
@@ -83,10 +84,9 @@ class CutModel(nn.Module):
                     f'The head of layer "{self.name}" needs its mask, from {self.mask}.'
                 )
         output = part_of(self._output(args, kwargs), self.pick)
-        if self.mask_is_optional and not fits_tokens(
-            keywords.get("mask"), trees.tensors(output)[0]
-        ):
-            keywords = {}
+        if self.mask_is_optional and keywords:
+            mask = padding_for(keywords["mask"], trees.tensors(output), label(self.name))
+            keywords = {} if mask is None else keywords
         return call_in_precision(self.head, self.head.predict, output, **keywords)
 
     def _output(self, args: Any, kwargs: Any) -> Any:

@@ -39,7 +39,8 @@ class Predictions(Stage):
         if run.local is not None and hasattr(run.site.objective, "predict"):
             local = copy_on_write(run.for_objective())  # a head may work in place
             index = RunIndex(*(count - 1 for count in step.next_run(run.site)))
-            found = term_of(run.site, step.call, step.current, run.autocast, local, index)
+            output = local if run.unpack is None else run.unpack(local)
+            found = term_of(run.site, step.call, step.current, run.autocast, output, index)
             self.found[run.site.name] = term.predict(found, local, run.unpack)
         run.site.untracked.discard("predict")
 

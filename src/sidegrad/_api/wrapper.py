@@ -87,6 +87,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
             is_training = torch.is_grad_enabled() or return_local_loss
             while_tracing(_before_tracing, self, is_training)
             _ = self._signature == "", is_training and self._has_new_heads()
+            _ = [site.mask.use.role is None for site in self._padded[:1]]  # type: ignore[union-attr]
         given = local_target, local_arguments, local_portions
         return self._forward(args, kwargs, given, not return_local_loss, local_scale)
 

@@ -59,7 +59,10 @@ class Watch(Stage):
             ask
             and loss.is_prepared
             and loss.term
-            and (count := ask(values, loss.term.target)) is not None
+            and (
+                count := ask(values if run.unpack is None else run.unpack(values), loss.term.target)
+            )
+            is not None
         ):
             self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 

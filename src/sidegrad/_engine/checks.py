@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Source, key_of
-from sidegrad._masks import flags_of
+from sidegrad._masks import flags_of, padding_for
 from sidegrad._text import add_context, label
 from sidegrad._torch import private, trees
 from sidegrad._torch.capture import is_capturing
@@ -138,17 +138,10 @@ def _other_count(site: Site, source: Source, count: int, runs: str) -> RuntimeEr
     )
 
 
-def fits_tokens(mask: Any, local: Tensor | None) -> bool:
-    """Whether a call's own padding mask is about this output."""
-    shape = () if local is None or local.ndim != 3 else local.shape
-    pairs = [shape[:2], shape[::2], shape[1::-1]] if shape else []
-    return mask is not None and any(mask.shape == pair for pair in pairs)
-
-
-def mask_for(site: Site, mask: Any, local: Tensor | None) -> dict[str, Any]:
+def mask_for(site: Site, mask: Any, output: Any) -> dict[str, Any]:
     """The keyword `mask`, if the site's serves this output."""
-    if site.mask_is_optional and not fits_tokens(mask, local):
-        mask = None
+    if site.mask_is_optional and mask is not None:
+        mask = padding_for(mask, trees.tensors(output), site.label)
     try:
         for part in trees.tensors(mask):
             flags_of(part, may_wait=not site.mask_fitted and not is_capturing(part))

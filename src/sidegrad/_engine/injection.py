@@ -68,7 +68,7 @@ def _token(group: Sequence[Kept], factor: Factor) -> Tensor:
     heads = trees.distinct(heads) if len(terms) > 1 else heads
     # With nothing to train there would be no node, and then no logged loss.
     trains = heads or outputs[-1].requires_grad
-    anchor = () if trains else (outputs[0].new_empty(0, requires_grad=True),)
+    anchor = () if trains else (graph.anchor(outputs[0]),)
     token: Tensor = _inject(terms, factor, heads, inputs, *outputs, *heads, *anchor)[0]
     private.run_next_to(token.grad_fn, outputs[-1].grad_fn)
     return token
@@ -77,7 +77,7 @@ def _token(group: Sequence[Kept], factor: Factor) -> Tensor:
 def save_as_token(local: Tensor, layer_input: Tensor | None) -> None:
     """Save what a token saves, and nothing more, for a checkpoint that counts saved tensors."""
     if private.saving_is_hooked():
-        anchor = local.new_empty(0, requires_grad=True)
+        anchor = graph.anchor(local)
         _inject((), 1.0, (), (layer_input,), private.copy_on_write(local), anchor)
 
 

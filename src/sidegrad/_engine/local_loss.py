@@ -64,7 +64,9 @@ class LocalLoss:
                 with Serving(self.current, None):
                     call.reuse(site.sources, self.index)
                 checks.refuse_missing(site, call, self.index)
-            self.term = term_of(site, call, self.current, self.autocast, self.local, self.index)
+            is_packed = self.unpack is not None and site.mask_is_optional
+            output = self.unpack(self.local.detach()) if is_packed else self.local  # type: ignore[misc]
+            self.term = term_of(site, call, self.current, self.autocast, output, self.index)
         return self.term
 
     def join(self, runs: list["LocalLoss"]) -> None:
@@ -127,11 +129,11 @@ class LocalLoss:
 
 
 def term_of(
-    site: Site, call: Call, current: Current, autocast: Any, local: Tensor | None, index: RunIndex
+    site: Site, call: Call, current: Current, autocast: Any, output: Any, index: RunIndex
 ) -> Term:
     assert site.objective is not None
     keywords = (
-        {} if site.mask is None else checks.mask_for(site, call.read(site.mask, index), local)
+        {} if site.mask is None else checks.mask_for(site, call.read(site.mask, index), output)
     )
     if site.wants_layer:
         keywords = {**keywords, "layer": site.module}

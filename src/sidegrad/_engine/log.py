@@ -46,6 +46,7 @@ class Log:
         self.latest = latest
         self.losses: dict[Slot, Tensor] = {}
         self.balances: dict[str, Any] = {}
+        self.first_slots: dict[str, Slot] = {}
         self.is_repeat = backward_id() is not None  # a checkpoint is recomputing an older step
         if not self.is_repeat:
             latest.losses, latest.balances, latest.is_bare = self.losses, self.balances, False
@@ -63,10 +64,11 @@ class Log:
         is_known = self.earlier is not None and slot in self.earlier
         return self.earlier[slot].clone().requires_grad_() if is_known else None  # type: ignore[index]
 
-    def add(self, name: str, loss: Tensor) -> None:
-        """Log a loss that is evaluated in forward, and so only once."""
+    def add(self, slot: Slot, loss: Tensor) -> None:
+        """Log a loss that is evaluated in forward, and so only once. A layer's share one slot."""
         if not transforms_active():  # such a tensor must not leave its transform
-            self.losses[0, name] = self.losses[0, name] + loss if (0, name) in self.losses else loss
+            slot = self.first_slots.setdefault(slot[1], slot)
+            self.losses[slot] = self.losses[slot] + loss if slot in self.losses else loss
             if self.is_repeat:
                 self.arrive({})
 

@@ -17,6 +17,7 @@ from sidegrad._reach import any_module
 from sidegrad._reach.conv_linear import BackwardWeight, Wiring
 from sidegrad._reach.intercepting import intercepting
 from sidegrad._reach.packing import packed
+from sidegrad._text import add_context
 from sidegrad._torch import trees
 from sidegrad._torch.compiling import (
     Compiler,
@@ -71,7 +72,7 @@ class Run:
         if site.replaces_weight and self.stock is None and site.projection_route() is None:
             raise TypeError(
                 f"{site.label} has become a {type(site.module).__name__} since attach, and its "
-                "feedback rule needs torch's own forward. Call net.remove(), and attach again."
+                "feedback rule needs a conv or linear layer. Call net.remove(), and attach again."
             )
 
     def begin(self, share: Any, tracks: bool) -> None:
@@ -112,7 +113,7 @@ class Run:
         forward = site.forward
         if matrix is not None or site.calls_out_proj:
             route = site.projection_route()
-            forward = forward if route is None else partial(route, site.module, matrix)
+            forward = forward if route is None else partial(_explained, site, route, matrix)
         if compiler is not None and not self.confines:  # a compiled part takes only one backward
             output = resumed(compiler, forward, *args, **kwargs)
         elif self.confines and not is_dynamo_compiling():
@@ -162,7 +163,7 @@ class Run:
         if self.tracks and (site.needs_axes or site.feeds):
             input = trees.tensors((self.args, self.kwargs))[0] if self.stock is not None else None
             for tensor in trees.tensors((self.output, self.local)):
-                mark(tensor, site.sequence_first, input)
+                mark(tensor, site.sequence_first, input, site.label if site.pairs_samples else "")
         if site.reach is None:
             return
         picked = self.output if self.local is not None else site.picked(self.output, several=True)
@@ -213,6 +214,14 @@ class Run:
 
 def _route(run: Run, *tensors_at_hand: Any) -> None:
     run.route()
+
+
+def _explained(site: Site, route: Callable[..., Any], matrix: Any, /, *args: Any, **kw: Any) -> Any:
+    try:
+        return route(site.module, matrix, *args, **kw)
+    except TypeError as error:
+        add_context(error, f"Raised by {site.label}, which has a feedback rule.")
+        raise
 
 
 def _the_weight(weight: Tensor) -> Tensor:

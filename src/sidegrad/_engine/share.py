@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._engine.scale import Factor, checked_factor, snapshot
+from sidegrad._reach.packing import flattened, has_channels_last
 from sidegrad._torch import private, trees
 from sidegrad._torch.extra_passes import in_second_pass
 from sidegrad._torch.precision import at_least_float32, autocast_off
@@ -68,38 +70,49 @@ def join(run: Any) -> tuple[Any, Tensor, Any]:
 
     Returns what takes the place of each, and the joint.
     """
-    site, share, picked, local = run.site, run.share, run.picked, run.local
+    site, share, local, is_packed = run.site, run.share, run.local, run.unpack is not None
     if private.transforms_active():
         raise RuntimeError(f"{site.label}: a Share does not support torch.func. {_FIXED}")
-    if not picked.requires_grad:
+    if not run.picked.requires_grad:
         return run.output, local, None
     outputs, given = trees.tensors(run.output), trees.tensors((run.args, run.kwargs))
     if torch.compiler.is_dynamo_compiling():
         fraction = site.balance.new_ones(()) * share.fraction
-        inputs = (share.conflict, fraction, site.balance, picked, local, outputs, given)
+        inputs = (
+            share.conflict,
+            fraction,
+            site.balance,
+            run.sources,
+            is_packed,
+            local,
+            outputs,
+            given,
+        )
         joined = _join_in_graph(*inputs)
         for before, after in zip((*outputs, local), joined, strict=True) if run.tracks else ():
             pass_tag(before, after)
         return trees.replaced(run.output, outputs, joined[:-1]), joined[-1], _Compiled(site.balance)
-    whole = _holder(outputs, picked, site.label)
-    joint = _Joint(site.label, share.conflict, snapshot(share.fraction), whole, picked, [])
-    alias, local = _join(joint, whole, local)
-    joint.held = (lambda: whole) if _is_among(whole, given) else weakref.ref(whole)
-    joint.version = private.version(whole)
-    return trees.replaced(run.output, [whole], [alias]), local, joint
+    parts = _Parts(outputs, run.sources, is_packed, site.label)
+    wholes = parts.holders(outputs)
+    joint = _Joint(site.label, share.conflict, snapshot(share.fraction), parts, [])
+    *aliases, local = _join(joint, *wholes, local)
+    joint.held = [
+        (partial(lambda t: t, t) if _is_among(t, given) else weakref.ref(t), private.version(t))
+        for t in wholes
+    ]
+    return trees.replaced(run.output, wholes, aliases), local, joint
 
 
 def refuse_changed(joints: Sequence[tuple[str, Any]]) -> None:
     for layer, joint in joints:
-        if joint.held is None:
-            continue
-        tensor, joint.held = joint.held(), None
-        if tensor is not None and private.version(tensor) != joint.version:
-            raise RuntimeError(
-                f"{layer} has a Share, and its output was changed in place while it is also "
-                "the layer's input, or is kept elsewhere. Those other uses would get a wrong "
-                "gradient. Select the module around it, or make that op out of place."
-            )
+        while joint.held:
+            held, version = joint.held.pop()
+            if (tensor := held()) is not None and private.version(tensor) != version:
+                raise RuntimeError(
+                    f"{layer} has a Share, and its output was changed in place while it is also "
+                    "the layer's input, or is kept elsewhere. Those other uses would get a wrong "
+                    "gradient. Select the module around it, or make that op out of place."
+                )
 
 
 @torch.compiler.allow_in_graph
@@ -107,19 +120,21 @@ def _join_in_graph(
     conflict: str,
     fraction: Tensor,
     balance: Tensor,
-    picked: Tensor,
+    picked: list[Tensor],
+    is_packed: bool,
     local: Tensor,
     outputs: list[Tensor],
     given: list[Tensor],
 ) -> list[Tensor]:
     """torch traces this by running it, and its backward too. An error here breaks the graph."""
-    whole = _holder(outputs, picked, "A layer")
-    if _is_among(whole, given):
+    parts = _Parts(outputs, picked, is_packed, "A layer")
+    if any(_is_among(whole, given) for whole in parts.holders(outputs)):
         raise TypeError("A Share on an output that is also the input needs fullgraph=False.")
-    joint = _Joint("A layer", conflict, fraction, whole, picked, balance)
-    alias, local = _Join.apply(joint, whole, local)
-    alias = alias.clone()  # the compiler would rebuild an alias without its node
-    return [*(alias if tensor is whole else tensor for tensor in outputs), local.clone()]
+    joint = _Joint("A layer", conflict, fraction, parts, balance)
+    joined = _Join.apply(joint, *parts.holders(outputs), local)
+    # The compiler would rebuild an alias without its node.
+    *aliases, local = map(Tensor.clone, joined)
+    return [*trees.replaced([*outputs], parts.holders(outputs), aliases), local]
 
 
 def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
@@ -150,10 +165,38 @@ class _View:
         return grad.new_empty_strided(grad.shape, self.strides).copy_(grad).as_strided(*self.part)
 
 
+class _Parts:
+    """Where the picked tensors lie in a module's `outputs`. It holds none of them."""
+
+    def __init__(
+        self, outputs: list[Tensor], picked: list[Tensor], is_packed: bool, layer: str
+    ) -> None:
+        wholes = [_holder(outputs, part, layer) for part in picked]
+        places = [next(i for i, t in enumerate(outputs) if t is whole) for whole in wholes]
+        self.places = list(dict.fromkeys(places))
+        self.slots = [self.places.index(place) for place in places]
+        self.views = [
+            None if w is part else _View(w, part) for w, part in zip(wholes, picked, strict=True)
+        ]
+        self.shapes = [part.shape for part in picked]
+        self.are_last = list(map(has_channels_last, picked)) if is_packed else None
+
+    def holders(self, outputs: list[Tensor]) -> list[Tensor]:
+        return [outputs[place] for place in self.places]
+
+    def gradient(self, grads: Sequence[Tensor | None], like: Tensor) -> Tensor:
+        """From those of the holders, `g` in the form of the objective's input."""
+        found = [
+            like.new_zeros(shape) if (g := grads[slot]) is None else g if view is None else view(g)
+            for slot, view, shape in zip(self.slots, self.views, self.shapes, strict=True)
+        ]
+        return found[0] if self.are_last is None else flattened(found, self.are_last)
+
+
 class _Compiled:
     """Stands for a joint that lives in a compiled graph."""
 
-    held = None
+    held = ()
 
     def __init__(self, balance: Tensor | None) -> None:
         self.balance = balance
@@ -162,14 +205,13 @@ class _Compiled:
 class _Joint:
     """`balance` receives the three values of a `Balance`. A compiled graph needs a tensor."""
 
-    held: Callable[[], Tensor | None] | None = None  # the output, until the step has checked it
-    version = 0
-
     def __init__(
-        self, layer: str, conflict: str, fraction: Factor, whole: Tensor, part: Tensor, balance: Any
+        self, layer: str, conflict: str, fraction: Factor, parts: _Parts, balance: Any
     ) -> None:
         self.layer, self.conflict, self.fraction, self.balance = layer, conflict, fraction, balance
-        self.view = None if whole is part else _View(whole, part)
+        self.parts = parts
+        # The outputs and their versions, until the step has checked them.
+        self.held: list[tuple[Callable[[], Tensor | None], int]] = []
 
     def write(self, *values: Tensor) -> None:
         if isinstance(self.balance, list):
@@ -179,7 +221,6 @@ class _Joint:
             self.balance.copy_(torch.stack(values))
 
     def mix(self, g: Tensor, u: Tensor) -> Tensor:
-        g = g if self.view is None else self.view(g)
         order = list(u.dim_order())  # as it lies in memory
         task, local = (_flat(t, order) for t in (g, u))
         product, task_norm, norm = task @ local, (task @ task).sqrt(), (local @ local).sqrt()
@@ -207,26 +248,27 @@ def _flat(grad: Tensor, order: list[int]) -> Tensor:
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, joint: _Joint, output: Tensor, local: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.joint, ctx.main_inputs = joint, 1
+    def forward(ctx: Any, joint: _Joint, *outputs_and_local: Tensor) -> tuple[Tensor, ...]:
+        ctx.joint, ctx.main_inputs = joint, len(outputs_and_local) - 1
         ctx.set_materialize_grads(False)
-        return output.detach(), local.detach()
+        return tuple(map(Tensor.detach, outputs_and_local))
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor | None, u: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, g, None if u is None or in_second_pass() else _mixed(ctx.joint, g, u)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        *g, u = grads
+        return None, *g, None if u is None or in_second_pass() else _mixed(ctx.joint, g, u)
 
 
-def _mixed(joint: _Joint, g: Tensor | None, u: Tensor) -> Tensor | None:
+def _mixed(joint: _Joint, g: list[Tensor | None], u: Tensor) -> Tensor | None:
     if torch.is_grad_enabled():
         raise RuntimeError(f"{joint.layer}: a Share does not support create_graph=True. {_FIXED}")
-    if g is None:
+    if all(grad is None for grad in g):
         raise RuntimeError(
             f"{joint.layer} has a Share of the task's gradient, but this backward brings it none. "
             f"Send the task's loss and the local one into one backward. With no task loss: {_FIXED}"
         )
     with autocast_off(u):
-        return joint.mix(g, u)
+        return joint.mix(joint.parts.gradient(g, u), u)
 
 
 _join = private.quick_apply(_Join)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from sidegrad._engine.sources import Source, Sources, each_of
 from sidegrad._protocol import Objective, Pick, part_of
+from sidegrad._reach.own_forward import with_backward_weight
 from sidegrad._reach.projections import projection_route
 from sidegrad._reach.rule import Rule
 from sidegrad._reach.torch_layers import stock_route
@@ -17,6 +18,7 @@ from sidegrad._text import describe, label
 from sidegrad._torch import trees
 from sidegrad._torch.precision import can_have_gradient
 from sidegrad._torch.private import child
+from sidegrad._torch.weight_calls import CONVS, TRANSPOSED
 
 REACHES = ("layer", "upstream", "isolated")
 
@@ -50,8 +52,12 @@ class Site:
 
     def __post_init__(self) -> None:
         self.label, self.sources = label(self.name), each_of((self.target, self.mask))
-        parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()
+        parts = [*self.objective.modules()] if isinstance(self.objective, nn.Module) else []
         self.needs_axes = any(hasattr(part, "is_settled") for part in parts)
+        # Whether it matters which axis holds the samples, and no function has put that first.
+        self.pairs_samples = not callable(self.pick) and any(
+            getattr(part, "pairs_samples", False) for part in parts
+        )
         # A compiled part must not touch a function that is kept from the compiler.
         self.may_shrink = any(
             hasattr(o, "shrink_local") for o in (type(self.objective), self.objective)
@@ -107,7 +113,13 @@ class Site:
         return stock_route(self.module) if self.own_forward is None else None
 
     def projection_route(self) -> Callable[..., Any] | None:
-        return projection_route(self.module) if self.own_forward is None else None
+        """What stands in for another forward, given the module and its backward weight."""
+        found = projection_route(self.module) if self.own_forward is None else None
+        if found is None and isinstance(self.module, (nn.Linear, *CONVS, *TRANSPOSED)):
+            return (
+                partial(with_backward_weight, self.forward) if self.stock_route() is None else None
+            )
+        return found
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The module's ordinary forward."""

@@ -303,7 +303,7 @@ class Step:
     def weighted(self, loss: LocalLoss) -> Tensor:
         """The same times its weight, and logged."""
         value = self.value(loss)
-        self.log.add(loss.site.name, value.detach())
+        self.log.add(loss.slot, value.detach())
         return times(value, loss.weight, loss.site.label)
 
     def _evaluate(self, loss: LocalLoss, inputs: Inputs) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sidegrad._engine.scale import RETURN_IT, Factor, Weighted, seeds
 from sidegrad._text import describe
-from sidegrad._torch import trees
+from sidegrad._torch import graph, trees
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.extra_passes import in_second_pass
 from sidegrad._torch.precision import carriers
@@ -78,7 +78,7 @@ class Gate:
         scalars = [loss for loss, _, _ in losses]
         starts = [(loss.detach(), weight, name) for loss, weight, name in losses]
         # With nothing to train there would be no node, and then no logged loss.
-        anchor = [] if tokens or layer is None else [scalars[0].new_empty(0, requires_grad=True)]
+        anchor = [] if tokens or layer is None else [graph.anchor(scalars[0])]
         token: Tensor = _bundle(self, layer, starts, factor, *scalars, *tokens, *anchor)
         if token.grad_fn is not None:
             self.armed, self.node = True, weakref.ref(token.grad_fn)

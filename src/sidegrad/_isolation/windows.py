@@ -97,7 +97,7 @@ class KeptBlock:
                 elif earlier is not None and earlier.number >= first and earlier not in blocks:
                     blocks.append(earlier)
         values = [output.detach() for output in self.outputs]
-        anchor = values[0].new_empty(0, requires_grad=True)
+        anchor = graph.anchor(values[0])
         aliases = _Opening.apply(self, values, list(ends), anchor, *ends.values())
         return aliases[: len(values)], aliases[len(values) :]
 

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sidegrad._torch.copying import moved
+from sidegrad._torch.private import check
+
 IGNORED_LABEL = -100
 
 
@@ -35,10 +38,16 @@ def checked_labels(labels: Any, rows: int) -> Tensor:
 
 def labels_beside(labels: Any, data: Tensor) -> Tensor:
     """The labels of `data`'s rows, as int64 on its device."""
-    labels = checked_labels(labels, len(data))
-    # Only a copy from the host may run ahead of the code that reads it.
-    moved: Tensor = labels.to(data.device, torch.int64, non_blocking=labels.is_cpu)
-    return moved
+    return moved(checked_labels(labels, len(data)), data.device, torch.int64)
+
+
+def whole_numbers(labels: Tensor) -> Tensor:
+    """Class ids as int64. MONAI and others hold label maps as floats."""
+    ids = labels.long()
+    if labels.is_floating_point():
+        message = "Expected whole numbers as class ids. Resize label maps by nearest neighbour."
+        check((ids == labels).all(), message, may_wait=False)
+    return ids
 
 
 def label_groups(labels: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad._kernels.labels import IGNORED_LABEL
+from sidegrad._masks import valid_mean, zeroed
 from sidegrad._torch.precision import at_least_float32
 
 ROUNDINGS = 8
@@ -30,12 +31,12 @@ def scores_at_once(rows: Tensor) -> int:
     return 8 * 320**2 if rows.is_cpu else 2**24
 
 
-def is_rounding(found: Tensor, goal: Tensor) -> Tensor:
+def is_rounding(found: Tensor, goal: Tensor, dim: int = 1) -> Tensor:
     """Which rows differ by no more than a few roundings. A share would magnify their gradient."""
-    if not goal.shape[1]:
-        return goal.new_zeros(len(goal), 1, dtype=torch.bool)
+    if not goal.shape[dim]:
+        return goal.any(dim, keepdim=True)
     found, goal = (t.detach().nan_to_num(torch.nan, 0, 0) for t in (found, goal))
-    gap, size = (t.abs().amax(1, keepdim=True) for t in (found - goal, goal))
+    gap, size = (t.abs().amax(dim, keepdim=True) for t in (found - goal, goal))
     return gap <= ROUNDINGS * torch.finfo(goal.dtype).eps * size
 
 
@@ -45,13 +46,18 @@ def beyond_rounding(found: Tensor, goal: Tensor) -> Tensor:
     return errors - errors.detach().where(is_rounding(found, goal), 0)
 
 
-def divergences(logits: Tensor, goal: Tensor) -> Tensor:
+def mean_squared_error(found: Tensor, goal: Tensor, valid: Tensor | None) -> Tensor:
+    found = at_least_float32(found)
+    return valid_mean(beyond_rounding(found, zeroed(goal, valid).to(found.dtype)).square(), valid)
+
+
+def divergences(logits: Tensor, goal: Tensor, dim: int = 1) -> Tensor:
     """Each row's KL(softmax(goal), softmax(logits)). Equal rows give exactly zero gradient."""
-    logs, wanted = logits.log_softmax(1), goal.log_softmax(1)
+    logs, wanted = logits.log_softmax(dim), goal.log_softmax(dim)
     # A class that the teacher rules out adds nothing, even where the student rules it out too.
     gaps = (wanted - logs).where(wanted > -torch.inf, 0)
-    terms = (wanted.exp() * gaps + (logs.exp() - wanted.exp())).sum(1, keepdim=True)
-    return terms.where(~is_rounding(logits, goal), 0)
+    terms = (wanted.exp() * gaps + (logs.exp() - wanted.exp())).sum(dim, keepdim=True)
+    return terms.where(~is_rounding(logits, goal, dim), 0)
 
 
 def logit_errors(

@@ -23,10 +23,11 @@ def packed(tree: Any) -> tuple[Tensor, list[Tensor], Callable[[Tensor], Any]]:
 
 def concatenated(tensors: list[Tensor]) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
     """One flat tensor, and what splits a copy of it. Each part keeps its memory format."""
-    are_last = [t.ndim > 3 and not t.is_contiguous() and t.stride(1) == 1 for t in tensors]
-    laid = [t.movedim(1, -1) if last else t for t, last in zip(tensors, are_last, strict=True)]
-    flat = torch.cat([tensor.flatten().to(tensors[0].device) for tensor in laid])
-    shapes = [tensor.shape for tensor in laid]
+    are_last = [has_channels_last(tensor) for tensor in tensors]
+    flat = flattened(tensors, are_last)
+    shapes = [
+        (t.movedim(1, -1) if last else t).shape for t, last in zip(tensors, are_last, strict=True)
+    ]
     blanks = [t.new_empty(()).expand_as(t) for t in tensors]  # they carry the axes' tags
 
     def split(copy: Tensor) -> list[Tensor]:
@@ -38,3 +39,12 @@ def concatenated(tensors: list[Tensor]) -> tuple[Tensor, Callable[[Tensor], list
         return found
 
     return flat, split
+
+
+def has_channels_last(tensor: Tensor) -> bool:
+    return tensor.ndim > 3 and not tensor.is_contiguous() and tensor.stride(1) == 1
+
+
+def flattened(tensors: list[Tensor], are_last: list[bool]) -> Tensor:
+    laid = [t.movedim(1, -1) if last else t for t, last in zip(tensors, are_last, strict=True)]
+    return torch.cat([tensor.flatten().to(tensors[0].device) for tensor in laid])

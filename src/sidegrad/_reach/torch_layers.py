@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from sidegrad._reach import conv_linear
 from sidegrad._reach.conv_linear import Routed, Wiring
 from sidegrad._torch import private
+from sidegrad._torch.weight_calls import shape_of
 
 StockRoute = Callable[..., Routed]
 
@@ -35,11 +36,7 @@ def weight_shape(layer: Any) -> tuple[int, ...] | None:
     own = dict(layer.named_parameters(recurse=False))
     if "weight" in own:
         return tuple(own["weight"].shape)
-    if isinstance(layer, nn.Linear):
-        return layer.out_features, layer.in_features
-    channels = (layer.out_channels, layer.in_channels)
-    first, second = reversed(channels) if layer.transposed else channels
-    return first, second // layer.groups, *layer.kernel_size
+    return shape_of(layer)
 
 
 # Each reads `weight` once, as torch does: a read may run a parametrization that has state.

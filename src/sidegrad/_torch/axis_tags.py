@@ -19,6 +19,9 @@ Tag = tuple[int | None, int | None, int]  # the batch axis, the channel axis, an
 
 UNKNOWN: Tag = None, None, 0
 _ATTRIBUTE = "_axis_tag"
+_ASSUMED = (
+    "_axis_assumed"  # the layer whose batch was taken to be first, with no move of axes since
+)
 _FIRST = {"batch_norm", "group_norm", "instance_norm", "convolution", "deform_conv2d"}
 _FIRST |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 _LAST = {"linear", "bilinear", "addmm", "embedding", "layer_norm", "rms_norm"}
@@ -42,10 +45,13 @@ def set_tag(tensor: Tensor, tag: Tag | None) -> None:
         setattr(tensor, _ATTRIBUTE, tag)
 
 
-def mark_output(tensor: Tensor, sequence_first: bool, input: Tensor | None) -> None:
+def mark_output(
+    tensor: Tensor, sequence_first: bool, input: Tensor | None, layer: str = ""
+) -> None:
     """A module has returned `tensor`, so no default may stand for what is not known of it.
 
-    It has the batch axis of `input`, if that is given.
+    It has the batch axis of `input`, if that is given. `layer` is given if its objective takes an
+    unknown batch axis to be the first; a later operator may yet show that to be wrong.
     """
     batch, channel, age = tag_of(tensor) or UNKNOWN
     if batch is None and input is not None and input.ndim == tensor.ndim:
@@ -53,6 +59,8 @@ def mark_output(tensor: Tensor, sequence_first: bool, input: Tensor | None) -> N
     if batch is None and sequence_first and tensor.ndim == 3:
         batch, channel = 1, 2 if channel is None else channel
     set_tag(tensor, (None if batch == channel else batch, channel, age))
+    if layer and batch is None and tensor.ndim == 3:
+        setattr(tensor, _ASSUMED, layer)
 
 
 def is_sequence_first(model: nn.Module, name: str) -> bool:
@@ -82,6 +90,7 @@ def note(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any, ag
     if results := _dense(result if isinstance(result, tuple | list) else [result]):
         values = [*args, *kwargs.values()]
         inputs = _dense(t for v in values for t in (v if isinstance(v, tuple | list) else [v]))
+        _follow_assumption(name, args, inputs, results)
         for i, tensor in enumerate(results):
             if name == "multi_head_attention_forward" and tensor.ndim > 2:
                 set_tag(tensor, (0, None, age) if i else (1, 2, age))  # the weights come second
@@ -89,6 +98,22 @@ def note(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any, ag
                 set_tag(tensor, (int(bool(i) or args[-1] is not True), 2, age))
             else:
                 set_tag(tensor, _tag(name.strip("_"), args, kwargs, inputs, tensor, age))
+
+
+def _follow_assumption(name: str, args: Any, inputs: list[Tensor], results: list[Tensor]) -> None:
+    if not (layers := [getattr(t, _ASSUMED) for t in inputs if hasattr(t, _ASSUMED)]):
+        return
+    is_attention = name == "multi_head_attention_forward"
+    if not (is_attention or name in _RECURRENT):
+        moves = name.strip("_") in _VIEWS | _RESHAPES | _PRODUCTS or name.endswith("_as")
+        for tensor in (tensor for tensor in results if tensor.ndim == 3 and not moves):
+            setattr(tensor, _ASSUMED, layers[0])
+    elif hasattr(inputs[0], _ASSUMED) and (is_attention or args[-1] is not True):
+        raise ValueError(
+            f"The output of {layers[0]} goes on to a layer with batch_first=False, so its first "
+            "axis is time, but its objective has taken that for the samples. Give it "
+            "pick=lambda output: output.transpose(0, 1)."
+        )
 
 
 def _dense(values: Iterable[Any]) -> list[Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidegrad._torch.graph import anchor
 from sidegrad._torch.private import saving_is_hooked
 
 DEAD_END = "_DeadEndBackward"  # the class name of the node that a cut may leave
@@ -17,7 +18,7 @@ def cut(tensor: Tensor) -> Tensor:
     if not saving_is_hooked():
         return tensor.detach()
     # A checkpoint recomputes with no cut, and what later ops save depends on requires_grad.
-    end: Tensor = _DeadEnd.apply(tensor.detach(), tensor.new_empty(0, requires_grad=True))
+    end: Tensor = _DeadEnd.apply(tensor.detach(), anchor(tensor))
     return end
 
 

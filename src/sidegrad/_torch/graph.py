@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
@@ -12,6 +13,11 @@ Edge = tuple[Node, int]  # a node and one of its slots, as in `next_functions`
 def edge_of(tensor: Tensor) -> Edge:
     """Where the gradient of `tensor` enters the graph."""
     return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
+
+
+def anchor(beside: Tensor) -> Tensor:
+    """An empty leaf, which makes a Function get a node. A subclass's `new_empty` may refuse."""
+    return torch.empty(0, dtype=beside.dtype, device=beside.device, requires_grad=True)
 
 
 def walk(roots: Iterable[Node | None], stop: Container[Node | None] = ()) -> list[Node]:

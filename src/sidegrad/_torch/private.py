@@ -451,10 +451,3 @@ def without_subclass(function: Callable[..., Any], *args: Any, **kwargs: Any) ->
     """Call a torch function as if its arguments were plain tensors."""
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kwargs)
-
-
-def without_bias(layer: Any, input: Tensor, weight: Tensor) -> Tensor:
-    """What a conv or linear layer makes of `input` with this weight, padding included."""
-    if isinstance(layer, nn.Linear):
-        return nn.functional.linear(input, weight)
-    return layer._conv_forward(input, weight, None)  # type: ignore[no-any-return]

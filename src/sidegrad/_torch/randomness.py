@@ -18,7 +18,7 @@ def generator_on(beside: Tensor, generator: torch.Generator) -> torch.Generator 
     device = beside.device
     if device.type == "cpu" or generator.device.type != "cpu":
         return generator
-    fix = "Capture no step with sampled_anchors or PatchInfoNCE."
+    fix = "Capture no step with sampled_anchors, PatchInfoNCE or MaskedGeneration."
     refuse_capture(beside, "The objective draws a seed on the host", fix)
     seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
     return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)

@@ -128,6 +128,10 @@ class Late(Converts):
     def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
         return converted(tensor, convert)
 
+    def _can_take(self, shape: tuple[int, ...]) -> bool:
+        """Whether it resizes its weight, which has a size already, to a stored one of `shape`."""
+        return False
+
     def _rows_for(self, shape: tuple[int, ...]) -> int | None:
         """The length that its own tensors must have, where that is known before they are sized."""
         return None

@@ -105,20 +105,22 @@ def _call_now(context: Any) -> None:
         function.get_function()(*(partial(_real, each) for each in args.items))
 
 
-def mark(tensor: Tensor, sequence_first: bool, input: Tensor | None) -> None:
+def mark(tensor: Tensor, sequence_first: bool, input: Tensor | None, layer: str = "") -> None:
     """`mark_output`, whether or not torch is tracing."""
     if torch.compiler.is_dynamo_compiling():
         from torch._dynamo.comptime import comptime
 
         comptime(_mark)
     else:
-        mark_output(tensor, sequence_first, input)
+        mark_output(tensor, sequence_first, input, layer)
 
 
 def _mark(context: Any) -> None:
     _tag_graph(context.graph())
     form = _tracker(context, "tensor").as_proxy().node.meta["example_value"]
-    mark_output(form, *(_real(_tracker(context, name)) for name in ("sequence_first", "input")))
+    mark_output(
+        form, *(_real(_tracker(context, name)) for name in ("sequence_first", "input", "layer"))
+    )
 
 
 def pass_tag(source: Tensor, result: Tensor) -> None:

@@ -2,29 +2,50 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from sidegrad._layout import Axial
 from sidegrad._masks import over_positions, valid_in, zeroed
 from sidegrad._resizing import interpolated, nearest, pooled
+from sidegrad._torch.precision import for_weight
 from sidegrad._torch.sizing import INITIALIZE, has_no_size
 from sidegrad.heads._layer import Layer, Pointwise, head_maps, shrunk
 
 _GRID = 3
+_MOST_FEATURES = 4096
 _HIDDEN_CHANNELS = 12
 WIDTH = 128
 
 
 class PooledProjection(Layer, Axial):
-    """Average each position axis down to 3 cells, then project linearly to `width` features."""
+    """Average each position axis down to 3 cells, then project linearly to `width` features.
+
+    It takes fewer cells where 3 would give more than 4,096 features. A stored head keeps its size.
+    """
+
+    _sizes: tuple[int, ...] = ()  # the numbers of features that its layer's output can pool to
 
     def __init__(self, channel_dim: int | None, width: int = WIDTH) -> None:
         super().__init__(stream=2, rows=width)
         self.channel_dim, self.width = channel_dim, width
+        self.register_load_state_dict_pre_hook(_take_stored_cells)
+
+    def _cells(self, maps: Tensor) -> int:
+        sizes = [int(maps.shape[1]) * cells ** (maps.ndim - 2) for cells in range(_GRID + 1)]
+        if has_no_size(self.weight) and not is_dynamo_compiling():
+            self._sizes = tuple(sizes[1:])
+        elif not has_no_size(self.weight) and self.weight.shape[1:2] == (sizes[_GRID],):
+            return _GRID
+        return max([1, *[cells for cells in (2, _GRID) if sizes[cells] <= _MOST_FEATURES]])
+
+    def _can_take(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) > 1 and shape[0] == len(self.weight) and shape[1] in self._sizes
 
     def features(self, output: Tensor) -> int:
         maps = head_maps(output, self._channel_dim(output))
-        return int(maps.shape[1] * _GRID ** (maps.ndim - 2))
+        return int(maps.shape[1] * self._cells(maps) ** (maps.ndim - 2))
 
     def initialize_parameters(self, output: Tensor) -> None:
         """Size the projection for `output`, or check that its size fits."""
@@ -40,17 +61,27 @@ class PooledProjection(Layer, Axial):
         if has_no_size(self.weight):
             self.initialize_parameters(output)
         maps = self._maps(output)
-        return self.transform(pooled(maps, [_GRID] * (maps.ndim - 2), valid_in(maps, mask)))
+        features = pooled(maps, [self._cells(maps)] * (maps.ndim - 2), valid_in(maps, mask))
+        return F.linear(for_weight(features, self.weight), self.weight.flatten(1), self.bias)
 
     @property
     def pools_first(self) -> bool:
         return type(self) is PooledProjection
 
     def shrunk(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
-        return shrunk(output, self._channel_dim(output), _GRID, mask)
+        return shrunk(output, self._channel_dim(output), self._cells(self._maps(output)), mask)
 
     def extra_repr(self) -> str:
-        return f"grid={_GRID}, out_features={self.width}"
+        return f"out_features={self.width}"
+
+
+def _take_stored_cells(head: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    stored = state.get(f"{prefix}weight")
+    is_sized = (
+        isinstance(stored, Tensor) and not has_no_size(stored) and not has_no_size(head.weight)
+    )
+    if is_sized and stored.shape != head.weight.shape and head._can_take(stored.shape):  # type: ignore[union-attr]
+        head.weight.data, head.weight.grad = head.weight.new_empty(stored.shape), None  # type: ignore[union-attr]
 
 
 class ConvProjection(Axial):
@@ -87,23 +118,24 @@ class Logits(PooledProjection):
     def _settle(self, output: Tensor) -> None:
         """Its objective gives it the channels first."""
 
-    is_settled = True
+    is_settled, pairs_samples = True, False
 
     def size_for_target(self, maps: Tensor, goal: Tensor) -> None:
-        """An output of the target's shape needs no head. One that was stored stays in use."""
+        """An output with the target's classes needs no head. One that was stored stays in use."""
         is_unused = has_no_size(self.weight) or not self.weight.numel()
-        if is_unused and maps.shape[1:] == goal.shape[1:]:
+        if is_unused and (maps.ndim, maps.shape[1]) == (goal.ndim, goal.shape[1]):
             self.leave_unused(maps)
         else:
             inputs = maps.shape[1] if goal.ndim > 2 else self.features(maps)
-            self.size((goal.shape[1], inputs), maps)
+            is_mean = maps.ndim > goal.ndim and inputs == maps.shape[1]  # a third axis tells that
+            self.size((goal.shape[1], inputs, *[1] * is_mean), maps)
 
     def logits(self, maps: Tensor, mask: Any) -> Tensor:
         if has_no_size(self.weight):
             raise RuntimeError(f"The head takes its size from a target. {INITIALIZE} first.")
         if not self.weight.numel():
             return maps
-        if self.weight.shape[1] == maps.shape[1]:
+        if self.weight.shape[1:] == maps.shape[1:2]:
             return Pointwise.transform(self, zeroed(maps, valid_in(maps, mask)))  # type: ignore[arg-type]
         return self.forward(maps, mask=mask)
 

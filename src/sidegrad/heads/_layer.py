@@ -36,7 +36,7 @@ def shrunk(output: Tensor, channel_dim: int | None, cells: int, mask: Any) -> tu
     grid, valid = [cells] * (maps.ndim - 2), valid_in(maps, mask)
     if maps.shape[2:].numel() <= cells ** len(grid):
         return output, mask
-    with keeping_only_shapes() if valid is None else nullcontext():
+    with keeping_only_shapes(maps, grid) if valid is None else nullcontext():
         small = pooled(maps, grid, valid).view(*maps.shape[:2], *grid)
     return small.movedim(1, channel_dim or 1), any_valid(valid)
 
@@ -128,3 +128,22 @@ class Pointwise(Layer):
         weights = self.weight.expand(len(input), -1, -1)
         found = torch.baddbmm(self.bias[:, None], weights, input.flatten(2))
         return found.view(*found.shape[:2], *input.shape[2:])
+
+    def rows_of(self, maps: Tensor) -> Tensor:
+        """The result as (positions of all samples, outputs)."""
+        rows = for_weight(maps, self.weight).movedim(1, -1).flatten(0, -2)
+        return F.linear(rows, self.weight, self.bias)
+
+
+class Connector(Pointwise):
+    """The same, and nothing at all between equal widths."""
+
+    def size_for_width(self, maps: Tensor, width: int) -> None:
+        is_unused = has_no_size(self.weight) or not self.weight.numel()
+        if is_unused and maps.shape[1] == width:
+            self.leave_unused(maps)
+        else:
+            self.size((width, maps.shape[1]), maps)
+
+    def transform(self, input: Tensor, stride: int = 1) -> Tensor:
+        return super().transform(input) if self.weight.numel() else input

@@ -1,13 +1,16 @@
 """Built-in objectives. Any callable `(output, target) -> scalar` serves as well."""
 
 from sidegrad.objectives._activity import Decorrelation, ForwardForward
+from sidegrad.objectives._channel_wise import ChannelWise
 from sidegrad.objectives._classifying import DRTP, ChannelCompetition, CrossEntropy, Probe
 from sidegrad.objectives._contrastive import FeatureMapContrast, NTXent, SupCon
 from sidegrad.objectives._dense import DenseCrossEntropy
 from sidegrad.objectives._distilling import AttentionTransfer, Hint
 from sidegrad.objectives._forward_gradient import ForwardGradient
 from sidegrad.objectives._hebbian import Hebbian
+from sidegrad.objectives._masked_generation import MaskedGeneration
 from sidegrad.objectives._patches import PatchInfoNCE
+from sidegrad.objectives._pixel_contrast import PixelContrast
 from sidegrad.objectives._predsim import PredSim
 from sidegrad.objectives._reconstruction import InfoPro, Reconstruction
 from sidegrad.objectives._redundancy import BarlowTwins, VICReg
@@ -20,6 +23,7 @@ __all__ = [
     "AttentionTransfer",
     "BarlowTwins",
     "ChannelCompetition",
+    "ChannelWise",
     "CrossEntropy",
     "Decorrelation",
     "DenseCrossEntropy",
@@ -29,8 +33,10 @@ __all__ = [
     "Hebbian",
     "Hint",
     "InfoPro",
+    "MaskedGeneration",
     "NTXent",
     "PatchInfoNCE",
+    "PixelContrast",
     "PredSim",
     "Probe",
     "Reconstruction",

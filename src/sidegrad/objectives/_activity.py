@@ -13,6 +13,7 @@ from sidegrad._kernels.rows import unit_rows
 from sidegrad._layout import Axial, samples_of
 from sidegrad._masks import valid_in, valid_mean, zeroed
 from sidegrad.objectives._classes import MeanOverSamples
+from sidegrad.objectives._levels import ForLevels
 
 
 class ForwardForward(MeanOverSamples):
@@ -64,7 +65,7 @@ class ForwardForward(MeanOverSamples):
         return losses.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
 
-class Decorrelation(Axial):
+class Decorrelation(ForLevels, Axial):
     """The mean squared correlation between different channels, over samples and positions.
 
     `variance` weights a second term, `mean relu(1 - deviation)` over channels, which keeps them
@@ -75,6 +76,7 @@ class Decorrelation(Axial):
     """
 
     scheduled = ("variance",)
+    pairs_samples = False
 
     def __init__(self, variance: float = 0.0, *, channel_dim: int | None = None) -> None:
         super().__init__()

@@ -4,16 +4,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from sidegrad._kernels.labels import IGNORED_LABEL, labels_beside
+from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor, labels_beside
 from sidegrad._layout import Axial
 from sidegrad._masks import any_valid, flags_of
+from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.tracing import changing
+from sidegrad.objectives._levels import ForLevels
 
 
-class Labelled(Axial):
+class Labelled(ForLevels, Axial):
     """An objective that takes one label per sample, and leaves out those of `ignore_index`."""
 
     def __init__(self, ignore_index: int) -> None:
@@ -37,14 +39,15 @@ class Labelled(Axial):
 class MeanOverSamples(Labelled):
     def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
         """How many samples the loss is a mean over."""
-        if target is None:
-            return None
+        return None if target is None else self._counted(target, mask).sum()
+
+    def _counted(self, target: Any, mask: Any) -> Tensor:
         labels = torch.as_tensor(target)
         kept = (labels != self.ignore_index) & (labels != IGNORED_LABEL)
         kept = kept.reshape(len(kept), -1).any(1)
         if mask is not None:
             kept = kept & flags_of(mask).to(kept.device).reshape(len(kept), -1).any(1)
-        return kept.sum()
+        return kept
 
 
 def one_hot(labels: Tensor, classes: int, like: Tensor) -> Tensor:
@@ -59,23 +62,70 @@ def two_logits(logits: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
 
-def two_chances(chances: Tensor) -> Tensor:
-    return torch.cat([1 - chances, chances], 1) if chances.shape[1] == 1 else chances
+def two_probabilities(probabilities: Tensor) -> Tensor:
+    return (
+        torch.cat([1 - probabilities, probabilities], 1)
+        if probabilities.shape[1] == 1
+        else probabilities
+    )
 
 
-def smoothed(logits: Tensor, goal: Tensor, label_smoothing: float, reduction: str) -> Tensor:
+class ClassWeighted(nn.Module):
+    """For an objective with the option `class_weights`. They follow `to`, and are not stored."""
+
+    class_weights: Tensor | None
+
+    def _set_class_weights(self, weights: Any) -> None:
+        if weights is not None:
+            weights = as_tensor(weights).detach().clone()
+            weights = weights if weights.is_floating_point() else weights.float()
+            if weights.ndim != 1 or not (weights.isfinite().all() and (weights >= 0).all()):
+                raise ValueError(
+                    "Expected class_weights as one finite number for each class, none below zero, "
+                    f"found {weights.tolist()}."
+                )
+        self.register_buffer("class_weights", weights, persistent=False)
+
+    def _weights_for(self, logits: Tensor, classes: int) -> Tensor | None:
+        if (weights := self.class_weights) is None:
+            return None
+        if len(weights) != classes:
+            raise ValueError(
+                f"Expected class_weights for {classes} classes, found {len(weights)}. One logit "
+                "stands for two classes."
+            )
+        return moved(weights, logits.device, torch.promote_types(logits.dtype, torch.float32))
+
+    def _weighted_count(self, labels: Tensor, kept: Tensor) -> Tensor:
+        if self.class_weights is None or labels.shape != kept.shape or labels.is_floating_point():
+            return kept.sum()
+        return (self.class_weights.to(labels.device)[labels.long().where(kept, 0)] * kept).sum()
+
+
+def smoothed(logits: Tensor, goal: Tensor, label_smoothing: float, **options: Any) -> Tensor:
     """`F.cross_entropy`, with no new compiled graph for each `label_smoothing`."""
     if changing(label_smoothing) is None:
-        return F.cross_entropy(logits, goal, reduction=reduction, label_smoothing=label_smoothing)
-    sharp = F.cross_entropy(logits, goal, reduction=reduction)
-    flat = F.cross_entropy(logits, goal, reduction=reduction, label_smoothing=1.0)
+        return F.cross_entropy(logits, goal, label_smoothing=label_smoothing, **options)
+    sharp, flat = (F.cross_entropy(logits, goal, label_smoothing=s, **options) for s in (0.0, 1.0))
     return sharp + label_smoothing * (flat - sharp)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:
+def cross_entropy(
+    logits: Tensor, labels: Tensor, label_smoothing: float = 0.0, weights: Tensor | None = None
+) -> Tensor:
     """`F.cross_entropy`, but zero where every label is ignored."""
-    logits = two_logits(logits)
-    if logits.ndim > 2:  # CUDA has no deterministic form for maps
-        logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
-    total = smoothed(at_least_float32(logits), labels, label_smoothing, "sum")
-    return total / (labels != IGNORED_LABEL).sum().clamp(min=1)
+    logits, kept = at_least_float32(two_logits(logits)), labels != IGNORED_LABEL
+    if logits.ndim > 2 and logits.stride(1) == 1:  # torch would copy them
+        logits, labels, kept = (
+            logits.movedim(1, -1).flatten(0, -2),
+            labels.flatten(),
+            kept.flatten(),
+        )
+    # For maps, CUDA's own sum is not deterministic.
+    reduction = "none" if logits.ndim > 2 else "sum"
+    total = smoothed(logits, labels, label_smoothing, weight=weights, reduction=reduction)
+    total = total.sum() if logits.ndim > 2 else total
+    if weights is None:
+        return total / kept.sum().clamp(min=1)
+    count = (weights[labels.where(kept, 0)] * kept).sum()
+    return total / count.where(count > 0, 1)

@@ -1,5 +1,6 @@
 """Objectives that read a class from the output."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._layout import samples_of
 from sidegrad._masks import any_valid, flags_of, over_positions, valid_in, valid_mean, zeroed
 from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.randomness import private_generator, xavier_uniform
 from sidegrad._torch.sizing import SIZE_FIRST, Late, fill, has_no_size, unsized_buffer
@@ -20,22 +22,23 @@ from sidegrad.heads._calling import Head, Headed, PoolsFirst, check_head, size_h
 from sidegrad.heads._defaults import PooledProjection
 from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._classes import (
+    ClassWeighted,
     MeanOverSamples,
     cross_entropy,
     one_hot,
     smoothed,
-    two_chances,
     two_logits,
+    two_probabilities,
 )
 
 
-class CrossEntropy(MeanOverSamples, PoolsFirst):
+class CrossEntropy(MeanOverSamples, ClassWeighted, PoolsFirst):
     """A local classifier: `cross_entropy(head(output), target)`.
 
     Give `classes` for the default head, which pools each position axis to 3 cells and is linear.
     Or give a `head` of your own that returns (samples, classes). The target holds a class for each
     sample, or (samples, classes) probabilities. With `multilabel` it is multi-hot, and the loss is
-    the binary cross-entropy.
+    the binary cross-entropy. `class_weights` are the `weight` of torch's loss.
 
     >>> CrossEntropy(head=torch.nn.Flatten())(torch.zeros(3, 2), [0, 1, 1])  # log 2
     tensor(0.6931)
@@ -52,6 +55,7 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
         channel_dim: int | None = None,
         ignore_index: int = IGNORED_LABEL,
         multilabel: bool = False,
+        class_weights: Any = None,
     ) -> None:
         super().__init__(ignore_index)
         check_head(head, channel_dim)
@@ -59,6 +63,7 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
             raise ValueError("Pass either classes, for the default head, or a head of your own.")
         self.label_smoothing = _checks.fraction(label_smoothing, "label_smoothing")
         self.multilabel = multilabel
+        self._set_class_weights(class_weights)
         if head is None:
             head = PooledProjection(channel_dim, _checks.count(classes, "classes"))
         self.head = head
@@ -72,43 +77,45 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
 
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
         """The logits, as (samples, classes)."""
-        return self._logits(output, mask)[0]
+        return _class_logits(self.head, output, mask)[0]
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        (logits, valid), table = self._logits(output, mask), self._table(target, len(output))
+        (logits, valid), table = (
+            _class_logits(self.head, output, mask),
+            self._table(target, len(output)),
+        )
+        weights = self._weights_for(logits, max(logits.shape[1], 1 if self.multilabel else 2))
         if table is None:
-            return cross_entropy(logits, self._kept(target, logits, valid), self.label_smoothing)
+            labels = self._kept(target, logits, valid)
+            return cross_entropy(logits, labels, self.label_smoothing, weights)
         _check_table(table, tuple(logits.shape))
         logits = at_least_float32(logits)
-        table, present = table.to(logits.device, non_blocking=table.is_cpu), any_valid(valid)
-        if not self.multilabel:
-            goal = zeroed(table.to(logits.dtype), None if present is None else present[:, None])
-            losses = smoothed(two_logits(logits), two_chances(goal), self.label_smoothing, "none")
-            return valid_mean(losses, present)
-        kept = table.to(logits.dtype) != self.ignore_index
+        goal, present = moved(table, logits.device, logits.dtype), any_valid(valid)
+        kept = (goal != self.ignore_index) & (goal != IGNORED_LABEL)
         kept = kept if present is None else kept & present[:, None]
-        goal = zeroed(table.to(logits.dtype), kept)
+        if not self.multilabel:
+            kept = kept.all(1, keepdim=True)
+            pair = two_logits(logits), two_probabilities(zeroed(goal, kept))
+            losses = smoothed(*pair, self.label_smoothing, weight=weights, reduction="none")
+            return valid_mean(losses, kept[:, 0])
+        goal = zeroed(goal, kept)
         goal = goal + self.label_smoothing * (0.5 - goal)
-        return valid_mean(F.binary_cross_entropy_with_logits(logits, goal, reduction="none"), kept)
+        losses = F.binary_cross_entropy_with_logits(logits, goal, weights, reduction="none")
+        return valid_mean(losses, kept)
 
     def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
-        if not self.multilabel or target is None:
-            return super().count_local(target, mask)
+        if target is None:
+            return None
+        if not self.multilabel:
+            return self._weighted_count(
+                torch.as_tensor(target).squeeze(-1), self._counted(target, mask)
+            )
         kept = torch.as_tensor(target).float() != self.ignore_index
         if mask is not None:
             present = flags_of(mask).to(kept.device).reshape(len(kept), -1)
             kept = kept & present.any(1, keepdim=True)
         return kept.sum()
-
-    def _logits(self, output: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
-        logits, valid = through_head(self.head, output, mask)
-        if logits.ndim != 2:
-            raise ValueError(
-                f"Expected the head to return (samples, classes), found {tuple(logits.shape)}. "
-                "Pool or flatten in the head; for a label per position, use DenseCrossEntropy."
-            )
-        return logits, valid
 
     def _table(self, target: Any, samples: int) -> Tensor | None:
         """The target, if it has a value for each class. Otherwise it is checked as labels."""
@@ -137,6 +144,16 @@ class CrossEntropy(MeanOverSamples, PoolsFirst):
         return None
 
 
+def _class_logits(head: Head, output: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
+    logits, valid = through_head(head, output, mask)
+    if logits.ndim != 2:
+        raise ValueError(
+            f"Expected the head to return (samples, classes), found {tuple(logits.shape)}. "
+            "Pool or flatten in the head; for a label per position, use DenseCrossEntropy."
+        )
+    return logits, valid
+
+
 def _check_table(table: Tensor, shape: tuple[int, ...]) -> None:
     if table.shape != shape:
         raise ValueError(
@@ -146,44 +163,65 @@ def _check_table(table: Tensor, shape: tuple[int, ...]) -> None:
 
 
 class Probe(MeanOverSamples, Headed):
-    """A linear classifier that learns from the layer, and sends it nothing.
+    """A classifier that learns from the layer, and sends it nothing.
 
-    It reads each channel's mean over positions. `net.predict` gives its logits.
+    Give `classes` for a linear one, which reads each channel's mean over positions. Or give a
+    `head` of your own that returns (samples, classes). `net.predict` gives its logits.
     """
 
     sends_nothing = True
 
     def __init__(
-        self, classes: int, *, channel_dim: int | None = None, ignore_index: int = IGNORED_LABEL
+        self,
+        classes: int | None = None,
+        head: Head | None = None,
+        *,
+        channel_dim: int | None = None,
+        ignore_index: int = IGNORED_LABEL,
     ) -> None:
         super().__init__(ignore_index)
-        self.classes, self.channel_dim = _checks.count(classes, "classes"), channel_dim
-        self.head = Pointwise(self.classes)
+        check_head(head, channel_dim)
+        if (classes is None) == (head is None):
+            raise ValueError("Pass either classes, for a linear probe, or a head of your own.")
+        self.classes = None if classes is None else _checks.count(classes, "classes")
+        self.channel_dim, self.head = channel_dim, Pointwise(classes) if head is None else head
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        maps = self._maps(output)
-        checked_labels(target, len(maps))
-        self.head.size((self.classes, maps.shape[1]), maps)
+        self._settle(output)
+        checked_labels(target, samples_of(output))
+        if self.classes is not None:
+            self.head.size((self.classes, self._maps(output).shape[1]), output)
 
-    def shrink_local(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
+    @property
+    def shrink_local(self) -> Callable[[Tensor, Any], tuple[Tensor, Any]]:
+        if self.classes is None:
+            raise AttributeError("shrink_local")
+        return self._means
+
+    def predict(self, output: Tensor, mask: Any = None) -> Tensor:
+        return self._logits(output, mask)[0]
+
+    def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
+        self.prepare_local(output, target)
+        logits, valid = self._logits(output, mask)
+        return cross_entropy(logits, self._kept(target, output, valid))
+
+    def _means(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
         maps = self._maps(output)
         means = over_positions(maps, valid := valid_in(maps, mask))
         means = means.view(*means.shape, *[1] * (maps.ndim - 2))
         return means.movedim(1, self._channel_dim(output) or 1), any_valid(valid)
 
-    def predict(self, output: Tensor, mask: Any = None) -> Tensor:
+    def _logits(self, output: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
+        if self.classes is None:
+            return _class_logits(self.head, output.detach(), mask)
         maps = self._maps(output).detach()
         self.head.size((self.classes, maps.shape[1]), maps)
-        logits: Tensor = self.head.transform(over_positions(maps, valid_in(maps, mask)))
-        return logits
-
-    def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
-        self.prepare_local(output, target)
-        valid = valid_in(self._maps(output), mask)
-        return cross_entropy(self.predict(output, mask), self._kept(target, output, valid))
+        valid = valid_in(maps, mask)
+        return self.head.transform(over_positions(maps, valid)), valid
 
     def extra_repr(self) -> str:
-        return f"classes={self.classes}"
+        return "" if self.classes is None else f"classes={self.classes}"
 
 
 class ChannelCompetition(MeanOverSamples):

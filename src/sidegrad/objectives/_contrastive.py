@@ -20,7 +20,7 @@ from sidegrad.objectives._gathering import Gathering, in_group
 from sidegrad.objectives._views import HasViews, runs_in, through_head_by_run
 
 
-class _Contrastive(Gathering, Labelled):
+class Contrastive(Gathering, Labelled):
     """The options that the contrastive objectives share."""
 
     follows_autocast = True  # the kernels take half precision, and add up in float32
@@ -60,7 +60,7 @@ class _Contrastive(Gathering, Labelled):
         return f"temperature={self.temperature}"
 
 
-class SupCon(_Contrastive, PoolsFirst):
+class SupCon(Contrastive, PoolsFirst):
     """Pull samples of one class together: `supcon_loss(head(output), target)`.
 
     The default head averages each position axis down to 3 cells and projects linearly to 128
@@ -164,7 +164,7 @@ class NTXent(HasViews, SupCon):
         return [samples if stacked == 1 else samples.repeat(stacked)] * len(runs)
 
 
-class FeatureMapContrast(_Contrastive):
+class FeatureMapContrast(Contrastive):
     """Contrast each channel's map with all other maps of the batch. It has no head.
 
     With `positives="sample"` a map's positives are the other maps of its sample, and the target is

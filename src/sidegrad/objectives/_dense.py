@@ -7,26 +7,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor
+from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor, whole_numbers
 from sidegrad._kernels.logits import mean_logit_loss
-from sidegrad._layout import channels_first, refuse_transposed
+from sidegrad._layout import channels_first
 from sidegrad._masks import advanced, count_of, flags_of, valid_in, valid_mean, zeroed
-from sidegrad._resizing import MOST_AXES, interpolated, nearest
+from sidegrad._resizing import MOST_AXES, interpolated, nearest, refuse_transposed
 from sidegrad._text import describe
+from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32, for_weight
 from sidegrad.heads._calling import Head, Headed, check_head, run_head, split_head
 from sidegrad.heads._layer import Pointwise
-from sidegrad.objectives._classes import Labelled, cross_entropy, two_chances, two_logits
+from sidegrad.objectives._classes import (
+    ClassWeighted,
+    Labelled,
+    cross_entropy,
+    two_logits,
+    two_probabilities,
+)
 
 
-class DenseCrossEntropy(Labelled, Headed):
+class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
     """The mean cross-entropy over pixels or tokens. The target is (samples, *positions).
 
     Give `classes` for a linear head at each position, or a `head` of your own that keeps the
     output's layout. Logits of another size than the labels are interpolated to it, but those
     of tokens never are. One logit is a binary choice. With `shift=1`
     each token predicts the next one's label. A target of floats, laid out as the logits, holds
-    probabilities.
+    probabilities; with one channel against several classes, it holds class ids.
+
+    `class_weights` are the `weight` of torch's cross-entropy. `dice` is the weight of an added
+
+        Dice loss = mean over samples and classes of 1 - 2 sum(p y) / (sum(p) + sum(y))
+
+    whose sums are over the valid positions. With one logit, it is that of the positive class.
 
     If the channels come last, and the head is an `nn.Linear` or an `nn.Sequential` that ends in
     one, the logits are never held all at once.
@@ -36,6 +49,8 @@ class DenseCrossEntropy(Labelled, Headed):
     tensor(0.6931)
     """
 
+    scheduled = ("dice",)
+
     def __init__(
         self,
         classes: int | None = None,
@@ -44,6 +59,8 @@ class DenseCrossEntropy(Labelled, Headed):
         shift: int = 0,
         ignore_index: int = IGNORED_LABEL,
         channel_dim: int | None = None,
+        dice: float = 0.0,
+        class_weights: Any = None,
     ) -> None:
         super().__init__(ignore_index)
         check_head(head, None)
@@ -51,6 +68,8 @@ class DenseCrossEntropy(Labelled, Headed):
             raise ValueError("Pass either classes, for the default head, or a head of your own.")
         self.shift, self.channel_dim = _checks.count(shift, "shift", least=0), channel_dim
         self.head = Pointwise(_checks.count(classes, "classes")) if head is None else head
+        self.dice, self.pairs_samples = _checks.finite(dice, "dice"), bool(shift or dice)
+        self._set_class_weights(class_weights)
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         self._labels(self._sized(output), target, self._axis(output))
@@ -64,33 +83,28 @@ class DenseCrossEntropy(Labelled, Headed):
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         maps, axis = self._sized(output), self._axis(output)
-        labels, valid = self._labels(maps, target, axis), valid_in(maps, mask)
-        labels = labels.to(maps.device, non_blocking=labels.is_cpu)
-        output = zeroed(maps, valid).movedim(1, axis)
+        labels = moved(self._labels(maps, target, axis), maps.device)
         soft = labels.is_floating_point()
         labels = labels.movedim(axis, 1) if soft else labels.long()[:, None]
-        kept = None if soft else (labels != self.ignore_index) & (labels != IGNORED_LABEL)
-        if valid is not None:
-            shown = nearest(valid, labels.shape[2:])
-            kept = shown if kept is None else kept & shown
+        kept, valid = self._labelled(labels), None
+        if (
+            mask is not None
+            and maps.ndim > 3
+            and flags_of(mask).shape[2 - maps.ndim :] == labels.shape[2:] != maps.shape[2:]
+        ):
+            kept = kept & valid_in(labels, mask)  # type: ignore[operator]
+        elif (valid := valid_in(maps, mask)) is not None:
+            output = zeroed(maps, valid).movedim(1, axis)
+            kept = kept & nearest(valid, labels.shape[2:])
         if self.shift:  # the label moves to the position that predicts it
-            kept = torch.ones_like(labels[:, :1], dtype=torch.bool) if kept is None else kept
             labels, kept = labels.roll(-self.shift, 2), advanced(kept, self.shift)
             kept = kept if valid is None else kept & valid
-        if soft:
-            logits = self._logits(output, axis, labels, valid)
-            if labels.shape[1] != logits.shape[1]:
-                raise ValueError(
-                    f"Expected probabilities of the {logits.shape[1]} classes, found floats of "
-                    f"{describe(target)}. For class ids, pass labels.long()."
-                )
-            goal = two_chances(zeroed(labels, kept).to(logits.dtype))
-            return valid_mean(-(two_logits(logits).log_softmax(1) * goal).sum(1, True), kept)
-        assert kept is not None
-        labels = labels.where(kept, IGNORED_LABEL)
         trunk, linear = split_head(self.head)
-        if linear is None or axis % output.ndim != output.ndim - 1 or len(linear.weight) == 1:
-            return cross_entropy(self._logits(output, axis, labels, valid), labels[:, 0])
+        is_plain = not (soft or self.dice) and self.class_weights is None
+        is_last = axis % output.ndim == output.ndim - 1
+        if not is_plain or linear is None or not is_last or len(linear.weight) == 1:
+            return self._loss(self._logits(output, axis, labels, valid), labels, kept)
+        labels = labels.where(kept, IGNORED_LABEL)
         for layer in trunk:
             output = run_head(layer, output)
         rows = for_weight(output, linear.weight)
@@ -101,14 +115,44 @@ class DenseCrossEntropy(Labelled, Headed):
 
     def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
         """How many labels the loss is a mean over."""
-        if target is None or (labels := as_tensor(target)).is_floating_point():
-            return count_of(mask, per_position=True) if target is not None else None
-        kept = (labels.long() != self.ignore_index) & (labels.long() != IGNORED_LABEL)
-        kept = kept if kept.ndim > 2 and kept.shape[1] == 1 else kept[:, None]
+        if target is None:
+            return None
+        labels = as_tensor(target)
+        if labels.is_floating_point() and labels.ndim > 2 and labels.shape[1] > 1:
+            return count_of(mask, per_position=True)
+        labels = labels if labels.ndim > 2 and labels.shape[1] == 1 else labels[:, None]
+        kept = self._labelled(labels if labels.is_floating_point() else labels.long())
         valid = torch.ones_like(kept)
         if mask is not None:
             valid = nearest(flags_of(mask).to(kept.device)[:, None], kept.shape[2:])
-        return (advanced(kept & valid, self.shift) & valid).sum()
+        kept = advanced(kept & valid, self.shift) & valid
+        return self._weighted_count(labels.roll(-self.shift, 2), kept)
+
+    def _labelled(self, labels: Tensor) -> Tensor:
+        """The positions that are not void."""
+        kept = labels != IGNORED_LABEL
+        kept = kept if self.ignore_index == IGNORED_LABEL else kept & (labels != self.ignore_index)
+        return kept if kept.shape[1] == 1 else kept.all(1, keepdim=True)
+
+    def _loss(self, logits: Tensor, labels: Tensor, kept: Tensor) -> Tensor:
+        classes = logits.shape[1]
+        weights = self._weights_for(logits, max(classes, 2))
+        if labels.is_floating_point() and labels.shape[1] == 1 < classes:
+            labels = whole_numbers(zeroed(labels, kept))
+        if not labels.is_floating_point():
+            loss = cross_entropy(logits, labels.where(kept, IGNORED_LABEL)[:, 0], weights=weights)
+        elif labels.shape[1] != classes:
+            raise ValueError(
+                f"Expected probabilities of the {classes} classes, found floats of "
+                f"{describe(labels)}. For class ids, pass labels.long()."
+            )
+        else:
+            terms = two_logits(logits).log_softmax(1) * two_probabilities(
+                zeroed(labels, kept).to(logits)
+            )
+            terms = terms if weights is None else terms * weights.view(-1, *[1] * (logits.ndim - 2))
+            loss = valid_mean(-terms.sum(1, True), kept)
+        return loss + self.dice * _dice(logits, zeroed(labels, kept), kept) if self.dice else loss
 
     def _axis(self, output: Tensor) -> int:
         axis = self._channel_dim(output)
@@ -132,7 +176,7 @@ class DenseCrossEntropy(Labelled, Headed):
         if labels is not None and labels.ndim == maps.ndim and not labels.is_floating_point():
             labels = labels.squeeze(1)
         if labels is not None and labels.ndim == maps.ndim - 1 and labels.is_floating_point():
-            labels = labels.unsqueeze(axis)  # the chances of one logit
+            labels = labels.unsqueeze(axis)  # class ids, or the probabilities of one logit
         rank = maps.ndim - 1 + (labels is not None and labels.is_floating_point())
         if labels is None or labels.ndim != rank or len(labels) != len(maps):
             raise ValueError(
@@ -153,6 +197,19 @@ class DenseCrossEntropy(Labelled, Headed):
 
     def extra_repr(self) -> str:
         return f"shift={self.shift}" if self.shift else ""
+
+
+def _dice(logits: Tensor, labels: Tensor, kept: Tensor) -> Tensor:
+    """`labels` are zero where they are not `kept`. A sample with none is left out."""
+    classes = logits.shape[1]
+    found = zeroed(logits.sigmoid() if classes == 1 else logits.softmax(1), kept)
+    if not labels.is_floating_point() and classes > 1:
+        ids = torch.arange(classes, device=labels.device).view(-1, *[1] * (labels.ndim - 2))
+        labels = (labels == ids) & kept
+    axes = tuple(range(2, logits.ndim))
+    found, labels = (t if axes else t[..., None] for t in (found, labels))
+    both, sizes = (found * labels).sum(axes or 2), found.sum(axes or 2) + labels.sum(axes or 2)
+    return valid_mean(1 - 2 * both / sizes.where(sizes > 0, 1), kept.flatten(1).any(1, True))
 
 
 def _at_size(logits: Tensor, labels: Tensor, valid: Tensor | None, axis: int) -> Tensor:

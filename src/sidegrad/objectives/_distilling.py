@@ -5,13 +5,13 @@ from typing import Any, Literal
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._kernels.rows import beyond_rounding, unit_rows
+from sidegrad._kernels.rows import beyond_rounding, mean_squared_error, unit_rows
 from sidegrad._layout import Grid, on_one_grid
-from sidegrad._masks import over_positions, valid_in, valid_mean, zeroed
+from sidegrad._masks import valid_in, valid_mean, zeroed
 from sidegrad._resizing import averaged
 from sidegrad._text import describe
 from sidegrad._torch.precision import at_least_float32
-from sidegrad.heads._calling import Head, Headed, check_head, run_head
+from sidegrad.heads._calling import Head, Headed, check_head
 from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._matching import Matching
 
@@ -30,6 +30,8 @@ class Hint(Matching, Headed):
     >>> Hint(head=torch.nn.Identity())(torch.ones(2, 3, 4, 4), torch.zeros(2, 3, 2, 2))
     tensor(1.)
     """
+
+    pairs_samples = False
 
     def __init__(
         self,
@@ -59,29 +61,11 @@ class Hint(Matching, Headed):
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
-        goal, (maps, valid) = self._goal(output, target), self._tokens(output, mask)
-        maps = zeroed(maps, valid)
-        if not isinstance(self.head, Pointwise):
-            axis = self._channel_dim(output) or 1
-            maps = run_head(self.head, maps.movedim(1, axis))
-            maps = maps.movedim(axis, 1) if maps.ndim > 2 else maps
-        if maps.ndim == 2 or goal.ndim == 2:
-            fits = [valid is not None and t.shape[2:] == valid.shape[2:] for t in (maps, goal)]
-            pairs = zip((maps, goal), fits, strict=True)
-            maps, goal = (over_positions(t, valid if fit else None) for t, fit in pairs)
-            valid = None if valid is None else valid.flatten(1).any(1, keepdim=True)
-        else:
-            maps, goal, valid = self._aligned(maps, goal, valid)
-        found = self.head.transform(maps) if isinstance(self.head, Pointwise) else maps
-        if found.shape != goal.shape:
-            raise ValueError(
-                f"Expected the head to give the target's {goal.shape[1]} channels, found "
-                f"{found.shape[1]}. Change the head, or leave it out for a linear connector."
-            )
+        found, goal, valid = self._connected(output, target, mask, self.head)
+        if self.loss == "mse":
+            return mean_squared_error(found, goal, valid)
         found = at_least_float32(found)
         goal = zeroed(goal, valid).to(found.dtype)
-        if self.loss == "mse":
-            return valid_mean(beyond_rounding(found, goal).square(), valid)
         found, goal = unit_rows(found), unit_rows(goal)
         # 1 - cos, in a form whose gradient is exactly zero between equal rows
         missing = 1 - (found.detach().any(1, True).to(goal) + goal.any(1, True)) / 2

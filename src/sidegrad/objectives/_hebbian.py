@@ -1,15 +1,19 @@
 """Rules that change a weight by the activity on its two sides."""
 
+from functools import partial
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from sidegrad import _checks
-from sidegrad._masks import valid_in, valid_mean, zeroed
-from sidegrad._torch.private import without_bias
+from sidegrad._masks import valid_in, zeroed
+from sidegrad._torch import private
+from sidegrad._torch.precision import at_least_float32, autocast_off
+from sidegrad._torch.weight_calls import CONVS, with_weight_call
 
-_LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+_CORRELATIONS = conv1d_weight, conv2d_weight, conv3d_weight
 
 
 class Hebbian(nn.Module):
@@ -22,6 +26,9 @@ class Hebbian(nn.Module):
     reversed for all but the winner (SoftHebb, Journé et al. 2023). The rule needs no labels,
     and changes the weight alone: with any reach, the bias and earlier layers get nothing.
 
+    If the layer has a forward of its own, `w` is the weight that this applies, such as a
+    standardised one. That forward then runs a second time.
+
     >>> layer, x = nn.Linear(2, 1, bias=False), torch.tensor([[1.0, 1.0]])
     >>> _ = layer.weight.data.copy_(torch.tensor([[1.0, 0.0]]))
     >>> Hebbian()(layer(x), layer=layer, layer_input=x).backward()
@@ -30,6 +37,7 @@ class Hebbian(nn.Module):
     """
 
     sends_nothing = True  # through its output
+    needs_whole_output = True
 
     def __init__(self, rule: str = "oja", *, temperature: float = 1.0) -> None:
         super().__init__()
@@ -45,26 +53,79 @@ class Hebbian(nn.Module):
         layer_input: Tensor,
         mask: Any = None,
     ) -> Tensor:
-        if not any(isinstance(layer, k) and type(layer).forward is k.forward for k in _LAYERS):
+        if not isinstance(layer, (nn.Linear, *CONVS)):
             raise TypeError(
-                f"Hebbian needs a conv or linear layer with torch's own forward, found "
-                f"{type(layer).__name__}. Select the layers themselves, as in {{nn.Conv2d: ...}}."
+                f"Hebbian needs a conv or linear layer, found {type(layer).__name__}. Select the "
+                "layers themselves, as in {nn.Conv2d: ...}."
             )
-        x, weight = layer_input.detach(), layer.weight.to(layer_input.dtype)
-        x = x[None] if x.ndim < weight.ndim else x
-        if is_linear := weight.ndim == 2:
-            valid = valid_in(x.movedim(-1, 1), mask)
-            x = zeroed(x.movedim(-1, 1), valid).movedim(1, -1)
-        u = without_bias(layer, x, weight)
-        u = u.movedim(-1, 1) if is_linear else u
+        x, weight, u, options = _sides(layer, layer_input.detach(), output.detach())
+        if x.ndim < weight.ndim:
+            x, u = x[None], u[None]
+        u = u.movedim(-1, 1) if weight.ndim == 2 else u
         valid = valid_in(u, mask)
-        y = fixed = zeroed(u.detach(), valid)
-        if self.rule == "soft":
-            y = (fixed / self.temperature).softmax(1)
-            y = y * torch.full_like(y, -1).scatter(1, fixed.argmax(1, keepdim=True), 1)
-        squares = weight.flatten(1).square().sum(1).view(-1, *[1] * (u.ndim - 2))
-        terms = (y * (fixed * squares / 2 - zeroed(u, valid))).sum(1, keepdim=True)
-        return valid_mean(terms, valid)
+        y = zeroed(self._activity(u), valid)
+        with autocast_off(y):
+            if weight.ndim == 2:
+                rows = zeroed(x.movedim(-1, 1), valid).movedim(1, -1).flatten(0, -2)
+                products = y.movedim(1, -1).flatten(0, -2).T @ rows
+            else:
+                products = _CORRELATIONS[weight.ndim - 3](x, weight.shape, y, *options)
+        count = max(u[:, 0].numel(), 1) if valid is None else valid.sum().clamp(min=1)
+        # Summed over positions, y u is <products, w> for each unit.
+        weight, products = (
+            at_least_float32(weight.flatten(1)),
+            at_least_float32(products.flatten(1)),
+        )
+        pulls = (products * weight).sum(1)
+        return (pulls.detach() * weight.square().sum(1) / 2 - pulls).sum() / count
+
+    def _activity(self, u: Tensor) -> Tensor:
+        if self.rule == "oja":
+            return u
+        axis = 1 if u.is_contiguous() else -1  # the softmax is quick along the memory's own order
+        u = u.movedim(1, axis)
+        y = (u if self.temperature == 1 else u / self.temperature).softmax(axis).neg_()
+        winner = u.max(axis, keepdim=True).indices
+        return y.scatter_(axis, winner, -y.gather(axis, winner)).movedim(axis, 1)
 
     def extra_repr(self) -> str:
         return f'rule="{self.rule}"'
+
+
+def _sides(layer: Any, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor, Tensor, Any]:
+    """The padded input, the weight, their product, and a conv's options."""
+    stock = next(kind for kind in (nn.Linear, *CONVS) if isinstance(layer, kind))
+    is_conv = stock is not nn.Linear
+    if type(layer).forward is stock.forward and (
+        not is_conv or private.has_stock_conv_forward(layer, stock)
+    ):
+        weight, bias, options = layer.weight, layer.bias, []
+        if is_conv:
+            options = [layer.stride, layer.padding, layer.dilation, layer.groups]
+            if layer.padding_mode != "zeros":
+                x, options[1] = F.pad(x, private.mode_padding(layer), layer.padding_mode), 0
+        u = output if bias is None else output - bias.detach().view(-1, *[1] * (weight.ndim - 2))
+    else:
+        found: list[Any] = []
+        again = partial(type(layer).forward, layer, x.to(next(layer.parameters()).dtype))
+        with_weight_call(layer, partial(_noted, found), again)
+        x, weight, u, *options = found
+    if is_conv and isinstance(options[1], str):
+        dilation = [options[2]] * (weight.ndim - 2) if isinstance(options[2], int) else options[2]
+        spans = [
+            d * (k - 1) * (options[1] == "same")
+            for d, k in zip(dilation, weight.shape[2:], strict=True)
+        ]
+        x, options[1] = (
+            F.pad(x, [n for span in spans[::-1] for n in (span // 2, span - span // 2)]),
+            0,
+        )
+    return x.to(output.dtype), weight, u.to(output.dtype), options
+
+
+def _noted(
+    found: list[Any], function: Any, x: Tensor, weight: Tensor, _: Any, *options: Any
+) -> Any:
+    u = function(x.detach(), weight.detach(), None, *options)
+    found += [x.detach(), weight, u, *options]
+    return u.clone()

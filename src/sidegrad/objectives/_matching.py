@@ -1,10 +1,8 @@
 """What the objectives with a tensor as their target share: its axes, its grid and its levels."""
 
-import copy
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._layout import (
@@ -16,13 +14,16 @@ from sidegrad._layout import (
     samples_of,
     without_prefix,
 )
-from sidegrad._masks import count_of, valid_in
-from sidegrad._protocol import call_in_precision
-from sidegrad._resizing import averaged
+from sidegrad._masks import count_of, over_positions, valid_in, zeroed
+from sidegrad._resizing import averaged, nearest
 from sidegrad._text import describe
+from sidegrad.heads._calling import run_head
+from sidegrad.heads._layer import Pointwise
+from sidegrad.objectives._levels import ForLevels
 
 
-class Matching(Axial):
+class Matching(ForLevels, Axial):
+    has_target_per_level = True
     _per_position = True  # whether the latest target made the loss a mean over positions
 
     def __init__(
@@ -37,9 +38,6 @@ class Matching(Axial):
         self.grid, self.target_grid = map(checked_grid, grids, ("grid", "target_grid"))
         self.prefix_tokens = _checks.count(prefixes[0], "prefix_tokens", least=0)
         self.target_prefix_tokens = _checks.count(prefixes[1], "target_prefix_tokens", least=0)
-
-    def for_several(self, picks: Sequence[Any]) -> nn.Module:
-        return Levels(self, picks)
 
     def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
         """How many valid positions, or samples, the loss is a mean over."""
@@ -95,42 +93,60 @@ class Matching(Axial):
                 goal,
                 None if valid is None else valid.reshape(len(maps), 1, *maps.shape[2:]),
             )
-        if valid is not None:
+        if valid is not None and (valid.ndim < 4 or valid.shape[2:] != maps.shape[2:]):
             raise ValueError(
                 f"With a mask, the output's positions {tuple(maps.shape[2:])} must be the "
                 f"target's, found {tuple(goal.shape[2:])}. If nothing is padded, pass mask=False."
             )
         size = [min(m, n) for m, n in zip(maps.shape[2:], goal.shape[2:], strict=True)]
-        return averaged(maps, size), averaged(goal, size), None
+        if valid is None:
+            return averaged(maps, size), averaged(goal, size), None
+        pair = [_averaged_within(t, nearest(valid, t.shape[2:]), size) for t in (maps, goal)]
+        return pair[0][0], pair[1][0], nearest(valid, size) & pair[0][1] & pair[1][1]
+
+    def _both_maps(self, output: Tensor, target: Any) -> tuple[Tensor, Tensor]:
+        """The output and the target on one grid, for a loss that needs positions in both."""
+        maps, goal = self._maps(output), self._goal(output, target)
+        if maps.ndim < 3 or goal.ndim < 3:
+            raise ValueError(
+                f"Expected positions in the output and in the target, found {describe(output)} and "
+                f"{describe(target)}. For vectors, use Hint or SoftTargets."
+            )
+        return on_one_grid(maps, goal, (self.grid, self.target_grid))
+
+    def _connected(
+        self, output: Tensor, target: Any, mask: Any, head: Any
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What `head` makes of the output; the target, at the same size; and what is valid."""
+        goal, (maps, valid) = self._goal(output, target), self._tokens(output, mask)
+        maps = zeroed(maps, valid)
+        if not isinstance(head, Pointwise):
+            axis = self._channel_dim(output) or 1
+            maps = run_head(head, maps.movedim(1, axis))
+            maps = maps.movedim(axis, 1) if maps.ndim > 2 else maps
+            if valid is not None and valid.ndim == maps.ndim > 3:  # the head may resize
+                valid = nearest(valid, maps.shape[2:])
+        if maps.ndim == 2 or goal.ndim == 2:
+            fits = [valid is not None and t.shape[2:] == valid.shape[2:] for t in (maps, goal)]
+            pairs = zip((maps, goal), fits, strict=True)
+            maps, goal = (over_positions(t, valid if fit else None) for t, fit in pairs)
+            valid = None if valid is None else valid.flatten(1).any(1, keepdim=True)
+        else:
+            maps, goal, valid = self._aligned(maps, goal, valid)
+        found = head.transform(maps) if isinstance(head, Pointwise) else maps
+        if found.shape != goal.shape:
+            raise ValueError(
+                f"Expected the head to give the target's {goal.shape[1]} channels, found "
+                f"{found.shape[1]}. Change the head, or leave it out for a linear connector."
+            )
+        return found, goal, valid
 
     def _note(self, per_position: bool) -> None:
         if per_position != self._per_position:
             self._per_position = per_position
 
 
-class Levels(nn.ModuleList):
-    """The sum of one objective's copies, each on a tensor that `pick` has chosen."""
-
-    follows_autocast = True
-
-    def __init__(self, objective: Matching, picks: Sequence[Any]) -> None:
-        super().__init__(copy.deepcopy(objective) for _ in picks)
-        self.picks = picks
-
-    def prepare_local(self, output: Any, target: Any) -> None:
-        for level, ours, theirs in self._pairs(output, target):
-            level.prepare_local(level.arrange_local(ours), theirs)
-
-    def forward(self, output: Any, target: Any) -> Tensor:
-        losses = [call_in_precision(o, o, *pair) for o, *pair in self._pairs(output, target)]
-        return sum(losses[1:], losses[0])  # type: ignore[no-any-return]
-
-    def _pairs(self, output: Any, target: Any) -> list[tuple[Any, Tensor, Any]]:
-        if isinstance(target, Mapping):
-            target = [target[key] for key in self.picks if key in target]
-        if not isinstance(target, tuple | list) or len(target) != len(self):
-            raise TypeError(
-                f"Expected a target for each of the picks {self.picks}, found {describe(target)}. "
-                "Give its source a tuple as its pick too."
-            )
-        return list(zip(self, output, target, strict=True))
+def _averaged_within(maps: Tensor, valid: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
+    """Each cell's mean over what is valid in it, and which cells have any."""
+    shares = averaged(valid.to(maps.dtype), size)
+    return averaged(zeroed(maps, valid), size) / shares.where(shares > 0, 1), shares > 0

@@ -14,9 +14,10 @@ from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_off, for_weight
 from sidegrad._torch.randomness import Draws, generator_on
 from sidegrad.heads._layer import Layer
+from sidegrad.objectives._levels import ForLevels
 
 
-class PatchInfoNCE(Axial):
+class PatchInfoNCE(ForLevels, Axial):
     """The loss of Greedy InfoMax (Löwe et al. 2019). It needs no target.
 
     For k = 1..`steps`, the vector z at each position scores `<z, W_k z'>` against the vector z'

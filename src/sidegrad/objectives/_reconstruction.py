@@ -14,10 +14,11 @@ from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad.heads._calling import Head, check_head, run_head
 from sidegrad.heads._defaults import ConvProjection, Decoder, for_images
 from sidegrad.objectives._contrastive import SupCon
+from sidegrad.objectives._levels import ForLevels
 from sidegrad.objectives._sum import WeightedSum
 
 
-class Reconstruction(Axial):
+class Reconstruction(ForLevels, Axial):
     """Decode the target, a batch of images, from the output: `loss(decoder(output), target)`.
 
     "bce" needs images within [0, 1], and "mse" takes any. The default decoder resizes the maps to

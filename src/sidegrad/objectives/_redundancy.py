@@ -15,10 +15,11 @@ from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head
 from sidegrad.heads._defaults import PooledProjection
 from sidegrad.objectives._gathering import Gathering
+from sidegrad.objectives._levels import ForLevels
 from sidegrad.objectives._views import HasViews, runs_in, through_head_by_run
 
 
-class _Redundancy(HasViews, Gathering, Axial, PoolsFirst):
+class _Redundancy(HasViews, Gathering, ForLevels, Axial, PoolsFirst):
     def __init__(
         self, head: Head | None, views: int | None, channel_dim: int | None, gather: bool | int
     ) -> None:

@@ -24,10 +24,10 @@ class SoftTargets(Matching, Headed):
         loss = T^2 KL(softmax(target / T), softmax(head(output) / T))
 
     The mean is over samples, or over valid positions if the target has them. An output that has
-    the target's shape is taken for logits, and gets no head. Otherwise the default head is that of
-    `CrossEntropy`, or linear at each position. One logit is a binary choice. With `shift=1`, a
-    token counts if the mask holds the next one, which it predicts. Logits of tokens are taken a few
-    at a time. The options for tokens are those of `Hint`.
+    the target's axes and classes is taken for logits, and gets no head. Otherwise the default head
+    is that of `CrossEntropy`, or linear at each position. One logit is a binary choice. With
+    `shift=1`, a token counts if the mask holds the next one, which it predicts. Logits of tokens
+    are taken a few at a time. The options for tokens are those of `Hint`.
 
     >>> SoftTargets()(torch.ones(2, 3), torch.zeros(2, 3))
     tensor(0.)

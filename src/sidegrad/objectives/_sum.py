@@ -1,6 +1,7 @@
 """Several objectives on one layer."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from sidegrad import _checks
 from sidegrad._protocol import (
+    FLAGS,
     Objective,
     Pick,
     arranged,
@@ -71,9 +73,18 @@ class WeightedSum(nn.Module):
         self.declines += [] if any(self._with_layer) else ["layer"]
         self._masked = ["mask" in keywords_of(term[1]) for term in terms]
         self.declines += [] if all(takes_mask(term[1]) for term in terms) else ["mask"]
-        self.sends_nothing = all(getattr(term[1], "sends_nothing", False) for term in terms)
-        for flag in ("joins_runs", "joins_views", "splits_single_run"):
-            setattr(self, flag, any(getattr(term[1], flag, False) for term in terms))
+        for flag in FLAGS:
+            combined = all if flag == "sends_nothing" else any
+            setattr(self, flag, combined(getattr(term[1], flag, False) for term in terms))
+
+    def for_several(self, picks: Sequence[Any]) -> nn.Module:
+        """A built-in term takes each tensor by itself. Any other gets the tuple."""
+        twin = copy.copy(self)
+        vars(twin)["_modules"] = dict(vars(self)["_modules"])
+        for i, (objective, _) in enumerate(self._terms_alone()):
+            if hasattr(objective, "for_several"):
+                setattr(twin, str(i), objective.for_several(picks))
+        return twin
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         for objective, part in self._terms(target):

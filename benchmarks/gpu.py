@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 STAND_IN = "gpu"
 SECONDS = 470
+INCOMPLETE = 75  # as in gpu_rows.py
 LEFT = "the seconds that are left"
 
 
@@ -24,7 +25,8 @@ def parts(device, small):
     script = [*python, "-m", "tests.standin"] if device == STAND_IN else python
     flags = ["--device", device, *(["--small"] if small else [])]
     tests = [p for p in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.device" in p.read_text()]
-    pytest = ["-m", "pytest", "-m", "device", "-q", "--tb=short", "-W", "default", *flags[:2]]
+    pytest = ["-m", "pytest", "-q", "--tb=short", "-W", "default", *flags[:2]]
+    kernels = ["tests/kernels/test_triton.py", "tests/kernels/test_kernels.py"]
     timed = [*flags, "--seconds", LEFT]
     return [
         ("The Triton kernels", 60, [*script, "benchmarks/gpu_kernel.py", *flags]),
@@ -32,7 +34,8 @@ def parts(device, small):
         ("The contrastive loss", 160, [*script, "benchmarks/gpu_loss.py", *timed]),
         ("ResNet steps", 310, [*script, "benchmarks/gpu_resnets.py", *timed]),
         ("Transformer steps", 350, [*script, "benchmarks/gpu_transformers.py", *timed]),
-        ("The device tests", SECONDS, [*python, *pytest, *tests]),
+        ("The device tests", 420, [*python, *pytest, "-m", "device", *tests]),
+        ("The kernels' tests", SECONDS, [*python, *pytest, *kernels]),
     ]
 
 
@@ -50,7 +53,8 @@ def run(command, limit, write, device):
             write(line)
         watchdog.cancel()
     seconds = time.monotonic() - start
-    verdict = "passed" if process.returncode == 0 else "STOPPED" if seconds >= limit else "FAILED"
+    is_late = process.returncode == INCOMPLETE or seconds >= limit
+    verdict = "passed" if process.returncode == 0 else "incomplete" if is_late else "FAILED"
     return f"{verdict} after {seconds:.0f} s"
 
 
@@ -64,8 +68,8 @@ def main():
         "--parts",
         type=int,
         nargs="+",
-        choices=range(1, 7),
-        default=range(1, 7),
+        choices=range(1, 8),
+        default=range(1, 8),
         help="default: all",
     )
     args = parser.parse_args()

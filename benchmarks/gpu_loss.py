@@ -66,12 +66,13 @@ def main():
                 partial(build, size, dtype, method),
                 compiles="eager" not in method,
             )
-            for method in METHODS
+            for method in methods
         ]
+        for methods in (list(METHODS)[:2], list(METHODS)[2:])  # slow compiles cost only their rows
         for size in ([(64, 16)] if args.small else SIZES)
         for dtype in (torch.float32, torch.bfloat16)
     ]
-    raise SystemExit(not gpu_rows.table("Loss and gradient", jobs, args))
+    raise SystemExit(gpu_rows.table("Loss and gradient", jobs, args))
 
 
 if __name__ == "__main__":

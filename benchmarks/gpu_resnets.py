@@ -53,7 +53,7 @@ def main():
     for model in MODELS:
         jobs += [[row(model, *each, mode) for each in METHODS] for mode in ("eager", "CUDA graph")]
         jobs += [[row(model, *each, "compiled")] for each in METHODS]
-    raise SystemExit(not gpu_rows.table("A batch of 256 images of 32 x 32", jobs, args))
+    raise SystemExit(gpu_rows.table("A batch of 256 images of 32 x 32", jobs, args))
 
 
 if __name__ == "__main__":

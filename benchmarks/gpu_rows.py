@@ -15,6 +15,7 @@ import torch
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 COMPILING = 0.7  # of the time that is left
+INCOMPLETE = 75  # the exit status if time ran out
 
 
 class Row(NamedTuple):
@@ -56,16 +57,17 @@ def replayed(step, args):
 
 
 def table(title, jobs, args):
-    """Print the rows of all jobs, and return whether none has failed."""
-    end, failed = time.monotonic() + args.seconds, False
+    """Print the rows of all jobs, and return an exit status."""
+    end, failed, late = time.monotonic() + args.seconds, False, False
     measuring.print_head([title, "Time (ms)", "Launches", "Peak memory (MB)"])
     width = max(2, len(os.sched_getaffinity(0)))
     for wave in (jobs[first : first + width] for first in range(0, len(jobs), width)):
         for name, *cells in _in_processes(wave, args, end) if _forks(args) else _here(wave, args):
             failed |= cells[0].startswith("FAILED")
+            late |= cells[0].startswith("out of time")
             measuring.print_row([name, *cells, "-", "-"][:4])
     print(f"\n{measuring.provenance(args.device)}")
-    return not failed
+    return 1 if failed else INCOMPLETE if late else 0
 
 
 def _forks(args):

@@ -124,7 +124,7 @@ def main():
     rows = [("ViT hints", hints, method) for method in ("sidegrad", "hooks")]
     rows += [("GPT-2 exits", exits, m) for m in ("sidegrad", "hooks", "hooks and Liger's loss")]
     jobs = [[gpu_rows.Row(f"{name}, {method}", partial(f, method))] for name, f, method in rows]
-    raise SystemExit(not gpu_rows.table("Transformer steps", jobs, args))
+    raise SystemExit(gpu_rows.table("Transformer steps", jobs, args))
 
 
 if __name__ == "__main__":

@@ -154,6 +154,7 @@ def provenance(device, *packages):
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         family = re.search(r"cpu family\s*: (.*)", Path("/proc/cpuinfo").read_text())
         hardware = f"{name[1]}, CPU family {family[1]}" if name and family else platform.machine()
+        hardware += ", AVX-512" * (torch.backends.cpu.get_cpu_capability() == "AVX512")
         hardware += f", {torch.get_num_threads()} threads"
     versions = "".join(f"; {name} {version(name)}" for name in packages)
     return f"{hardware}; torch {torch.__version__}; Python {platform.python_version()}{versions}."

@@ -18,6 +18,9 @@ NAMES = (
     "instructions",
     "step",
     "host",
+    "host_convs",
+    "objectives",
+    "objective_bytes",
     "compiled",
     "traffic",
     "main_job",
@@ -57,7 +60,7 @@ def main():
         print(f"Running {name}", flush=True)
         flags = ["--device", args.device, "--plots", folder / "plots"]
         command, env = [HERE / f"{name}.py", *flags], os.environ
-        if name in ("launches", "traffic"):
+        if name in ("launches", "traffic", "objective_bytes"):
             command = ["-m", "tests.standin", command[0], "--device", "gpu"]
             env = env | {"TRITON_INTERPRET": "1"}
         results = subprocess.check_output(

@@ -18,6 +18,15 @@ class OutOfTimeError(Exception):
     pass
 
 
+def half_type(device):
+    """What autocast computes in, if anything. A T4 would only emulate bfloat16."""
+    if device.type != "cuda":
+        return None
+    return (
+        torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    )
+
+
 class Run:
     """The step reads `picked` and `rate`, which the loop fills in place, so a replay sees them."""
 
@@ -27,6 +36,8 @@ class Run:
         self.labelled = max(1, round(args.labels * len(train.labels)))
         self.picked = torch.arange(self.batch, device=device)
         self.rate = torch.zeros((), device=device)
+        self.half = half_type(device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.half is torch.float16)
         torch.manual_seed(seed)
         model = MODELS[args.model](data.CLASSES[args.set], args.width).to(device)
         x, y = self.draw()
@@ -47,18 +58,19 @@ class Run:
         return data.normalised(torch.cat(views)), labels.repeat(self.args.views)
 
     def autocast(self):
-        kind = self.args.device.type
-        return torch.autocast(kind, torch.bfloat16, enabled=kind == "cuda", cache_enabled=False)
+        kind, casts = self.args.device.type, self.half is not None
+        return torch.autocast(kind, self.half, enabled=casts, cache_enabled=False)
 
     def backward(self, x, y):
         with self.autocast():
-            loss = F.cross_entropy(self.call(x, local_target=y), y)
-        loss.backward()
+            loss = F.cross_entropy(self.call(x, local_target=y, local_scale=self.scaler), y)
+        self.scaler.scale(loss).backward()
 
     def step(self):
         self.optimizer.zero_grad()
         self.backward(*self.draw())
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)  # a fused optimizer skips on the device
+        self.scaler.update()
 
     def tensors(self):
         """All that a step changes."""
@@ -113,11 +125,14 @@ class Run:
     def _state(self, step, seconds):
         random = torch.cuda if self.rate.is_cuda else torch
         tensors = [tensor.to("cpu", copy=True) for tensor in self.tensors()]
-        return {"step": step, "seconds": seconds, "tensors": tensors, "rng": random.get_rng_state()}
+        rest = {"rng": random.get_rng_state(), "scaler": self.scaler.state_dict()}
+        return {"step": step, "seconds": seconds, "tensors": tensors, **rest}
 
     def _restore(self, saved):
         for tensor, value in zip(self.tensors(), saved["tensors"], strict=True):
             tensor.copy_(value)
+        if saved.get("scaler"):
+            self.scaler.load_state_dict(saved["scaler"])
         (torch.cuda if self.rate.is_cuda else torch).set_rng_state(saved["rng"])
 
     def _megabytes(self):

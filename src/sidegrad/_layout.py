@@ -45,6 +45,9 @@ class Axial(nn.Module):
             )
 
     def _channel_dim(self, output: Tensor) -> int | None:
+        axes = self._axes(output, "output")
+        if axes is not None and not axes[0] and axes[1] and output.ndim > 2:
+            return axes[1] if self.channel_dim is None else self.channel_dim
         self._settle(output)
         return self._found(output, "output", self.channel_dim, "channel_dim")
 
@@ -120,7 +123,7 @@ def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:
 
 def samples_of(output: Tensor) -> int:
     """The size of the batch, once `output` is seen to be one."""
-    return len(channels_first(output, channel_dim=1))
+    return (output if output.ndim > 1 else channels_first(output, 1)).shape[0]
 
 
 def valid_beside(output: Tensor, mask: Any, channel_dim: int | None) -> Tensor | None:

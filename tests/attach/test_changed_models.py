@@ -73,8 +73,9 @@ def test_a_layer_whose_class_is_changed(way):
         net.model[1].__class__ = Doubled
     loss_of(nets[0], way, one()).backward()
     assert toy_grads(nets[0]) == (6, 4 + 48)
-    with pytest.raises(TypeError, match=r'layer "1" has become a Doubled.*attach again'):
-        loss_of(nets[1], way, one())
+    loss_of(nets[1], way, one()).backward()
+    (feedback,) = nets[1].buffers()
+    assert toy_grads(nets[1]) == pytest.approx((2 * feedback.item(), 4))
 
 
 def one_by_one(self, x):

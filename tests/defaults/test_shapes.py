@@ -267,8 +267,8 @@ def test_one_logit_is_a_binary_choice(objective, shape, target, expected):
 
 @pytest.mark.parametrize("shape", [(2, 1, 8, 8, 8), (2, 8, 8, 8)])
 def test_class_ids_as_floats(shape):
-    with pytest.raises(ValueError, match=r"\.long\(\)"):
-        o.DenseCrossEntropy(3)(torch.randn(2, 4, 8, 8, 8), torch.ones(shape))
+    objective, x, y = o.DenseCrossEntropy(3), torch.randn(2, 4, 8, 8, 8), torch.randint(3, shape)
+    assert objective(x, y.float()) == objective(x, y)
 
 
 def test_sums_in_half_precision():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import sys
 
@@ -22,7 +23,7 @@ def build(name, args):
 
 if __name__ == "__main__":
     dies, raises, works = (gpu_rows.Row(n, partial(build, n)) for n in ("dies", "raises", "works"))
-    assert not gpu_rows.table("", [[dies], [raises, works]], measuring.flags("", rounds=2))
+    assert gpu_rows.table("", [[dies], [raises, works]], measuring.flags("", rounds=2)) == 1
 """
 
 
@@ -43,3 +44,31 @@ def test_a_row_that_fails_or_dies_is_reported_and_the_rest_run(tmp_path):
     assert "| raises | FAILED: ZeroDivisionError" in printed
     assert "| dies | FAILED: its process ended" in printed
     assert re.search(r"\| works \| [\d.]+ \[", printed)
+
+
+SLOW = """
+import time
+
+import gpu_rows, measuring
+
+def slow(args):
+    time.sleep(600)
+
+def quick(args):
+    return lambda: None
+
+if __name__ == "__main__":
+    jobs = [[gpu_rows.Row("ours", quick)], [gpu_rows.Row("peer", slow, compiles=True)]]
+    raise SystemExit(gpu_rows.table("", jobs, measuring.flags("", rounds=2)))
+"""
+
+
+def test_a_slow_peer_leaves_our_row_and_makes_the_part_incomplete(tmp_path, monkeypatch):
+    (tmp_path / "slow.py").write_text(SLOW)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmarks"))
+    command, lines = [sys.executable, tmp_path / "slow.py", "--seconds", "30"], []
+    verdict = runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["run"](
+        command, 90, lines.append, "cpu"
+    )
+    assert verdict.startswith("incomplete")
+    assert re.search(r"(?s)\| ours \| [\d.]+ \[.*\| peer \| out of time", "".join(lines))

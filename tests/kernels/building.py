@@ -1,5 +1,6 @@
 """Compile each Triton kernel for the GPU that is named, and print its bytes of shared memory."""
 
+import re
 import sys
 
 import instructions
@@ -21,7 +22,11 @@ for values, more in (
     for kernel in (*both, *more):
         config = launch.configs(kernel, values)[0]
         options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
-        print(instructions.build(kernel, values | config.kwargs, target, **options).metadata.shared)
+        built = instructions.build(kernel, values | config.kwargs, target, **options)
+        if kernel in (linear.sum_labels, linear.pull_labels):  # rows x features may pass 2^31
+            offsets = re.findall(r"addptr .*, tensor<\d+x1xi(\d+)>", built.asm["ttir"])
+            assert set(offsets) == {"64"}, kernel
+        print(built.metadata.shared)
 
 values = dict.fromkeys(["logits", "goals"], narrow["rows"]) | {"labels": narrow["labels"]}
 values |= dict.fromkeys(["scale", "boost", "rounding"], 0.5)

@@ -7,12 +7,16 @@ import torch
 import torch.nn.functional as F
 
 import sidegrad as sg
-from sidegrad._kernels import gpu, logits
+from sidegrad._kernels import choice, gpu, logits
 from sidegrad._kernels.form import Form
 from sidegrad.functional import contrast_kernel
-from tests.kernels.test_kernels import assert_right
+from tests.kernels.formula import assert_right
 
-pytestmark = pytest.mark.skipif(not gpu.can_launch(torch.empty(0)), reason="needs triton")
+
+@pytest.fixture(autouse=True)
+def _can_launch(device):
+    if not gpu.can_launch(torch.empty(0, device=device)):
+        pytest.skip("needs triton")
 
 
 @pytest.fixture
@@ -90,8 +94,8 @@ def test_labels_of_any_value_and_frequency_are_summed(sampled, monkeypatch):
 
 
 def test_a_gpu_gets_triton(device):
-    if device.type != "cuda":
-        pytest.skip("needs CUDA")
+    if not gpu.is_quick(torch.empty(0)):
+        pytest.skip("needs CUDA, with compute capability 8")
     assert contrast_kernel(torch.ones(4, 16)) == contrast_kernel(torch.ones(4, 1024)) == "triton"
 
 
@@ -105,6 +109,26 @@ def test_a_kernel_that_fails_its_check_warns_once_and_falls_back(fault, monkeypa
         objective(rows, [0, 0, 1, 1])
     assert objective.last_kernel == "tiled"
     assert_right("triton", rows, [0, 0, 1, 1])
+
+
+@pytest.mark.parametrize(("capability", "kernel"), [((7, 5), "tiled"), ((8, 0), "triton")])
+def test_an_old_gpu_gets_plain_torch_at_once(capability, kernel, monkeypatch):
+    class OnCuda(torch.Tensor):
+        is_cuda, is_cpu = True, False
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert choice.choose(torch.ones(4, 16).as_subclass(OnCuda), Form(4, 0.1), None) == kernel
+
+
+def test_a_check_that_runs_out_of_memory_is_tried_again(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(gpu, "verdicts", {})
+    with monkeypatch.context() as crowded:
+        crowded.setattr(gpu, "contrast_triton", full)
+        assert not gpu.trusted(torch.randn(6, 4), Form(6, 0.1))
+    assert gpu.trusted(torch.randn(6, 4), Form(6, 0.1))
 
 
 @pytest.fixture

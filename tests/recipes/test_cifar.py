@@ -50,6 +50,21 @@ def test_the_other_nets_with_few_labels(lab, model):
     assert lab(*flags, model=model).count("| 0.2 |") == 2
 
 
+@pytest.mark.parametrize("method", ["backprop", "pyramid"])
+def test_a_gpu_without_bfloat16_trains_in_float16_with_a_scaler(lab, method, monkeypatch):
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation
+    )
+    half, scales = training.half_type(torch.device("cuda")), []
+    monkeypatch.setattr(training, "half_type", lambda _: half)
+    monkeypatch.setattr(
+        training.Run, "accuracy", lambda run, _: scales.append(run.scaler.get_scale()) or 0.0
+    )
+    lab("--methods", method)
+    assert half is torch.float16
+    assert 1 < scales[-1] <= 2**16
+
+
 def test_the_nets_have_their_published_sizes():
     with torch.device("meta"):
         sizes = {

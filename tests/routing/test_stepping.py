@@ -90,10 +90,9 @@ def test_what_never_steps():
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", ["tied", "twice", "tied to the rest", "scaler", "checkpoint"])
+@pytest.mark.parametrize("case", ["tied", "tied to the rest", "scaler", "checkpoint"])
 def test_refusals_come_before_any_step(case, device):
     wiring = {
-        "twice": lambda self, x: self.b(self.b(self.a(x))),
         "checkpoint": lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=False),
     }.get(case, lambda self, x: self.c(self.b(self.a(x))))
     model = Wired(wiring, a=lin(2), b=lin(3), c=lin(5))

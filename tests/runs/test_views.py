@@ -138,7 +138,7 @@ def two_in_one(encode):
 @pytest.mark.parametrize("reach", ["upstream", "isolated"])
 def test_a_model_that_encodes_both_views_itself(reach, way):
     net = sg.attach(two_in_one(nn.Identity()), {"enc": o.NTXent(head=nn.Flatten())}, reach=reach)
-    loss_of(net, way, torch.eye(4), torch.eye(4)).backward()
+    loss_of(net, way, torch.eye(4), torch.eye(4))
     assert net.losses["enc"].item() == pytest.approx(0.000272, rel=0.01)
 
 

@@ -87,7 +87,7 @@ def test_ten_seeds_with_a_schedule_a_short_batch_and_validation(start):
                 optimizer.step(), optimizer.zero_grad()
             with torch.no_grad():
                 call.eval()(torch.randn(5, 3))
-        assert len(counter.runs) >= 15  # a new wrapper's first call may be eager
+        assert len(counter.runs) >= 14  # a new wrapper is eager at first, and to size its heads
         graphs.append(counter.graphs)
     assert graphs[0] == graphs[-1] <= 4
 

@@ -86,9 +86,9 @@ def test_a_tuple_with_a_later_layer_and_a_lazy_head(way):
 
 def test_sources_that_cannot_serve(way):
     twice = Wired(lambda self, x: self.b(self.b(self.a(x))), a=lin(2), b=lin(3), idle=lin(1))
-    for source, message in (("b", 'layer "b", which ran twice'), ("idle", "which never ran")):
+    for source, message in (("b", 'layer "b", which ran 2 times'), ("idle", "which never ran")):
         net = sg.attach(twice, {"a": distance}, target=Layer(source))
-        with pytest.raises(RuntimeError, match=f'layer "a" takes its target from .*{message}'):
+        with pytest.raises(RuntimeError, match=f'layer "a" .*takes its target from .*{message}'):
             loss_of(net, way, one())
         net.remove()
     net = sg.attach(toy(), {"0": distance}, target=Layer("1"), reach="isolated")
@@ -119,7 +119,9 @@ def test_a_teacher_runs_once_without_grad_in_eval_mode_and_is_left_as_it_was(way
     teacher = nn.Sequential(lin(5), nn.Dropout(0.9), nn.BatchNorm1d(1, eps=1e-12), nn.ReLU(True))
     teacher[1].eval()
     runs, before = [], copy.deepcopy(teacher.state_dict())
-    teacher.register_forward_hook(lambda m, *_: runs.append((m.training, torch.is_grad_enabled())))
+    teacher.register_forward_pre_hook(
+        lambda m, _: runs.append((m.training, torch.is_grad_enabled()))
+    )
     targets = {"0": Teacher(teacher), "1": Teacher(teacher, {"1": "2"})}
     net = sg.attach(toy(), {"[01]": distance}, target=targets)
     loss_of(net, way, -one(), task=nothing).backward()
@@ -188,13 +190,15 @@ def test_a_teacher_that_does_not_fit_is_an_error_in_forward():
 
 def test_only_the_captured_activations_of_a_teacher_are_kept():
     teacher, seen = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2)), []
-    for layer in teacher[1:]:
+    for layer in teacher[:2]:
         layer.register_forward_hook(
             lambda _, __, y: seen.append(
                 torch.multiprocessing.reductions.StorageWeakRef(y.untyped_storage())
             )
         )
-    net = sg.attach(nn.Sequential(nn.Linear(2, 2)), {"0": F.mse_loss}, target=Teacher(teacher))
+    net = sg.attach(
+        nn.Sequential(nn.Linear(2, 2)), {"0": F.mse_loss}, target=Teacher(teacher, {"0": "2"})
+    )
     output = net(torch.ones(3, 2))
     assert [storage.expired() for storage in seen] == [True, True]
     output.sum().backward()

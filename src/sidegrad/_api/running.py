@@ -35,12 +35,14 @@ from sidegrad._protocol import state_of
 from sidegrad._text import label
 from sidegrad._torch import private
 from sidegrad._torch.axis_tags import Tracking
+from sidegrad._torch.capture import can_capture
 from sidegrad._torch.compiling import (
     CAN_COMPILE,
     Compiler,
     Frames,
     break_graph,
     entry_point,
+    makes_cuda_graphs,
     never_compiled,
     repeatable,
     set_compiler,
@@ -116,11 +118,21 @@ class Runner(private.Converts):
             return self._run(Call(args, kwargs, *given), None, *options)
         compiler = set_compiler(None)
         try:
+            if compiler is not None and self._plan.cuts and torch.is_grad_enabled():
+                self._refuse_cuda_graphs(compiler)
             if compiler is not None and not self._compiles_in_parts:
                 self._prepare_for_parts()
             return self._run(Call(args, kwargs, *given), compiler, *options)
         finally:
             set_compiler(compiler)
+
+    def _refuse_cuda_graphs(self, compiler: Compiler) -> None:
+        if makes_cuda_graphs(compiler) and any(map(can_capture, self.model.parameters())):
+            raise RuntimeError(
+                f"{label(next(iter(self._plan.cuts)))} is isolated, so its backward runs between "
+                'compiled graphs, and with mode="reduce-overhead" their replays would overwrite '
+                "its gradients. Use the default mode, or capture the step with torch.cuda.graph."
+            )
 
     def _run(self, call: Call, compiler: Compiler, injects: bool, scale: Any) -> Any:
         options: dict[str, Any] = {"scale": checked_scale(scale), "loop": self._loop}

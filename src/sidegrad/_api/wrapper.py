@@ -141,10 +141,10 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
             kind, value = (
                 ("share", weight.fraction) if isinstance(weight, Share) else ("weight", weight)
             )
-            found[f"{kind}/{name or 'model'}"] = torch.as_tensor(value).detach().float().clone()
+            found[f"{kind}/{name or 'model'}"] = torch.as_tensor(value).detach().float()
         for name, balance in self.balance.items():
             found |= {f"balance/{name or 'model'}/{k}": v for k, v in balance._asdict().items()}
-        return found
+        return {key: value.clone() for key, value in found.items()}  # a replay would overwrite them
 
     def _site(self, name: str) -> Site:
         sites = {site.name: site for site in self._sites if site.objective is not None}

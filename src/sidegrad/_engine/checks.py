@@ -127,13 +127,14 @@ def _refuse_other_counts(site: Site, step: Any) -> None:
 
 
 def _other_count(site: Site, source: Source, count: int, runs: str) -> RuntimeError:
+    ran = "once" if runs == "1" else f"{runs} times"
     if not source._serves_all(1):
         return RuntimeError(
-            f"{site.label} ran {runs} times, but takes {source}, which has {count} items. Pass "
+            f"{site.label} ran {ran}, but takes {source}, which has {count} items. Pass "
             "one for each run, counted over all views."
         )
     return RuntimeError(
-        f"{site.label} ran {runs} times, but takes its target from {source}, which ran {count} "
+        f"{site.label} ran {ran}, but takes its target from {source}, which ran {count} "
         "times. Name a module that runs equally often, or once, such as one around it."
     )
 

@@ -141,5 +141,8 @@ def _report(
     return start.clone()
 
 
-_report_op = torch.library.custom_op("sidegrad::report_backward", _report, mutates_args=())
+# The tag keeps it out of CUDA graphs, whose replays run no Python.
+_report_op = torch.library.custom_op(
+    "sidegrad::report_backward", _report, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 _report_op.register_fake(lambda grads, start, *_: torch.empty_like(start))

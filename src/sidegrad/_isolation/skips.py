@@ -37,6 +37,8 @@ class Detaching(TorchFunctionMode):
         return cut(tensor) if self._goes_around(tensor) else tensor
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.paused and not torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
         return self._call(func, args, kwargs or {})
 
     @uncompiled('skips="detach" reads the graph, and so runs eagerly.')

@@ -23,7 +23,7 @@ def choose(rows: Tensor, form: Form, forced: str | None) -> str:
             raise ValueError(f'kernel="{forced}" {obstacle}. Pass kernel=None to have one chosen.')
         return forced
     for name in KERNELS:
-        if (name != "triton" or rows.is_cuda) and _obstacle(name, rows, form) is None:
+        if (name != "triton" or gpu.is_quick(rows)) and _obstacle(name, rows, form) is None:
             break
     return name
 

@@ -23,6 +23,16 @@ def can_launch(rows: Tensor) -> bool:
     return INSTALLED and (rows.is_cuda or os.environ.get("TRITON_INTERPRET") == "1")
 
 
+def is_quick(rows: Tensor) -> bool:
+    """Whether Triton uses tensor cores there. Older GPUs also lack the shared memory."""
+    return rows.is_cuda and _capability(rows.device.index) >= 8
+
+
+@torch.compiler.assume_constant_result
+def _capability(index: int) -> int:
+    return torch.cuda.get_device_capability(index)[0]
+
+
 def contrast_triton(
     rows: Tensor, labels: Tensor, form: Form, with_gradient: bool, build: Build | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -98,6 +108,8 @@ def _proved(
             for ours, right in results():
                 if not (ours - right).norm() <= tolerance * right.norm():
                     raise ArithmeticError("its result differs from plain torch's")
+    except torch.OutOfMemoryError:  # which says nothing of the build, so it is tried again
+        return False
     except Exception as error:  # a compiler or a driver may raise anything
         verdicts[key] = False
         where = f"on {rows.device} for {dtype} ({error})"

@@ -39,13 +39,14 @@ def contrast_native(
     assert _LIBRARY is not None
     rows, labels = rows.float().resolve_neg().contiguous(), labels.contiguous()
     totals, gradient = rows.new_empty(2), torch.empty_like(rows)
+    kept = scores_to_keep(rows)
     failed = _LIBRARY.sidegrad_contrast(
         INSTRUCTIONS[name],
         rows.data_ptr(),
         labels.data_ptr(),
         *rows.shape,
         *form,
-        scores_to_keep(rows),
+        kept if 32 * kept >= form.anchors * len(rows) else 0,  # a small share saves next to no time
         torch.get_num_threads(),
         totals.data_ptr(),
         gradient.data_ptr() if with_gradient else None,

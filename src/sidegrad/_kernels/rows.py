@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad._kernels.labels import IGNORED_LABEL
-from sidegrad._masks import valid_mean, zeroed
 from sidegrad._torch.precision import at_least_float32
 
 ROUNDINGS = 8
@@ -44,11 +43,6 @@ def beyond_rounding(found: Tensor, goal: Tensor) -> Tensor:
     """`found - goal`, with the value zero in the rows where that is only rounding."""
     errors = found - goal
     return errors - errors.detach().where(is_rounding(found, goal), 0)
-
-
-def mean_squared_error(found: Tensor, goal: Tensor, valid: Tensor | None) -> Tensor:
-    found = at_least_float32(found)
-    return valid_mean(beyond_rounding(found, zeroed(goal, valid).to(found.dtype)).square(), valid)
 
 
 def divergences(logits: Tensor, goal: Tensor, dim: int = 1) -> Tensor:

@@ -12,6 +12,14 @@ def is_capturing(beside: Tensor) -> bool:
     return bool(asked())
 
 
+def can_capture(beside: Tensor) -> bool:
+    """Whether this tensor's device has graphs."""
+    is_device = not (beside.is_cpu or beside.is_meta)
+    return is_device and hasattr(
+        torch.get_device_module(beside.device), "is_current_stream_capturing"
+    )
+
+
 def refuse_capture(beside: Tensor, what: str, fix: str) -> None:
     if is_capturing(beside):
         raise RuntimeError(f"{what}, which each replay of a CUDA graph would find frozen. {fix}")

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch._dynamo
 import torch._functorch.config
+import torch._inductor.config
 from torch import nn
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -66,6 +67,15 @@ def resumed(compiler: Compiler, function: Callable[..., Any], *args: Any, **kwar
         return function(*args, **kwargs)
     finally:
         set_compiler(before)
+
+
+def makes_cuda_graphs(compiler: Compiler) -> bool:
+    """Whether it is inductor with `mode="reduce-overhead"`, or another setting that does so."""
+    while (inner := getattr(compiler, "_torchdynamo_orig_backend", None)) is not None:
+        compiler = inner
+    if getattr(compiler, "compiler_name", None) != "inductor":
+        return getattr(compiler, "compiler_name", None) == "cudagraphs"
+    return bool(compiler.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
 
 
 @contextmanager

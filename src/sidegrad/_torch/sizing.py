@@ -75,7 +75,7 @@ def unsized_buffer(dtype: torch.dtype | None = None, device: torch.device | None
 
 def has_no_size(tensor: Tensor) -> bool:
     """`is_lazy`, in a form that torch.compile can trace."""
-    return isinstance(tensor, (UninitializedParameter, UninitializedBuffer))
+    return issubclass(type(tensor), (UninitializedParameter, UninitializedBuffer))
 
 
 def unsized_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:

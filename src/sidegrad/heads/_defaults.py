@@ -33,11 +33,13 @@ class PooledProjection(Layer, Axial):
         self.register_load_state_dict_pre_hook(_take_stored_cells)
 
     def _cells(self, maps: Tensor) -> int:
-        sizes = [int(maps.shape[1]) * cells ** (maps.ndim - 2) for cells in range(_GRID + 1)]
-        if has_no_size(self.weight) and not is_dynamo_compiling():
-            self._sizes = tuple(sizes[1:])
-        elif not has_no_size(self.weight) and self.weight.shape[1:2] == (sizes[_GRID],):
+        weight, channels, axes = self.weight, int(maps.shape[1]), maps.ndim - 2
+        is_sized = not has_no_size(weight)
+        if is_sized and weight.shape[1:2] == (channels * _GRID**axes,):
             return _GRID
+        sizes = [channels * cells**axes for cells in range(_GRID + 1)]
+        if not is_sized and not is_dynamo_compiling():
+            self._sizes = tuple(sizes[1:])
         return max([1, *[cells for cells in (2, _GRID) if sizes[cells] <= _MOST_FEATURES]])
 
     def _can_take(self, shape: tuple[int, ...]) -> bool:
@@ -49,20 +51,23 @@ class PooledProjection(Layer, Axial):
 
     def initialize_parameters(self, output: Tensor) -> None:
         """Size the projection for `output`, or check that its size fits."""
-        features = self.features(output)
-        if not has_no_size(self.weight) and self.weight.shape[1] != features:
+        self._size_for(self.features(output), output)
+
+    def _size_for(self, features: int, output: Tensor) -> None:
+        if has_no_size(weight := self.weight):
+            self.size((self.width, features), output)
+        elif weight.shape[1] != features:
             raise ValueError(
                 f"The head was sized for {self.weight.shape[1]} pooled features, found {features} "
                 f"in an output of shape {tuple(output.shape)}. Use one objective for each width."
             )
-        self.size((self.width, features), output)
 
     def forward(self, output: Tensor, mask: Any = None) -> Tensor:
-        if has_no_size(self.weight):
-            self.initialize_parameters(output)
-        maps = self._maps(output)
+        maps = head_maps(output, self._channel_dim(output))
         features = pooled(maps, [self._cells(maps)] * (maps.ndim - 2), valid_in(maps, mask))
-        return F.linear(for_weight(features, self.weight), self.weight.flatten(1), self.bias)
+        self._size_for(features.shape[1], output)
+        weight = self.weight
+        return F.linear(for_weight(features, weight), weight.flatten(1), self.bias)
 
     @property
     def pools_first(self) -> bool:
@@ -101,6 +106,7 @@ class ConvProjection(Axial):
         self.last.size((WIDTH, WIDTH), maps)
 
     def forward(self, output: Tensor, mask: Any = None) -> Tensor:
+        self.initialize_parameters(output)
         maps = self._maps(output)
         valid = valid_in(maps, mask)
         maps = self.norm.normalise(self.conv.transform(zeroed(maps, valid)), valid)

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from sidegrad import _checks
+from sidegrad._kernels.closed_forms import channel_products, is_plain, sum_of_squares
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
-from sidegrad._kernels.rows import unit_rows
 from sidegrad._layout import Axial, samples_of
-from sidegrad._masks import valid_in, valid_mean, zeroed
+from sidegrad._masks import valid_in, zeroed
 from sidegrad.objectives._classes import MeanOverSamples
 from sidegrad.objectives._levels import ForLevels
 
@@ -54,13 +53,16 @@ class ForwardForward(MeanOverSamples):
             output.shape[1:].numel() if valid is None else valid.expand_as(output).flatten(1).sum(1)
         )
         threshold = size if self.threshold is None else self.threshold
-        return zeroed(output, valid).flatten(1).square().sum(1) - threshold
+        squares = sum_of_squares(zeroed(output, valid)[..., None], list(range(1, output.ndim + 1)))
+        return squares.flatten() - threshold
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
         flags = self._kept(target, output, self._valid_beside(output, mask))
         kept = flags != IGNORED_LABEL
-        logits = self.predict(zeroed(output, kept.view(-1, *[1] * (output.ndim - 1))), mask)
+        if not (kept.is_cpu and is_plain(output) and kept.all()):
+            output = zeroed(output, kept.view(-1, *[1] * (output.ndim - 1)))
+        logits = self.predict(output, mask)
         losses = -F.logsigmoid(logits.where(flags > 0, -logits))
         return losses.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
@@ -89,22 +91,17 @@ class Decorrelation(ForLevels, Axial):
         maps = self._maps(output)
         if not maps.numel():
             return maps.sum()
-        rows = rearrange(maps, "sample channel ... -> channel (sample ...)")
-        valid = None if (valid := valid_in(maps, mask)) is None else valid.reshape(1, -1)
-        first = rows[:, :1] if valid is None else rows.index_select(1, valid.int().argmax(1))
-        rows = zeroed(rows, valid) - first.detach()  # makes a constant channel exactly zero
-        rows = zeroed(rows - valid_mean(rows, valid, 1), valid)
-        units, channels = unit_rows(rows), len(rows)
-        same = torch.eye(channels, dtype=torch.bool, device=rows.device)
-        squares = (units @ units.T).square().masked_fill(same, 0)
+        valid, channels = valid_in(maps, mask), maps.shape[1]
+        products, scales = channel_products(maps, valid)
+        constant = products.diagonal() == 0
+        lengths = (products.diagonal() + constant).sqrt()
+        same = torch.eye(channels, dtype=torch.bool, device=maps.device)
+        squares = (products / lengths / lengths[:, None]).square().masked_fill(same, 0)
         loss = squares.sum() / max(channels * (channels - 1), 1)
         if self.variance:
-            free = (
-                max(rows.shape[1] - 1, 1)
-                if valid is None
-                else (valid.sum() - 1).clamp(min=1).to(rows)
-            )
-            short = (1 - (rows * units).sum(1) / free**0.5).relu().mean()
+            count = maps[:, 0].numel()
+            free = max(count - 1, 1) if valid is None else (valid.sum() - 1).clamp(min=1).to(maps)
+            short = (1 - lengths * scales / free**0.5).relu().mean()
             loss = loss + self.variance * (short if valid is None else short * valid.any())
         return loss
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
+from sidegrad._kernels.closed_forms import softmax_divergences
 from sidegrad._kernels.rows import divergences
 from sidegrad._masks import count_of, valid_mean, zeroed
 from sidegrad._torch.precision import at_least_float32
@@ -62,7 +63,7 @@ class ChannelWise(Matching, Headed):
             ours, theirs = (
                 zeroed(t, valid).where(valid | ~present, -torch.inf) for t in (ours, theirs)
             )
-        each = divergences(ours, theirs, dim=2)
+        each = softmax_divergences(ours, theirs) if valid is None else divergences(ours, theirs, 2)
         return valid_mean(each, present) * self.temperature * self.temperature
 
     def extra_repr(self) -> str:

@@ -115,7 +115,8 @@ def cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy`, but zero where every label is ignored."""
     logits, kept = at_least_float32(two_logits(logits)), labels != IGNORED_LABEL
-    if logits.ndim > 2 and logits.stride(1) == 1:  # torch would copy them
+    # torch copies channels-last logits, which pays only on a CPU, for too few classes to vectorise.
+    if logits.ndim > 2 and logits.stride(1) == 1 and (logits.shape[1] >= 16 or not logits.is_cpu):
         logits, labels, kept = (
             logits.movedim(1, -1).flatten(0, -2),
             labels.flatten(),

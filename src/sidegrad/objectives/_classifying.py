@@ -10,6 +10,7 @@ from einops import reduce
 from torch import Tensor
 
 from sidegrad import _checks
+from sidegrad._kernels.closed_forms import sum_of_squares
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._layout import samples_of
 from sidegrad._masks import any_valid, flags_of, over_positions, valid_in, valid_mean, zeroed
@@ -80,11 +81,9 @@ class CrossEntropy(MeanOverSamples, ClassWeighted, PoolsFirst):
         return _class_logits(self.head, output, mask)[0]
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
-        self.prepare_local(output, target)
-        (logits, valid), table = (
-            _class_logits(self.head, output, mask),
-            self._table(target, len(output)),
-        )
+        self._settle(output)
+        table = self._table(target, samples_of(output))
+        logits, valid = _class_logits(self.head, output, mask)
         weights = self._weights_for(logits, max(logits.shape[1], 1 if self.multilabel else 2))
         if table is None:
             labels = self._kept(target, logits, valid)
@@ -119,6 +118,14 @@ class CrossEntropy(MeanOverSamples, ClassWeighted, PoolsFirst):
 
     def _table(self, target: Any, samples: int) -> Tensor | None:
         """The target, if it has a value for each class. Otherwise it is checked as labels."""
+        if (
+            type(target) is Tensor
+            and target.dtype is torch.int64
+            and target.ndim == 1
+            and not self.multilabel
+        ):
+            checked_labels(target, samples)
+            return None
         nested = (
             isinstance(target, (list, tuple)) and target and isinstance(target[0], list | tuple)
         )
@@ -202,7 +209,7 @@ class Probe(MeanOverSamples, Headed):
         return self._logits(output, mask)[0]
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
-        self.prepare_local(output, target)
+        self._settle(output)
         logits, valid = self._logits(output, mask)
         return cross_entropy(logits, self._kept(target, output, valid))
 
@@ -252,7 +259,12 @@ class ChannelCompetition(MeanOverSamples):
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
         maps = self._maps(output)
         valid = valid_in(maps, mask)
-        squares = over_positions(zeroed(maps, valid).square(), valid)
+        axes = list(range(2, maps.ndim + 1))
+        squares = sum_of_squares(zeroed(maps, valid)[..., None], axes).flatten(1)
+        count = (
+            maps.shape[2:].numel() if valid is None else valid.flatten(1).sum(1, True).clamp(min=1)
+        )
+        squares = squares / count
         return reduce(squares, "sample (k channel) -> sample k", "mean", k=self.classes)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
@@ -302,7 +314,9 @@ class DRTP(MeanOverSamples, Late):
             )
         valid = self._valid_beside(output, mask)
         labels = one_hot(self._kept(target, output, valid), self.classes, output)
-        products = zeroed(output, valid).flatten(1) * (labels @ self.projection.to(output.dtype))
+        products = zeroed(output, valid) * (labels @ self.projection.to(output.dtype)).view(
+            output.shape
+        )
         return products.sum() / labels.sum().clamp(min=1)
 
     def _size(self, output: Tensor) -> None:

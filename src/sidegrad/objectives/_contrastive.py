@@ -103,10 +103,12 @@ class SupCon(Contrastive, PoolsFirst):
             size_head(self.head, run)
 
     def forward(self, output: Any, target: Any = None, *, mask: Any = None) -> Tensor:
-        self.prepare_local(output, target)
         runs, all_rows, all_labels = runs_in(output), [], []
+        for run in runs:
+            self._settle(run)
+        given = self._labels(runs, target)
         found = through_head_by_run(self.head, runs, mask)
-        for (rows, valid), labels in zip(found, self._labels(runs, target), strict=True):
+        for (rows, valid), labels in zip(found, given, strict=True):
             check_embeddings(rows)
             all_rows.append(rows)
             all_labels.append(self._kept(labels, rows, valid))

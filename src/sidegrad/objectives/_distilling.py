@@ -5,12 +5,12 @@ from typing import Any, Literal
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._kernels.rows import beyond_rounding, mean_squared_error, unit_rows
+from sidegrad._kernels.closed_forms import cosine_distances, mean_squared_error, sum_of_squares
+from sidegrad._kernels.rows import beyond_rounding, unit_rows
 from sidegrad._layout import Grid, on_one_grid
 from sidegrad._masks import valid_in, valid_mean, zeroed
 from sidegrad._resizing import averaged
 from sidegrad._text import describe
-from sidegrad._torch.precision import at_least_float32
 from sidegrad.heads._calling import Head, Headed, check_head
 from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._matching import Matching
@@ -64,12 +64,7 @@ class Hint(Matching, Headed):
         found, goal, valid = self._connected(output, target, mask, self.head)
         if self.loss == "mse":
             return mean_squared_error(found, goal, valid)
-        found = at_least_float32(found)
-        goal = zeroed(goal, valid).to(found.dtype)
-        found, goal = unit_rows(found), unit_rows(goal)
-        # 1 - cos, in a form whose gradient is exactly zero between equal rows
-        missing = 1 - (found.detach().any(1, True).to(goal) + goal.any(1, True)) / 2
-        return valid_mean(beyond_rounding(found, goal).square().sum(1, True) / 2 + missing, valid)
+        return valid_mean(cosine_distances(found, zeroed(goal, valid)), valid)
 
     def extra_repr(self) -> str:
         return repr(self.loss)
@@ -122,7 +117,7 @@ class AttentionTransfer(Matching):
             size, valid = [min(maps.shape[1], goal.shape[1])], valid_in(maps[:, None, :1], mask)
             maps, goal = averaged(maps[:, None], size), averaged(goal[:, None], size)
         ours, theirs = (
-            unit_rows(zeroed(t, valid).square().mean(1).flatten(1)) for t in (maps, goal)
+            unit_rows(sum_of_squares(zeroed(t, valid), 1).flatten(1)) for t in (maps, goal)
         )
         errors = beyond_rounding(ours, theirs).square()
         return valid_mean(errors, None if valid is None else valid.flatten(1))

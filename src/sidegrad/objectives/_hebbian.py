@@ -29,6 +29,7 @@ class Hebbian(nn.Module):
     If the layer has a forward of its own, `w` is the weight that this applies, such as a
     standardised one. That forward then runs a second time.
 
+    >>> import torch
     >>> layer, x = nn.Linear(2, 1, bias=False), torch.tensor([[1.0, 1.0]])
     >>> _ = layer.weight.data.copy_(torch.tensor([[1.0, 0.0]]))
     >>> Hebbian()(layer(x), layer=layer, layer_input=x).backward()

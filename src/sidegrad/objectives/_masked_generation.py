@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._kernels.rows import mean_squared_error
+from sidegrad._kernels.closed_forms import mean_squared_error
 from sidegrad._masks import zeroed
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.randomness import Draws, generator_on

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad import _checks
+from sidegrad._kernels.closed_forms import squared_deviations
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._kernels.rows import unit_rows
 from sidegrad._layout import channels_first
@@ -151,10 +152,10 @@ def _gram_distance(a: Tensor, b: Tensor) -> Tensor:
 def _standardised(maps: Tensor, valid: Tensor | None = None) -> Tensor:
     """Rows whose products are Pearson correlations. A map gives each channel's deviation."""
     if len(maps) and maps.ndim > 2 and maps.shape[1] > 3 and maps.shape[2] > 1:
-        flat = maps.flatten(2)
+        flat = maps.flatten(2)  # a factor for each sample is lost in the correlation anyway
         if valid is None:
-            variances = flat.var(2)
-        else:  # a factor for each sample is lost in the correlation anyway
+            variances = squared_deviations(flat, 2)[..., 0]
+        else:
             valid, flat = valid.flatten(2), zeroed(maps, valid).flatten(2)
             variances = valid_mean((flat - valid_mean(flat, valid, 2)).square(), valid, 2)[..., 0]
         constant = variances == 0  # where the root has no derivative

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from sidegrad._kernels.closed_forms import centred_products
 from sidegrad._kernels.rows import beyond_rounding
-from sidegrad._masks import any_valid, flags_of, valid_in, zeroed
+from sidegrad._masks import any_valid, flags_of, valid_in, valid_mean, zeroed
 from sidegrad._torch.private import transforms_active
 from sidegrad.objectives._matching import Matching
 
@@ -60,7 +61,7 @@ class Relational(Matching):
             whole = valid.shape[2:] != target.shape[2:] and flags_of(mask).ndim == 1
             target = zeroed(target, valid_in(target, present if whole else valid))
         count, pairs = kept.sum().clamp(min=1), kept[:, None] * kept
-        sides = [_squared_distances(t.flatten(1), kept) for t in (zeroed(output, valid), target)]
+        sides = [_squared_distances(t, present) for t in (zeroed(output, valid), target)]
         ours, theirs = (_root(squares) * pairs for squares in sides)
         means = [(d.sum() / (count * (count - 1)).clamp(min=1)) for d in (ours, theirs)]
         ours, theirs = (d / m.where(m > 0, 1) for d, m in zip((ours, theirs), means, strict=True))
@@ -108,11 +109,12 @@ class _InChunks(torch.autograd.Function):
         return torch.autograd.grad(total, inputs[0], factor, create_graph=True)[0], None, None
 
 
-def _squared_distances(rows: Tensor, kept: Tensor) -> Tensor:
+def _squared_distances(maps: Tensor, present: Tensor | None) -> Tensor:
     """Those that are mere rounding become zero."""
-    rows = rows.where(kept[:, None] > 0, 0)
-    rows = rows - rows.sum(0) / kept.sum().clamp(min=1)
-    products = rows @ rows.T
+    rows = (maps.movedim(1, -1) if maps.stride(1) == 1 else maps).flatten(1)  # in any order
+    if present is not None:  # the others move to the mean, and so leave it where it is
+        rows = rows.where(present[:, None], valid_mean(rows, present[:, None], 0).detach())
+    products = centred_products(rows)
     sums = products.diagonal()[:, None] + products.diagonal()
     squares = sums - 2 * products
     return squares.where(~(squares <= 8 * torch.finfo(rows.dtype).eps * sums), 0)

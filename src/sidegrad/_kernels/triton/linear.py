@@ -96,8 +96,8 @@ def sum_labels(
         column += ROWS
         more = (last != IGNORED) & (tl.load(ranked + column, column < given, IGNORED) == last)
     tl.store(sizes + i, size)
-    place = together + i[:, None] * FEATURES + d
-    store_two(place, count * FEATURES, every * (0.5 / UNIT), some * (0.5 / UNIT))
+    place = together + i[:, None].to(tl.int64) * FEATURES + d
+    store_two(place, tl.cast(count, tl.int64) * FEATURES, every * (0.5 / UNIT), some * (0.5 / UNIT))
 
 
 @triton.jit
@@ -112,11 +112,12 @@ def pull_labels(
     FEATURES: tl.constexpr, SPLIT: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Each row's scores with its positives, and their gradient, from its label's sums."""
-    i, d = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, FEATURES)[None, :]
-    present = tl.load(groups + i) != IGNORED
+    i = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    d, present = tl.arange(0, FEATURES)[None, :], tl.load(groups + i) != IGNORED
     leader, z = tl.load(leaders + i, present, 0), units(high, low, i[:, None] * FEATURES + d, SPLIT)
     positives = tl.load(sizes + leader, present, 1.0) - 1
-    every, some = load_two(together + leader[:, None] * FEATURES + d, count * FEATURES)
+    place = together + leader[:, None].to(tl.int64) * FEATURES + d
+    every, some = load_two(place, tl.cast(count, tl.int64) * FEATURES)
     tl.store(sums + POSITIVES * count + i, positives)
     tl.store(sums + (PULLED + 1) * count + i, tl.sum(z * (every - z), 1) * (scale * UNIT * UNIT))
     both = tl.where((i < anchors)[:, None], (every - z) + (some - z), some)
@@ -135,7 +136,7 @@ def settle(
     counts = (i < anchors) & (tl.load(state + BIAS * count + i, inside, 1.0) == 0)
     top, total, pull_top, pull, positives = zeros + LOWEST, zeros, zeros + LOWEST, zeros, zeros
     for part in range(parts):
-        line = sums + part * SUM_LINES * count + i
+        line = sums + tl.cast(part, tl.int64) * SUM_LINES * count + i
         top, total = _merged(top, total, line + PUSHED * count, count, counts, COLD)
         held = counts & (part == 0) if LEAN else counts
         pull_top, pull = _merged(

@@ -61,7 +61,7 @@ def add_sums(
     """The first pass finds each anchor's sums over `length` columns."""
     row, part = _place(anchors, ROWS)
     i, zeros = row + tl.arange(0, ROWS), tl.zeros((ROWS,), tl.float32)
-    line, begin = sums + part * SUM_LINES * count + i, start + part * length
+    line, begin = sums + part.to(tl.int64) * SUM_LINES * count + i, start + part * length
     top, total, pull_top, pull, positives = zeros + LOWEST, zeros, zeros + LOWEST, zeros, zeros
     if KEPT:  # noqa: SIM102  # the first test is the compiler's
         if start > 0:

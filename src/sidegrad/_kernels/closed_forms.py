@@ -1,0 +1,224 @@
+"""Reductions over whole maps, with gradients in closed form. Those take fewer passes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from sidegrad._kernels.rows import ROUNDINGS, beyond_rounding, divergences, unit_rows
+from sidegrad._masks import valid_mean, zeroed
+from sidegrad._torch.precision import at_least_float32, autocast_off
+from sidegrad._torch.private import transforms_active
+
+# The value; a function from its gradient and the rest to the first input's gradient; the rest.
+Fused = tuple[Tensor, Callable[..., Tensor], Sequence[Tensor]]
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether this is an eager call on real values, whose derivative only backward takes."""
+    if torch.compiler.is_compiling() or transforms_active() or not tensor.numel():
+        return False
+    return type(tensor) is Tensor and unpack_dual(tensor).tangent is None
+
+
+def _computed(
+    formula: Callable[..., Tensor], fused: Callable[..., Fused], *inputs: Tensor
+) -> Tensor:
+    """`formula` is the definition. It serves the compiler, torch.func and higher derivatives."""
+    with autocast_off(inputs[0]):
+        if all(map(is_plain, inputs)):
+            return _InClosedForm.apply(formula, fused, *inputs)  # type: ignore[no-any-return]
+        return formula(*inputs)
+
+
+class _InClosedForm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, formula: Any, fused: Any, *inputs: Tensor) -> Any:
+        value, ctx.gradient, rest = fused(*inputs)
+        ctx.formula, ctx.count = formula, len(inputs)
+        ctx.save_for_backward(*inputs, *rest)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        with autocast_off(grad):
+            if torch.is_grad_enabled():
+                _, pull_back = torch.func.vjp(
+                    lambda x: ctx.formula(x, *saved[1 : ctx.count]), saved[0]
+                )
+                (found,) = pull_back(grad)
+            else:
+                found = ctx.gradient(grad, *saved[ctx.count :])
+        return None, None, found, *[None] * (ctx.count - 1)
+
+
+def _squares(x: Tensor, dim: Any) -> Tensor:
+    if x.is_cpu:  # where a norm is slow across strides, and rounds more
+        return (x * x).sum(dim, keepdim=True)
+    return torch.linalg.vector_norm(x, 2, dim, keepdim=True).square()  # type: ignore[no-any-return]
+
+
+def _largest(x: Tensor, dim: Any) -> Tensor:
+    if x.is_cpu:
+        return x.amax(dim, keepdim=True).maximum(-x.amin(dim, keepdim=True))
+    return torch.linalg.vector_norm(x, torch.inf, dim, keepdim=True)  # type: ignore[no-any-return]
+
+
+def _scaled(grad: Tensor, x: Tensor, factor: Any = 2) -> Tensor:
+    return x * (grad * factor)
+
+
+def sum_of_squares(x: Tensor, dim: int | Sequence[int]) -> Tensor:
+    """The summed axes stay, with size 1."""
+    return _computed(
+        lambda x: x.square().sum(dim, keepdim=True), lambda x: (_squares(x, dim), _scaled, [x]), x
+    )
+
+
+def squared_deviations(x: Tensor, dim: int) -> Tensor:
+    """The sum of squares around the mean, which is exactly zero for a constant."""
+
+    def fused(x: Tensor) -> Fused:
+        centred = x - x.narrow(dim, 0, 1)
+        centred -= centred.mean(dim, keepdim=True)
+        return _squares(centred, dim), _scaled, [centred]
+
+    def formula(x: Tensor) -> Tensor:
+        return x.var(dim, correction=0, keepdim=True) * x.shape[dim]
+
+    return _computed(formula, fused, x) if x.is_cpu else formula(x)  # a GPU's var is one pass
+
+
+def mean_squared_error(found: Tensor, goal: Tensor, valid: Tensor | None) -> Tensor:
+    """A position whose channels differ only by rounding counts as equal. `goal` is a constant."""
+
+    def formula(found: Tensor, goal: Tensor) -> Tensor:
+        found = at_least_float32(found)
+        return beyond_rounding(found, goal.to(found.dtype)).square().sum(1, keepdim=True)
+
+    def fused(found: Tensor, goal: Tensor) -> Fused:
+        dtype = torch.promote_types(found.dtype, torch.float32)
+        errors = (
+            found.to(dtype, copy=True).sub_(goal)
+            if found.dtype != dtype
+            else found - goal.to(dtype)
+        )
+        differs = _differs(errors, _largest(goal, 1))
+        return _squares(errors, 1) * differs, _scaled, [errors, 2 * differs]
+
+    rows = _computed(formula, fused, zeroed(found, valid), zeroed(goal.detach(), valid))
+    return valid_mean(rows, valid) / max(found.shape[1], 1)
+
+
+def _differs(errors: Tensor, size: Tensor, dim: int = 1) -> Tensor:
+    """The rows that are not `is_rounding`."""
+    return ~(
+        _largest(errors, dim) < ROUNDINGS * torch.finfo(errors.dtype).eps * size.to(errors.dtype)
+    )
+
+
+def cosine_distances(found: Tensor, goal: Tensor) -> Tensor:
+    """1 - cos along axis 1. Parallel rows get exactly zero gradient. `goal` is a constant."""
+
+    def formula(found: Tensor, goal: Tensor) -> Tensor:
+        found = unit_rows(at_least_float32(found))
+        goal = unit_rows(goal.to(found.dtype))
+        missing = 1 - (found.detach().any(1, True).to(goal) + goal.any(1, True)) / 2
+        return beyond_rounding(found, goal).square().sum(1, True) / 2 + missing
+
+    def fused(found: Tensor, goal: Tensor) -> Fused:
+        dtype = torch.promote_types(found.dtype, torch.float32)
+        (ours, inverse, largest), (theirs, other, peak) = (_units(t, dtype) for t in (found, goal))
+        errors, both = theirs.neg_().add_(ours), (largest != 0) & (peak != 0)
+        differs = _differs(errors, other) & both
+        distances = _squares(errors, 1) * (differs * 0.5)
+        factor = (inverse / largest).where(differs, 0)
+        return distances + ~both, gradient, [errors, ours, distances, factor]
+
+    def gradient(
+        grad: Tensor, errors: Tensor, ours: Tensor, along: Tensor, factor: Tensor
+    ) -> Tensor:
+        return errors.addcmul(ours, along, value=-1) * (grad * factor)
+
+    return _computed(formula, fused, found, goal.detach())
+
+
+def _units(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """`unit_rows(x)`, their largest elements, and those of `x`."""
+    largest = _largest(x, 1).to(dtype)
+    scaled = (x.to(dtype) if x.itemsize > dtype.itemsize else x) / largest.masked_fill(
+        largest == 0, torch.inf
+    )
+    inverse = (_squares(scaled, 1) + (largest == 0)).rsqrt()
+    return scaled.mul_(inverse), inverse, largest
+
+
+def softmax_divergences(logits: Tensor, goal: Tensor) -> Tensor:
+    """`divergences` along the last axis. `goal` is a constant."""
+
+    def fused(logits: Tensor, goal: Tensor) -> Fused:
+        differs = _differs(logits - goal, _largest(goal, -1), -1)
+        logs, gaps = logits.log_softmax(-1), goal.log_softmax(-1)
+        wanted = gaps.exp()
+        terms = gaps.sub_(logs).mul_(wanted).nansum(-1, keepdim=True)  # 0 log 0 is 0
+        errors = logs.exp_().sub_(wanted)
+        return (terms + errors.sum(-1, keepdim=True)) * differs, _scaled, [errors, differs]
+
+    return _computed(partial(divergences, dim=-1), fused, logits, goal.detach())
+
+
+def centred_products(rows: Tensor) -> Tensor:
+    """The products of the rows with each other, once their mean is taken off."""
+
+    def formula(rows: Tensor) -> Tensor:
+        rows = rows - rows.mean(0)
+        return rows @ rows.T
+
+    def fused(rows: Tensor) -> Fused:
+        rows = rows - rows.mean(0)
+        return rows @ rows.T, gradient, [rows]
+
+    def gradient(grad: Tensor, rows: Tensor) -> Tensor:
+        both = grad + grad.T
+        return (both - both.mean(0)) @ rows
+
+    return _computed(formula, fused, rows)
+
+
+def channel_products(maps: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The products of the centred channels, each over a constant scale; and those scales.
+
+    The scale keeps the squares from overflowing or vanishing. A constant channel gives zeros.
+    """
+    axes, fixed = [0, *range(2, maps.ndim)], maps.detach()
+    low = (fixed if valid is None else fixed.where(valid, torch.inf)).amin(axes, keepdim=True)
+    high = (fixed if valid is None else fixed.where(valid, -torch.inf)).amax(axes, keepdim=True)
+    scales = (high / 2 - low / 2).clamp(min=0)
+    divisors = scales.masked_fill(scales == 0, torch.inf)
+
+    def formula(maps: Tensor, divisors: Tensor) -> Tensor:
+        scaled = zeroed(maps - valid_mean(maps, valid, axes), valid) / divisors
+        rows = scaled.movedim(1, -1).flatten(0, -2)
+        return rows.T @ rows
+
+    if valid is not None:
+        return formula(zeroed(maps, valid), divisors), scales.flatten()
+    return _computed(formula, partial(_products, axes), maps, divisors), scales.flatten()
+
+
+def _products(axes: list[int], maps: Tensor, divisors: Tensor) -> Fused:
+    scaled, shape = (maps - maps.mean(axes, keepdim=True)).div_(divisors), maps.shape
+    by_sample = scaled.is_contiguous() and shape[2:].numel() >= shape[1]  # which needs no copy
+    rows = scaled.view(*shape[:2], -1) if by_sample else scaled.movedim(1, -1).flatten(0, -2)
+
+    def gradient(grad: Tensor, rows: Tensor, divisors: Tensor) -> Tensor:
+        both = (grad + grad.T) / divisors.flatten()
+        if by_sample:
+            return torch.bmm(both.T.expand(shape[0], -1, -1), rows).view(shape)
+        return (rows @ both).view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+    return (rows @ rows.mT).sum(0) if by_sample else rows.T @ rows, gradient, [rows, divisors]

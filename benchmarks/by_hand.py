@@ -143,8 +143,9 @@ def patch_info_nce(own, maps, _):
         context, later = rows(maps[:, :, :-distance]), rows(maps[:, :, distance:]) @ weight.T
         chosen = torch.randint(len(later), (len(later), 17), device=maps.device)
         chosen[:, 0] = torch.arange(len(later), device=maps.device)
-        drawn = later.index_select(0, chosen.flatten()).view(len(later), 17, -1)
-        scores = (drawn @ context[:, :, None])[..., 0]
+        drawn = later.float().index_select(0, chosen.flatten()).view(len(later), 17, -1)
+        with torch.autocast(maps.device.type, enabled=False):
+            scores = (drawn @ context.float()[:, :, None])[..., 0]
         total = total + F.cross_entropy(scores, torch.zeros_like(chosen[:, 0]))
     return total / 5
 

@@ -1,4 +1,4 @@
-"""The bytes of `objectives.py`: python -m tests.standin benchmarks/objective_bytes.py --device gpu"""
+"""The bytes that `objectives.py` counts on the stand-in device, for `run.py`."""
 
 import objectives
 

@@ -115,7 +115,7 @@ def _must_repeat(maps: Tensor) -> bool:
 
 def _can_pool(maps: Tensor, size: Sequence[int]) -> bool:
     """MPS pools only sizes that divide, and not in three dimensions."""
-    if maps.is_cpu or maps.is_cuda or maps.is_meta:
+    if not maps.is_mps:
         return not _must_repeat(maps)
     divides = all(n % cells == 0 for n, cells in zip(maps.shape[2:], size, strict=True))
     return divides and len(size) < 3 and not _must_repeat(maps)

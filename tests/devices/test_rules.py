@@ -22,7 +22,8 @@ def on_stand_in(device):
 @pytest.mark.usefixtures("on_stand_in")
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("name", ["SupCon", "CrossEntropy", "PredSim", "Reconstruction", "InfoPro"])
-def test_heads_with_labels_and_masks_from_the_host(name, rank, device):
+def test_heads_with_labels_and_masks_from_the_host(name, rank, device, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda t: not t.is_cpu))
     layer = getattr(nn, f"Conv{rank}d")(3, 4, 1)
     x, images = torch.randn(4, 3, *[4] * rank), torch.rand(4, 3, *[9] * rank)
     labels = torch.arange(4, device="cpu") % 2

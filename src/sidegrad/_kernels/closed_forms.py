@@ -47,7 +47,7 @@ class _InClosedForm(torch.autograd.Function):
         saved = ctx.saved_tensors
         with autocast_off(grad):
             if torch.is_grad_enabled():
-                _, pull_back = torch.func.vjp(
+                _, pull_back, *_ = torch.func.vjp(
                     lambda x: ctx.formula(x, *saved[1 : ctx.count]), saved[0]
                 )
                 (found,) = pull_back(grad)
@@ -69,7 +69,8 @@ def _largest(x: Tensor, dim: Any) -> Tensor:
 
 
 def _scaled(grad: Tensor, x: Tensor, factor: Any = 2) -> Tensor:
-    return x * (grad * factor)
+    scale: Tensor = grad * factor
+    return x * scale
 
 
 def sum_of_squares(x: Tensor, dim: int | Sequence[int]) -> Tensor:
@@ -101,17 +102,20 @@ def mean_squared_error(found: Tensor, goal: Tensor, valid: Tensor | None) -> Ten
         return beyond_rounding(found, goal.to(found.dtype)).square().sum(1, keepdim=True)
 
     def fused(found: Tensor, goal: Tensor) -> Fused:
-        dtype = torch.promote_types(found.dtype, torch.float32)
-        errors = (
-            found.to(dtype, copy=True).sub_(goal)
-            if found.dtype != dtype
-            else found - goal.to(dtype)
-        )
+        errors = _difference(found, goal)
         differs = _differs(errors, _largest(goal, 1))
         return _squares(errors, 1) * differs, _scaled, [errors, 2 * differs]
 
     rows = _computed(formula, fused, zeroed(found, valid), zeroed(goal.detach(), valid))
     return valid_mean(rows, valid) / max(found.shape[1], 1)
+
+
+def _difference(found: Tensor, goal: Tensor) -> Tensor:
+    """In at least float32, with no copy of either side for that."""
+    dtype = torch.promote_types(found.dtype, torch.float32)
+    if dtype in (found.dtype, goal.dtype) or goal.itemsize > dtype.itemsize:
+        return found - (goal.to(dtype) if goal.itemsize > dtype.itemsize else goal)
+    return found.addcmul(goal, found.new_full((1,), -1, dtype=dtype))
 
 
 def _differs(errors: Tensor, size: Tensor, dim: int = 1) -> Tensor:
@@ -157,18 +161,27 @@ def _units(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     return scaled.mul_(inverse), inverse, largest
 
 
-def softmax_divergences(logits: Tensor, goal: Tensor) -> Tensor:
-    """`divergences` along the last axis. `goal` is a constant."""
+def softmax_divergences(logits: Tensor, goal: Tensor, temperature: float = 1.0) -> Tensor:
+    """`divergences` along the last axis, of both over `temperature`. `goal` is a constant."""
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+
+    def formula(*pair: Tensor) -> Tensor:
+        ours, theirs = (t.to(dtype) / temperature for t in pair)
+        return divergences(ours, theirs, -1)
 
     def fused(logits: Tensor, goal: Tensor) -> Fused:
-        differs = _differs(logits - goal, _largest(goal, -1), -1)
-        logs, gaps = logits.log_softmax(-1), goal.log_softmax(-1)
+        differs = _differs(_difference(logits, goal), _largest(goal, -1), -1)
+        logs, gaps = (
+            (t if temperature == 1 else t.to(dtype) / temperature).log_softmax(-1, dtype)
+            for t in (logits, goal)
+        )
         wanted = gaps.exp()
         terms = gaps.sub_(logs).mul_(wanted).nansum(-1, keepdim=True)  # 0 log 0 is 0
         errors = logs.exp_().sub_(wanted)
-        return (terms + errors.sum(-1, keepdim=True)) * differs, _scaled, [errors, differs]
+        value = (terms + errors.sum(-1, keepdim=True)) * differs
+        return value, _scaled, [errors, differs.to(dtype) / temperature]
 
-    return _computed(partial(divergences, dim=-1), fused, logits, goal.detach())
+    return _computed(formula, fused, logits, goal.detach())
 
 
 def centred_products(rows: Tensor) -> Tensor:

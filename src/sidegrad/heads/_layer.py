@@ -122,6 +122,8 @@ class Pointwise(Layer):
 
     def transform(self, input: Tensor, stride: int = 1) -> Tensor:
         input = for_weight(input, self.weight)
+        if input.ndim == 4 and input.stride(1) == 1 and input.numel():
+            return F.conv2d(input, self.weight[:, :, None, None], self.bias)
         if input.ndim == 2 or input.stride(1) == 1:  # the channels lie last in memory
             return F.linear(input.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
         assert self.bias is not None

@@ -9,7 +9,6 @@ from sidegrad import _checks
 from sidegrad._kernels.closed_forms import softmax_divergences
 from sidegrad._kernels.rows import divergences
 from sidegrad._masks import count_of, valid_mean, zeroed
-from sidegrad._torch.precision import at_least_float32
 from sidegrad.heads._calling import Head, Headed, check_head
 from sidegrad.heads._layer import Connector
 from sidegrad.objectives._matching import Matching
@@ -54,16 +53,17 @@ class ChannelWise(Matching, Headed):
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
         found, goal, valid = self._connected(output, target, mask, self.head)
-        found = at_least_float32(found)
-        ours, theirs = (t.flatten(2) / self.temperature for t in (found, goal.to(found.dtype)))
-        present = None
-        if valid is not None:  # a sample with no valid position keeps them all, and is left out
-            valid = valid.flatten(2)
+        ours, theirs = found.flatten(2), goal.flatten(2)
+        if valid is None:
+            each, present = softmax_divergences(ours, theirs, self.temperature), None
+        else:  # a sample with no valid position keeps them all, and is left out
+            valid, dtype = valid.flatten(2), torch.promote_types(ours.dtype, torch.float32)
             present = valid.any(2, keepdim=True)
             ours, theirs = (
-                zeroed(t, valid).where(valid | ~present, -torch.inf) for t in (ours, theirs)
+                (zeroed(t, valid).to(dtype) / self.temperature).where(valid | ~present, -torch.inf)
+                for t in (ours, theirs)
             )
-        each = softmax_divergences(ours, theirs) if valid is None else divergences(ours, theirs, 2)
+            each = divergences(ours, theirs, dim=2)
         return valid_mean(each, present) * self.temperature * self.temperature
 
     def extra_repr(self) -> str:

@@ -26,7 +26,6 @@ from sidegrad.objectives._classes import (
     ClassWeighted,
     MeanOverSamples,
     cross_entropy,
-    one_hot,
     smoothed,
     two_logits,
     two_probabilities,
@@ -303,7 +302,7 @@ class DRTP(MeanOverSamples, Late):
         """For each class, minus the loss that it would have."""
         self._size(output)
         rows = zeroed(output, self._valid_beside(output, mask)).flatten(1)
-        return -rows @ self.projection.to(output.dtype).T
+        return -(rows @ self.projection.to(output.dtype).T)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
@@ -313,11 +312,11 @@ class DRTP(MeanOverSamples, Late):
                 "gradient. Select a pooled layer, or pass mask=False if every batch has one length."
             )
         valid = self._valid_beside(output, mask)
-        labels = one_hot(self._kept(target, output, valid), self.classes, output)
-        products = zeroed(output, valid) * (labels @ self.projection.to(output.dtype)).view(
-            output.shape
-        )
-        return products.sum() / labels.sum().clamp(min=1)
+        labels = self._kept(target, output, valid)
+        kept = labels != IGNORED_LABEL
+        rows = self.projection.to(output.dtype).index_select(0, labels.where(kept, 0))
+        rows = rows.mul_(kept[:, None])
+        return zeroed(output, valid).flatten().dot(rows.flatten()) / kept.sum().clamp(min=1)
 
     def _size(self, output: Tensor) -> None:
         shape = (self.classes, output.shape[1:].numel())

@@ -86,6 +86,13 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
         labels = moved(self._labels(maps, target, axis), maps.device)
         soft = labels.is_floating_point()
         labels = labels.movedim(axis, 1) if soft else labels.long()[:, None]
+        is_plain = not (soft or self.dice) and self.class_weights is None
+        trunk, linear = split_head(self.head)
+        is_last = axis % output.ndim == output.ndim - 1
+        has_rows = is_plain and linear is not None and is_last and len(linear.weight) > 1
+        keeps_all = mask is None and not self.shift and self.ignore_index == IGNORED_LABEL
+        if is_plain and keeps_all and not has_rows:
+            return cross_entropy(self._logits(output, axis, labels, None), labels[:, 0])
         kept, valid = self._labelled(labels), None
         if (
             mask is not None
@@ -99,10 +106,7 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
         if self.shift:  # the label moves to the position that predicts it
             labels, kept = labels.roll(-self.shift, 2), advanced(kept, self.shift)
             kept = kept if valid is None else kept & valid
-        trunk, linear = split_head(self.head)
-        is_plain = not (soft or self.dice) and self.class_weights is None
-        is_last = axis % output.ndim == output.ndim - 1
-        if not is_plain or linear is None or not is_last or len(linear.weight) == 1:
+        if not has_rows:
             return self._loss(self._logits(output, axis, labels, valid), labels, kept)
         labels = labels.where(kept, IGNORED_LABEL)
         for layer in trunk:

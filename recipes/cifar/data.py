@@ -11,7 +11,7 @@ from tqdm import tqdm
 CLASSES = {"cifar10": 10, "cifar100": 100}
 SIDE, SHIFT = 32, 4
 MEAN, DEVIATION = 0.47, 0.25
-SUFFIXES = {".png", ".jpg", ".jpeg"}
+SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 
 
 class Split(NamedTuple):
@@ -50,12 +50,19 @@ def _from_folders(name, folder):
 def _read(folder, classes):
     files = []
     for label, name in enumerate(classes):
-        paths = sorted(p for p in (folder / name).glob("[!.]*") if p.suffix.lower() in SUFFIXES)
-        if not paths:
-            raise ValueError(f"{folder / name} has no PNG or JPEG file.")
+        if not (paths := _images_in(folder / name)):
+            raise ValueError(f"{folder / name} has no image file.")
         files += [(path, label) for path in paths]
     images = [_image(path) for path, _ in tqdm(files, desc=str(folder), unit="image", delay=1)]
     return _split(np.stack(images), [label for _, label in files])
+
+
+def _images_in(folder):
+    """Those of subfolders too, but no hidden ones."""
+    found = []
+    for path in sorted(folder.glob("[!.]*")):
+        found += _images_in(path) if path.is_dir() else [path] * (path.suffix.lower() in SUFFIXES)
+    return found
 
 
 def _image(path):
@@ -63,6 +70,10 @@ def _image(path):
         with Image.open(path) as image:
             if image.size != (SIDE, SIDE):
                 raise ValueError(f"Expected {SIDE} x {SIDE} pixels in {path}, found {image.size}.")
+            if image.mode == "F":
+                raise ValueError(f"{path} holds floats, of no known range. Save it with 8 bits.")
+            if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
+                return np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
             return np.asarray(image.convert("RGB"))
     except OSError as error:
         raise ValueError(f"{path} is not a whole image ({error}). Get it again.") from None

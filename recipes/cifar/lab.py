@@ -1,19 +1,20 @@
 """Compare methods on CIFAR. Finished runs are kept, and the same command resumes the others."""
 
 import argparse
-import json
 import math
 import statistics
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from matplotlib.figure import Figure
 
 from recipes.cifar import data
-from recipes.cifar.methods import METHODS
+from recipes.cifar.methods import METHODS, builder
 from recipes.cifar.models import MODELS
-from recipes.cifar.training import OutOfTimeError, Run
+from recipes.cifar.runs import folder_name, result
+from recipes.cifar.training import OutOfTimeError, UnreadableError
 
 LOCAL = ["backprop", "checkpoints", "linear", "pyramid", "auglocal", "window", "infopro"]
 HEADER = ["Method", "Rate", "Validation (%)", "Test (%)", "Peak memory (MB)", "Time (s)"]
@@ -28,7 +29,11 @@ def parse():
     add("set", choices=data.CLASSES)
     add("model", choices=MODELS)
     add(
-        "--methods", nargs="+", choices=METHODS, default=LOCAL, metavar="M", help=", ".join(METHODS)
+        "--methods",
+        nargs="+",
+        default=LOCAL,
+        metavar="M",
+        help=f"{', '.join(METHODS)}, or FILE.py:FUNCTION",
     )
     add("--seeds", type=int, default=1, help="how many")
     add("--epochs", type=int, default=100, help="the schedule scales")
@@ -58,40 +63,26 @@ def parse():
         (args.device.type == "cuda" != device, "--device cuda needs a GPU, and torch finds none."),
         (args.step == "graph" and args.device.type != "cuda", "--step graph needs --device cuda."),
         (
-            args.views == 1 and any("contrast" in m for m in args.methods),
+            args.views == 1 and any("contrast" in m and m in METHODS for m in args.methods),
             "Contrastive methods need --views 2, which all methods then get.",
         ),
     ):
         if is_wrong:
             parser.error(message)
     try:
+        for method in args.methods:
+            builder(method)
         splits = data.load(args.set, args.data, args.download, args.device)
-        options = "width", "epochs", "batch", "decay", "labels", "views"
-        mark = (
-            f"{int(splits[0].images[:, :, 0].sum() + splits[0].labels.sum()):x}"  # tells data apart
-        )
-        words = [args.set, args.model, *(f"{o}{getattr(args, o):g}" for o in options)]
-        args.out /= "-".join([*words, args.device.type, mark])
+        args.out /= folder_name(args, splits)
         args.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     return args, splits
 
 
-def result(args, splits, method, rate, seed):
-    """Validation and test accuracy after the last epoch, memory and seconds."""
-    name = f"{method}-rate{rate:g}-seed{seed}"
-    path, state = args.out / f"{name}.json", args.out / f"{name}.pt"
-    if not path.is_file():
-        run = Run(args, splits[0], method, seed)
-        costs = run.fit(name, rate, state, args.deadline)
-        path.with_suffix(".part").write_text(json.dumps([*map(run.accuracy, splits[1:]), *costs]))
-        path.with_suffix(".part").replace(path)
-        state.unlink(missing_ok=True)
-    return json.loads(path.read_text())
-
-
 def spread(values):
+    if failed := sum(map(math.isnan, values)):
+        return "diverged" if failed == len(values) else f"{failed} of {len(values)} diverged"
     deviation = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
     return f"{statistics.mean(values):.1f}{deviation}"
 
@@ -103,9 +94,7 @@ def report(found, folder):
         validation, test, memory, seconds = zip(*runs, strict=True)
         costs = f"{memory[0]:.1f}", f"{statistics.mean(seconds):.0f}"
         rows.append([method, f"{rate:g}", spread(validation), spread(test), *costs])
-        axes.errorbar(
-            memory[0], statistics.mean(test), statistics.pstdev(test), fmt="o", label=method
-        )
+        axes.errorbar(memory[0], np.mean(test), np.std(test), fmt="o", label=method)
     axes.set(xlabel="peak memory of a step (MB)", ylabel="test accuracy (%)", xlim=(0, None))
     figure.legend(loc="outside right center")
     figure.savefig(folder / "plot.png", dpi=100)
@@ -119,9 +108,12 @@ def main():
     torch.backends.cudnn.benchmark = True
     try:
         for method in args.methods:
-            rate = max(args.rates, key=lambda rate: result(args, splits, method, rate, 0)[0])
+            scores = [result(args, splits, method, rate, 0)[0] for rate in args.rates]
+            rate = args.rates[np.nan_to_num(scores, nan=-1).argmax()]
             found[method] = rate, [result(args, splits, method, rate, s) for s in range(args.seeds)]
     except OutOfTimeError:
         print(f"\nSaved and stopped after {args.minutes:g} minutes. The same command resumes.")
+    except UnreadableError as error:
+        raise SystemExit(f"{error} is not whole. Delete it, and that run starts again.") from None
     if found:
         report(found, args.out)

@@ -1,7 +1,9 @@
 """The methods. Each takes a `Job`, and returns the wrapper that is trained."""
 
 import math
+import runpy
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -77,3 +79,19 @@ METHODS = {
     "contrast-upstream": partial(contrastive, reach="upstream"),
     "contrast-last": partial(contrastive, reach="upstream", stages=slice(-1, None)),
 }
+
+
+def own_file(method):
+    """The file of a method that is given as FILE.py:FUNCTION."""
+    return Path(method.rpartition(":")[0]) if ":" in method else None
+
+
+def builder(method):
+    file = own_file(method)
+    names = METHODS if file is None else runpy.run_path(str(file))
+    if not callable(found := names.get(name := method.rpartition(":")[2])):
+        choices = f"Choose among {', '.join(METHODS)}, or give FILE.py:FUNCTION."
+        raise ValueError(
+            f"{file} has no function {name}." if file else f"No method {name}. {choices}"
+        )
+    return found

@@ -1,6 +1,7 @@
 """One run: a step with no host sync, which is saved when time is up and resumes exactly."""
 
 import math
+import pickle
 import time
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 from recipes.cifar import data
-from recipes.cifar.methods import METHODS, Job
+from recipes.cifar.methods import Job, builder
 from recipes.cifar.models import MODELS
 
 SAVE_EVERY = 120  # seconds
@@ -16,6 +17,10 @@ SAVE_EVERY = 120  # seconds
 
 class OutOfTimeError(Exception):
     pass
+
+
+class UnreadableError(Exception):
+    """Its argument is the file."""
 
 
 def half_type(device):
@@ -41,7 +46,7 @@ class Run:
         torch.manual_seed(seed)
         model = MODELS[args.model](data.CLASSES[args.set], args.width).to(device)
         x, y = self.draw()
-        self.net = METHODS[method](Job(model, data.CLASSES[args.set], x, args.labels == 1))
+        self.net = builder(method)(Job(model, data.CLASSES[args.set], x, args.labels == 1))
         self.net.to(memory_format=torch.channels_last).initialize(x, local_target=y)
         trained = [p for p in self.net.parameters() if p.requires_grad]
         options = {"weight_decay": args.decay, "nesterov": True, "fused": True}
@@ -82,7 +87,10 @@ class Run:
         args, each = self.args, len(self.train.labels) // self.batch
         total, saved = args.epochs * each, self._state(0, 0.0)
         memory, step = self._megabytes(), self._replayed() if args.step == "graph" else self.step
-        saved = torch.load(path, "cpu") if path.is_file() else saved
+        try:
+            saved = torch.load(path, "cpu") if path.is_file() else saved
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            raise UnreadableError(path) from None
         self._restore(saved)  # this also undoes the trial steps
         start = last = time.monotonic()
         steps, order = range(saved["step"], total), None
@@ -131,8 +139,7 @@ class Run:
     def _restore(self, saved):
         for tensor, value in zip(self.tensors(), saved["tensors"], strict=True):
             tensor.copy_(value)
-        if saved.get("scaler"):
-            self.scaler.load_state_dict(saved["scaler"])
+        self.scaler.load_state_dict(saved["scaler"])
         (torch.cuda if self.rate.is_cuda else torch).set_rng_state(saved["rng"])
 
     def _megabytes(self):

@@ -101,6 +101,48 @@ def test_validation_alone_picks_the_rate(lab):
     assert "| backprop | 0.3 | 60.0 ± 0.0 | 10.0 ± 0.0 |" in lab(*flags)
 
 
+def test_a_method_from_a_file_runs_again_when_it_or_the_test_images_change(lab, folder):
+    text = "import sidegrad as sg\ndef build(job):\n    return sg.attach(job.model, {})\n"
+    objectives = "{job.blocks[0]: sg.objectives.CrossEntropy(10)}"
+    counts = []
+    for weight, spoils in ((1, False), (1, False), (2, False), (2, True)):
+        Path("mine.py").write_text(text.format(f"{objectives}, weight={weight}"))
+        if spoils:
+            Image.new("RGB", (32, 32)).save(folder / "test/class 0/0.png")
+        assert "| mine.py:build | 0.2 |" in lab("--methods", "mine.py:build")
+        counts.append(len(list(Path("out/cifar").glob("*/*.json"))))
+    assert counts == [1, 1, 2, 3]
+    weights = torch.load(next(Path("out/cifar").glob("*/*.weights.pt")))
+    assert any(key.startswith("objectives.") for key in weights)
+
+
+def test_a_run_that_diverges_says_so_and_is_not_chosen(lab):
+    flags = "--methods", "backprop", "--rates", 1e38
+    assert "| backprop | 1e+38 | diverged | diverged |" in lab(*flags)
+    assert "| backprop | 0.1 |" in lab(*flags, 0.1)
+
+
+@pytest.mark.parametrize("size", [0, 20, 5000])
+def test_a_file_that_is_not_whole_is_named(lab, size):
+    for pattern, more in (("*0.pt", ("--minutes", 0)), ("*.json", ())):
+        lab("--methods", "backprop", *more)
+        (path,) = Path("out/cifar").glob(f"*/{pattern}")
+        path.write_bytes(path.read_bytes()[:-1][:size])
+        with pytest.raises(SystemExit, match=f"{path.name} is not whole"):
+            lab("--methods", "backprop")
+        path.unlink()
+
+
+@pytest.mark.parametrize("name", ["0.bmp", "0.webp", "0.tiff", "inner/0.png", "deep.png"])
+def test_other_formats_subfolders_and_16_bits(folder, name):
+    place, grey = folder / "test/class 0", np.arange(1024, dtype=np.uint16).reshape(32, 32) // 4
+    (place / "0.png").unlink()
+    (place / name).parent.mkdir(exist_ok=True)
+    pixels = grey * 257 if name == "deep.png" else grey.astype(np.uint8)
+    Image.fromarray(pixels).save(place / name, lossless=True)
+    assert (data.load("cifar10", folder, False, "cpu")[2].images[0].numpy() == grey).all()
+
+
 def test_a_view_is_a_shift_or_its_mirror():
     image = torch.rand(1, 3, 32, 32)
     padded = torch.nn.functional.pad(image, [4] * 4, "reflect")[0]
@@ -127,7 +169,7 @@ def test_other_files_and_forms_of_image_are_taken_in_stride(folder):
     [
         (lambda p: (p / "0.png").write_bytes((p / "0.png").read_bytes()[:99]), "not a whole image"),
         (lambda p: Image.new("RGB", (64, 64)).save(p / "big.png"), "32 x 32 pixels"),
-        (lambda p: (p / "0.png").unlink(), "has no PNG or JPEG file"),
+        (lambda p: (p / "0.png").unlink(), "has no image file"),
         (lambda p: p.rename(p.with_name("other")), "is in only one of"),
         (lambda p: p.with_name("extra").mkdir(), "Expected 10 folders"),
         (lambda p: p.parents[1].rename("gone"), "no train/<class>"),
@@ -155,7 +197,15 @@ def test_torchvisions_arrays_are_read(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--epochs", 0), ("--labels", 2), ("--step", "graph"), ("--methods", "contrast-last")]
+    "flags",
+    [
+        ("--epochs", 0),
+        ("--labels", 2),
+        ("--step", "graph"),
+        ("--methods", "contrast-last"),
+        ("--methods", "none"),
+        ("--methods", "none.py:build"),
+    ],
 )
 def test_bad_flags_are_refused(lab, capsys, flags):
     with pytest.raises(SystemExit):

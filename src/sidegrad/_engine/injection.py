@@ -101,7 +101,7 @@ class Waiting:
         if parts := contents[0]:
             self.heads = [tensor for tensor in contents[1] if tensor.requires_grad]
             self.settings = [
-                (part, name, copy.copy(getattr(part, name)))
+                (part, name, _copied(getattr(part, name)))
                 for part in parts
                 for name in ("training", *getattr(type(part), "scheduled", ()))
             ]
@@ -121,7 +121,8 @@ class Waiting:
             local = private.copy_on_write(local)
             layer_input = None if layer_input is None else private.copy_on_write(layer_input)
         inputs = self.term, local, layer_input, self.unpack
-        if self.device is None and not self.settings:
+        is_same = all(getattr(part, name) is value for part, name, value in self.settings)
+        if self.device is None and is_same:
             return self.variables.copy().run(evaluate_and_check, *inputs)
         return self._as_in_forward(*inputs)
 
@@ -138,9 +139,10 @@ class Waiting:
     def _stamps(self) -> list[Any]:
         """Something that changes when the objective's other inputs do."""
         term = self.term
-        inputs = (*trees.leaves(term.target), *self.heads)
-        inputs += tuple(v for each in term.keywords.values() for v in _each_run(each))
-        return [_stamp(leaf) for leaf in inputs]
+        inputs = [term.target] if type(term.target) is Tensor else [*trees.leaves(term.target)]
+        for each in term.keywords.values():
+            inputs += _each_run(each)
+        return [*map(_stamp, inputs), *map(private.version, self.heads)]
 
 
 class _Inject(torch.autograd.Function):
@@ -208,6 +210,10 @@ def _send(node: Any, grads: list[Tensor | None]) -> tuple[list[Any], list[Any]]:
 
 def _each_run(value: Any) -> Sequence[Any]:
     return value if isinstance(value, ByRun) else (value,)
+
+
+def _copied(value: Any) -> Any:
+    return value if type(value) in (bool, float) else copy.copy(value)
 
 
 def _same(present: Any, value: Any) -> bool:

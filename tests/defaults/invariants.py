@@ -156,6 +156,7 @@ def check(seed):
         expected = job.gradient(padding=(0, 0) if job.change == "padding" else None)
     # A gradient that cancels to zero leaves float32's rounding.
     tolerance, floor = (1e-2, 1e-5) if job.change == "type" else (1e-8, 1e-12)
+    assert found.shape == expected.shape, f"{job.name}, {job.change}: the heads differ in size"
     error = (found - expected).norm()
     assert error <= tolerance * expected.norm() + floor, f"{job.name}, {job.change}: {error:.2g}"
     return "same"

@@ -32,7 +32,8 @@ def by_autograd(model, heads, batches):
         if (head := heads.get(conv)) is None:
             losses.append(founding(maps))
         else:
-            rows = F.linear(F.adaptive_avg_pool2d(maps, 3).flatten(1), head.weight, head.bias)
+            cells = 3 if 9 * maps.shape[1] <= 4096 else 2
+            rows = F.linear(F.adaptive_avg_pool2d(maps, cells).flatten(1), head.weight, head.bias)
             losses.append(oracles.contrast(rows, y, 0.1))
 
     for conv in (m for m in model.modules() if isinstance(m, nn.Conv2d)):

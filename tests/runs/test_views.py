@@ -137,8 +137,9 @@ def two_in_one(encode):
 
 @pytest.mark.parametrize("reach", ["upstream", "isolated"])
 def test_a_model_that_encodes_both_views_itself(reach, way):
-    net = sg.attach(two_in_one(nn.Identity()), {"enc": o.NTXent(head=nn.Flatten())}, reach=reach)
-    loss_of(net, way, torch.eye(4), torch.eye(4))
+    encoder = nn.PReLU()  # which leaves these inputs as they are
+    net = sg.attach(two_in_one(encoder), {"enc": o.NTXent(head=nn.Flatten())}, reach=reach)
+    loss_of(net, way, torch.eye(4), torch.eye(4)).backward()
     assert net.losses["enc"].item() == pytest.approx(0.000272, rel=0.01)
 
 

@@ -89,7 +89,7 @@ def test_ten_seeds_with_a_schedule_a_short_batch_and_validation(start):
                 call.eval()(torch.randn(5, 3))
         assert len(counter.runs) >= 14  # a new wrapper is eager at first, and to size its heads
         graphs.append(counter.graphs)
-    assert graphs[0] == graphs[-1] <= 4
+    assert graphs[0] == graphs[-1] <= (4 if start else 5)  # weights of zero take their own
 
 
 SCHEDULED = {

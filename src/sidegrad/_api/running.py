@@ -306,8 +306,6 @@ class Runner(private.Converts):
             if is_plain_sequential(module) and own_forward(module) is None:
                 site = Site(name, module, self.model, None)
                 self._taps.append(SequenceTap(site, self._current, with_cuts))
-        for tap in self._taps:
-            tap.share_graphs()
         self._compiles_in_parts = True
 
     def _unsized(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from inspect import Parameter
 from itertools import groupby
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
@@ -37,7 +38,7 @@ class Tap:
 
     def __init__(self, site: Site, current: Current) -> None:
         self.site, self.current = site, current
-        vars(site.module)["forward"] = self
+        vars(site.module)["forward"] = self._as_forward()
 
     def is_replaced(self) -> bool:
         """Whether the module has another forward, which its objective can simply follow."""
@@ -55,18 +56,14 @@ class Tap:
         site.own_forward = own_forward(site.module)
         return Tap(site, current)
 
-    def share_graphs(self) -> None:
+    def _as_forward(self) -> MethodType:
         """torch ties a graph to the very object that is a forward, but not to a method's `self`."""
-        if vars(self.site.module).get("forward") is not self:
-            return
-        function: Any = _as_method
-        if not self.site.name:  # trainers read the signature of the model's own forward
-            function = FunctionType(_as_method.__code__, globals(), _as_method.__name__)
+        function: Any = FunctionType(_as_method.__code__, globals(), _as_method.__name__)
+        with suppress(ValueError):  # a builtin has none
             signature, first = inspect.signature(self), Parameter("_tap", Parameter.POSITIONAL_ONLY)
-            function.__signature__ = signature.replace(
-                parameters=[first, *signature.parameters.values()]
-            )
-        vars(self.site.module)["forward"] = MethodType(function, self)
+            parameters = [first, *signature.parameters.values()]
+            function.__signature__ = signature.replace(parameters=parameters)
+        return MethodType(function, self)
 
     def uninstall(self) -> None:
         attributes = vars(self.site.module)

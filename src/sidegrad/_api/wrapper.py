@@ -338,8 +338,6 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
 
 def _before_tracing(net: Callable[[], Attached], is_training: Callable[[], bool]) -> None:
     """Heads get their size in the trace, unless one eager call may let an existing graph serve."""
-    for tap in net()._taps:
-        tap.share_graphs()
     for site in net()._sites if is_training() and not may_start_eagerly(Attached.forward) else ():
         if site.weight is not None:
             site.note_call(has_run=False)

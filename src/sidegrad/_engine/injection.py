@@ -155,7 +155,7 @@ class _Inject(torch.autograd.Function):
         aliases = list(map(Tensor.detach, tensors[: len(inputs)]))
         ctx.save_for_backward(*aliases, *inputs)
         ctx.set_materialize_grads(False)
-        return tensors[0].new_empty(0), *aliases
+        return tensors[0].new_empty((0,)), *aliases
 
     @staticmethod
     def backward(ctx: Any, signal: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:

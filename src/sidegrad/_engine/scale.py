@@ -103,7 +103,7 @@ def seeds(losses: Sequence[Weighted], factor: Factor) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for places in alike.values():
         loss, weight, layer = losses[places[0]]
-        values = _seed(loss.new_empty(len(places)), weight, layer, factor)
+        values = _seed(loss.new_empty((len(places),)), weight, layer, factor)
         found.update(zip(places, values.unbind(), strict=True))
     return [found[i] for i in range(len(losses))]
 

@@ -106,7 +106,7 @@ class _Bundle(torch.autograd.Function):
         ctx.gate, ctx.layer, ctx.losses, ctx.factor = gate, layer, losses, factor
         ctx.tokens = list(map(Tensor.detach, tensors[len(losses) :]))
         ctx.set_materialize_grads(False)
-        return tensors[-1].new_empty(0)
+        return tensors[-1].new_empty((0,))
 
     @staticmethod
     def backward(ctx: Any, signal: Tensor | None) -> tuple[Tensor | None, ...]:

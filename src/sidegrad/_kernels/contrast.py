@@ -147,7 +147,7 @@ _kernel_op = torch.library.custom_op("sidegrad::contrast", _run, mutates_args=()
 @_kernel_op.register_fake
 def _(name: str, with_gradient: bool, rows: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     dtype = Form(*rest[2:]).working_type(rows)
-    return rows.new_empty(2, dtype=dtype), rows.new_empty(rows.shape, dtype=dtype)
+    return rows.new_empty((2,), dtype=dtype), rows.new_empty(rows.shape, dtype=dtype)
 
 
 class _Loss(torch.autograd.Function):

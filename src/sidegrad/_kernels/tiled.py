@@ -92,7 +92,7 @@ def _exp_tiles(left: Tensor, right: Tensor, anchors: int) -> Iterator[tuple[slic
     A row's term with itself or with an ignored row is zero. All batches share one buffer.
     """
     tiles, side, _ = left.shape
-    buffer = left.new_empty(min(_BATCH, tiles), side, side)
+    buffer = left.new_empty((min(_BATCH, tiles), side, side))
     for diagonal in range(tiles):
         columns = min(tiles - diagonal, math.ceil(anchors / side))
         for start in range(0, columns, _BATCH):

@@ -16,7 +16,7 @@ def packed(tree: Any) -> tuple[Tensor, list[Tensor], Callable[[Tensor], Any]]:
     sources = [tensor for tensor in found if can_have_gradient(tensor)]
     flat, split = concatenated(sources)
     # Stand-ins of no size, so that neither the values nor their graph are kept a second time.
-    kept = [t.new_empty(0) if can_have_gradient(t) else t.clone() for t in found]
+    kept = [t.new_empty((0,)) if can_have_gradient(t) else t.clone() for t in found]
     outline, blanks = trees.replaced(tree, found, kept), list(filter(can_have_gradient, kept))
     return flat, sources, lambda copy: trees.replaced(outline, blanks, split(copy))
 

@@ -71,7 +71,7 @@ def interpolated(maps: Tensor, size: Sequence[int], valid: Tensor | None = None)
         return maps
     maps = at_least_float32(maps)
     with autocast_off(maps):
-        if _must_repeat(maps):
+        if must_repeat(maps):
             return _by_matrices(maps, size, _interpolating_matrix)
         return _interpolate(maps, list(size))
 
@@ -108,17 +108,17 @@ def refuse_transposed(ours: Sequence[int], theirs: Sequence[int]) -> None:
         )
 
 
-def _must_repeat(maps: Tensor) -> bool:
-    """CUDA has no deterministic backward for pooling and interpolation."""
+def must_repeat(maps: Tensor) -> bool:
+    """CUDA has no deterministic pooling, interpolation or cross-entropy of maps."""
     return not maps.is_cpu and torch.are_deterministic_algorithms_enabled()
 
 
 def _can_pool(maps: Tensor, size: Sequence[int]) -> bool:
     """MPS pools only sizes that divide, and not in three dimensions."""
     if not maps.is_mps:
-        return not _must_repeat(maps)
+        return not must_repeat(maps)
     divides = all(n % cells == 0 for n, cells in zip(maps.shape[2:], size, strict=True))
-    return divides and len(size) < 3 and not _must_repeat(maps)
+    return divides and len(size) < 3 and not must_repeat(maps)
 
 
 def _interpolate(maps: Tensor, size: list[int]) -> Tensor:

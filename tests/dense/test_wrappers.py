@@ -9,6 +9,7 @@ from torch import nn
 
 import sidegrad as sg
 from sidegrad import objectives as o
+from tests import standin
 from tests.compiling import Counting
 from tests.steps import Wired, loss_of, task
 
@@ -37,7 +38,9 @@ def test_padding_is_left_out_of_each_picked_tensor():
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_share_is_of_all_picked_tensors_together(layout, compiled, way):
+def test_a_share_is_of_all_picked_tensors_together(layout, compiled, way, device):
+    if compiled and layout == torch.channels_last and device.type == standin.NAME:
+        pytest.skip("torch traces the stand-in's convs as contiguous, which they are not")
     model, x, mask = (
         pyramid().to(memory_format=layout),
         torch.randn(2, 1, 4, 4),

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.device, pytest.mark.usefixtures("accelerator")]
 
 REACHES = ["layer", "upstream", "isolated"]
 ROUTES = [*((reach, "injected") for reach in REACHES), ("layer", "returned")]
-SAMPLING = ["sampled", "patches"]
+SAMPLING = ["sampled", "patches", "generation"]
 CASES = [*OBJECTIVES, *RULES]
 
 
@@ -123,7 +123,7 @@ def test_no_option_stalls(case, way, device):
     x, labels, objective = torch.randn(4, 3, 5, 5), torch.arange(4) % 2, sg.objectives.SupCon()
     options = {
         "share": {"weight": sg.Share(0.3, conflict="project")},
-        "teacher": {"target": sg.targets.Teacher(copy.deepcopy(model))},
+        "teacher": {"target": sg.targets.Teacher(copy.deepcopy(model).eval())},
         "mask": {"mask": lambda labels: labels[:, None, None].expand(4, 5, 5)},
         "window": {"reach": sg.Isolated(2, "detach")},
         "optimizer": {"reach": sg.Isolated(optimizer=torch.optim.SGD)},

@@ -44,7 +44,7 @@ def with_option(name):
     options = {
         "weight": {"weight": weight},
         "share": {"weight": sg.Share(weight, conflict="project")},
-        "teacher": {"target": sg.targets.Teacher(copy.deepcopy(model))},
+        "teacher": {"target": sg.targets.Teacher(copy.deepcopy(model).eval())},
         "window": {"reach": sg.Isolated(2), "weight": weight},
     }[name]
     objective = sg.objectives.Hint() if name == "teacher" else sg.objectives.SupCon()

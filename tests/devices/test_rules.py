@@ -27,7 +27,7 @@ def test_heads_with_labels_and_masks_from_the_host(name, rank, device, monkeypat
     layer = getattr(nn, f"Conv{rank}d")(3, 4, 1)
     x, images = torch.randn(4, 3, *[4] * rank), torch.rand(4, 3, *[9] * rank)
     labels = torch.arange(4, device="cpu") % 2
-    objective = getattr(o, name)(*[2] * (name in ("CrossEntropy", "PredSim")))
+    objective = getattr(o, name)(*[2] * (name in ("CrossEntropy", "PredSim")), channel_dim=1)
     target = {"Reconstruction": images, "InfoPro": (images, labels)}.get(name, labels)
     for mask in (None, torch.rand(4, *[4] * rank, device="cpu") < 0.8):
         with Strict():

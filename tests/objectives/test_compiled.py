@@ -11,7 +11,7 @@ import sidegrad as sg
 from tests.builtins import OBJECTIVES
 from tests.steps import loss_of, with_gradient
 
-DRAWING = ["sampled", "patches"]
+DRAWING = ["sampled", "patches", "generation"]
 
 
 def step(net, size):

@@ -32,7 +32,7 @@ def build(route, seed):
         "direct": {"conv": feedback.Direct(), "last": feedback.Direct()},
     }.get(route)
     torch.manual_seed(0)  # a teacher is no part of the state
-    options = options_for(route, Model(nn.BatchNorm2d)) | {"weight": weight_for(route, 1)}
+    options = options_for(route, Model(nn.BatchNorm2d).eval()) | {"weight": weight_for(route, 1)}
     torch.manual_seed(seed)
     if options["target"] is not None:
         objective = objectives.WeightedSum((1, objective, 0), (1, objectives.Hint(), 1))

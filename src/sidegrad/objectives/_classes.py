@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor, labels_beside
 from sidegrad._layout import Axial
 from sidegrad._masks import any_valid, flags_of
+from sidegrad._resizing import must_repeat
 from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.tracing import changing
@@ -116,16 +117,14 @@ def cross_entropy(
     """`F.cross_entropy`, but zero where every label is ignored."""
     logits, kept = at_least_float32(two_logits(logits)), labels != IGNORED_LABEL
     # torch copies channels-last logits, which pays only on a CPU, for too few classes to vectorise.
-    if logits.ndim > 2 and logits.stride(1) == 1 and (logits.shape[1] >= 16 or not logits.is_cpu):
+    as_rows = logits.stride(1) == 1 and (logits.shape[1] >= 16 or not logits.is_cpu)
+    if logits.ndim > 2 and (as_rows or must_repeat(logits)):
         logits, labels, kept = (
             logits.movedim(1, -1).flatten(0, -2),
             labels.flatten(),
             kept.flatten(),
         )
-    # For maps, CUDA's own sum is not deterministic.
-    reduction = "none" if logits.ndim > 2 else "sum"
-    total = smoothed(logits, labels, label_smoothing, weight=weights, reduction=reduction)
-    total = total.sum() if logits.ndim > 2 else total
+    total = smoothed(logits, labels, label_smoothing, weight=weights, reduction="sum")
     if weights is None:
         return total / kept.sum().clamp(min=1)
     count = (weights[labels.where(kept, 0)] * kept).sum()

@@ -5,7 +5,6 @@ On the CPU it compares times. On any other device it counts bytes, under bfloat1
     python -m tests.standin benchmarks/objectives.py --device gpu
 """
 
-import os
 from functools import partial
 
 import by_hand
@@ -75,8 +74,7 @@ def main():
     torch.set_default_device(None if is_cpu else args.device)
     for layout in LAYOUTS.values():
         for name, runs in pairs(layout, torch.float32 if is_cpu else torch.bfloat16):
-            if name in os.environ.get("ONLY", name).split(","):
-                rows.setdefault(name, [f"`{name}`"]).extend(compared(name, runs, args))
+            rows.setdefault(name, [f"`{name}`"]).extend(compared(name, runs, args))
     unit = "ms" if is_cpu else "MB"
     header = [cell for name in LAYOUTS for cell in (f"By hand, {name} ({unit})", "Ratio")]
     measuring.print_table(["Objective", *header], [rows[name] for name in sorted(rows)])

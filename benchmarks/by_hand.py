@@ -104,10 +104,10 @@ def supcon(z, labels, temperature):
     return -((logs * positives).sum(1) / positives.sum(1)).mean()
 
 
-def nt_xent(own, maps, _):
-    z = F.normalize(projected(own.head, maps))
-    logits = (z @ z.T / own.temperature).fill_diagonal_(-torch.inf)
-    return F.cross_entropy(logits, torch.arange(SAMPLES, device=z.device).roll(SAMPLES // 2))
+def nt_xent(z, temperature):
+    z = F.normalize(z)
+    logits = (z @ z.T / temperature).fill_diagonal_(-torch.inf)
+    return F.cross_entropy(logits, torch.arange(len(z), device=z.device).roll(len(z) // 2))
 
 
 def vicreg(own, maps, _):
@@ -197,7 +197,11 @@ def cases(like):
         ),
         "InfoPro": (o.InfoPro(), (images, labels), infopro),
         "MaskedGeneration": (o.MaskedGeneration(), teacher, masked_generation),
-        "NTXent": (o.NTXent(), None, nt_xent),
+        "NTXent": (
+            o.NTXent(),
+            None,
+            lambda own, y, _: nt_xent(projected(own.head, y), own.temperature),
+        ),
         "PatchInfoNCE": (o.PatchInfoNCE(), None, patch_info_nce),
         "PredSim": (o.PredSim(CLASSES), labels, predsim),
         "Probe": (

@@ -1,12 +1,12 @@
 """A step of ResNet-18 on two views, with NTXent on each stage, beside hooks and a summed loss."""
 
-from collections import defaultdict
 from functools import partial
 
 import measuring
 import resnet
 import torch
 import torch.nn.functional as F
+from by_hand import nt_xent
 from torch import nn
 
 import sidegrad as sg
@@ -15,19 +15,13 @@ BATCH, SIZES, STAGES = 32, (32, 24), ("3", "5", "7", "9")
 METHODS = ("hooks", "sidegrad")
 
 
-def nt_xent(rows, temperature):
-    rows = F.normalize(rows)
-    logits = (rows @ rows.T / temperature).fill_diagonal_(-torch.inf)
-    return F.cross_entropy(logits, torch.arange(len(rows), device=rows.device).roll(len(rows) // 2))
-
-
 class Hooked(nn.Module):
     """Each hook runs its head at once, and keeps only the embeddings."""
 
     def __init__(self, net):
         super().__init__()
         self.objectives = nn.ModuleDict(net.objectives)
-        self.model, self.rows = net.remove(), defaultdict(list)
+        self.model, self.rows = net.remove(), None
         for name in self.objectives:
             self.model.get_submodule(name).register_forward_hook(partial(self._keep, name))
 

@@ -121,7 +121,7 @@ class Waiting:
             local = private.copy_on_write(local)
             layer_input = None if layer_input is None else private.copy_on_write(layer_input)
         inputs = self.term, local, layer_input, self.unpack
-        is_same = all(getattr(part, name) is value for part, name, value in self.settings)
+        is_same = all(_same(getattr(part, name), value) for part, name, value in self.settings)
         if self.device is None and is_same:
             return self.variables.copy().run(evaluate_and_check, *inputs)
         return self._as_in_forward(*inputs)

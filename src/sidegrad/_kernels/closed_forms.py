@@ -110,11 +110,17 @@ def mean_squared_error(found: Tensor, goal: Tensor, valid: Tensor | None) -> Ten
     return valid_mean(rows, valid) / max(found.shape[1], 1)
 
 
+def _no_wider(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A narrower type stays, since the next operator widens it with no copy."""
+    return x.to(dtype) if x.itemsize > dtype.itemsize else x
+
+
 def _difference(found: Tensor, goal: Tensor) -> Tensor:
     """In at least float32, with no copy of either side for that."""
     dtype = torch.promote_types(found.dtype, torch.float32)
-    if dtype in (found.dtype, goal.dtype) or goal.itemsize > dtype.itemsize:
-        return found - (goal.to(dtype) if goal.itemsize > dtype.itemsize else goal)
+    goal = _no_wider(goal, dtype)
+    if dtype in (found.dtype, goal.dtype):
+        return found - goal
     return found.addcmul(goal, found.new_full((1,), -1, dtype=dtype))
 
 
@@ -154,9 +160,7 @@ def cosine_distances(found: Tensor, goal: Tensor) -> Tensor:
 def _units(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """`unit_rows(x)`, their largest elements, and those of `x`."""
     largest = _largest(x, 1).to(dtype)
-    scaled = (x.to(dtype) if x.itemsize > dtype.itemsize else x) / largest.masked_fill(
-        largest == 0, torch.inf
-    )
+    scaled = _no_wider(x, dtype) / largest.masked_fill(largest == 0, torch.inf)
     inverse = (_squares(scaled, 1) + (largest == 0)).rsqrt()
     return scaled.mul_(inverse), inverse, largest
 

@@ -1,6 +1,7 @@
 """Run a recipe. Its own flags follow it, and `--help` after it lists them.
 
 cifar10 MODEL, cifar100 MODEL    the laboratory, as in: cifar10 resnet32 --methods auglocal
+cifar10 PAPER                    a published result: dgl, softhebb or mono-forward
 fashion-mnist JOB                distilling, transformer, without-teacher, founding,
                                  isolated-supcon, lenet-feedback, predsim-mlp,
                                  self-supervised or forward-forward
@@ -16,6 +17,8 @@ SCRIPTS = ("isolated-supcon", "lenet-feedback", "predsim-mlp", "self-supervised"
 
 def main():
     match sys.argv[1:3]:
+        case ["cifar10", ("dgl" | "softhebb" | "mono-forward") as paper]:
+            module, words = f"published.{paper.replace('-', '_')}", 2
         case ["cifar10" | "cifar100", *_]:
             module, words = "cifar.lab", 0
         case ["fashion-mnist", job] if job in STUDIES:

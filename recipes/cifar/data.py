@@ -1,5 +1,6 @@
 """CIFAR (Krizhevsky 2009), held and augmented on the device."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,19 @@ class Split(NamedTuple):
     labels: torch.Tensor
 
 
+def add_flags(parser):
+    """Where the images are, and where and in which type they are trained on."""
+    add, device = parser.add_argument, "cuda" if torch.cuda.is_available() else "cpu"
+    add("--data", type=Path, default=Path("data"), help="torchvision's, or with train/ and test/")
+    add("--download", action="store_true", help="by torchvision")
+    add("--device", choices=("cpu", "cuda"), default=device, help="where all of it runs")
+    add("--bfloat16", action="store_true", help="autocast; faster on a CPU that has this type")
+
+
 def load(name, folder, download, device):
     """The training, validation and test splits. Validation is a fixed tenth of the training set."""
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device cuda needs a GPU, and torch finds none.")
     if (folder / "train").is_dir() or (folder / "test").is_dir():
         train, test = _from_folders(name, folder)
     else:
@@ -107,13 +119,13 @@ def normalised(images):
     return ((images - MEAN) / DEVIATION).contiguous(memory_format=torch.channels_last)
 
 
-def moved(images):
-    """Shift each image by up to 4 pixels each way, and mirror half of them."""
+def cropped_and_flipped(images, padding="reflect"):
+    """A random crop after padding by 4 pixels, and a horizontal flip of half of the images."""
     count, line = len(images), torch.arange(SIDE, device=images.device)
     down, right = torch.randint(2 * SHIFT + 1, (2, count, 1, 1), device=images.device)
     columns = line.where(torch.rand(count, 1, 1, device=images.device) < 0.5, line.flip(0))
     samples = torch.arange(count, device=images.device)[:, None, None]
-    padded = F.pad(images, [SHIFT] * 4, "reflect")
+    padded = F.pad(images, [SHIFT] * 4, padding)
     return padded[samples, :, line[:, None] + down, columns + right].permute(0, 3, 1, 2)
 
 

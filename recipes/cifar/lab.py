@@ -11,13 +11,13 @@ import torch
 from matplotlib.figure import Figure
 
 from recipes.cifar import data
-from recipes.cifar.methods import METHODS, builder
+from recipes.cifar.methods import NAMED, STUDIES, builder
 from recipes.cifar.models import MODELS
 from recipes.cifar.runs import folder_name, result
 from recipes.cifar.training import OutOfTimeError, UnreadableError
 
-LOCAL = ["backprop", "checkpoints", "linear", "pyramid", "auglocal", "window", "infopro"]
-HEADER = ["Method", "Rate", "Validation (%)", "Test (%)", "Peak memory (MB)", "Time (s)"]
+LOCAL = ["backprop", "checkpoints", "linear", "pyramid", "dgl", "auglocal", "window", "infopro"]
+HEADER = ["Method", "Learning rate", "Validation (%)", "Test (%)", "Peak memory (MB)", "Time (s)"]
 
 
 def parse():
@@ -25,7 +25,7 @@ def parse():
     parser = argparse.ArgumentParser(
         "recipes", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    add, device = parser.add_argument, "cuda" if torch.cuda.is_available() else "cpu"
+    add = parser.add_argument
     add("set", choices=data.CLASSES)
     add("model", choices=MODELS)
     add(
@@ -33,25 +33,24 @@ def parse():
         nargs="+",
         default=LOCAL,
         metavar="M",
-        help=f"{', '.join(METHODS)}, or FILE.py:FUNCTION",
+        help=f"{', '.join(NAMED)}, FILE.py:FUNCTION, or all of a study: {', '.join(STUDIES)}",
     )
     add("--seeds", type=int, default=1, help="how many")
     add("--epochs", type=int, default=100, help="the schedule scales")
     add("--batch", type=int, default=256, help="images")
-    add("--rates", type=float, nargs="+", default=[0.2], help="validation picks for each method")
-    add("--decay", type=float, default=5e-4, help="of the weights")
+    add("--rates", type=float, nargs="+", default=[0.2], help="learning rates to choose among")
+    add("--decay", type=float, default=5e-4, help="weight decay")
     add("--width", type=float, default=1.0, help="a factor on the model's channels")
     add("--labels", type=float, default=1.0, help="the share of training images that have one")
     add("--views", type=int, choices=(1, 2), default=1, help="contrastive methods need 2")
-    add("--data", type=Path, default=Path("data"), help="torchvision's, or with train/ and test/")
-    add("--download", action="store_true", help="by torchvision")
-    add("--device", choices=("cpu", "cuda"), default=device, help="where all of it runs")
+    data.add_flags(parser)
     add("--step", choices=("eager", "compiled", "graph"), help="a CUDA graph where there is CUDA")
     add("--minutes", type=float, default=math.inf, help="then save and stop")
     add("--out", type=Path, default=Path("out/cifar"), help="for runs, the table and the plot")
     args = parser.parse_args()
     args.deadline, args.device = time.monotonic() + 60 * args.minutes, torch.device(args.device)
     args.step = args.step or ("graph" if args.device.type == "cuda" else "eager")
+    args.methods = [name for given in args.methods for name in STUDIES.get(given, [given])]
     numbers = args.seeds, args.epochs, args.batch - 1, args.width, *args.rates
     for is_wrong, message in (
         (
@@ -60,10 +59,9 @@ def parse():
         ),
         (not (args.decay >= 0 and args.minutes >= 0), "--decay and --minutes must be at least 0."),
         (not 0 < args.labels <= 1, "--labels must be above 0, and at most 1."),
-        (args.device.type == "cuda" != device, "--device cuda needs a GPU, and torch finds none."),
         (args.step == "graph" and args.device.type != "cuda", "--step graph needs --device cuda."),
         (
-            args.views == 1 and any("contrast" in m and m in METHODS for m in args.methods),
+            args.views == 1 and any("contrast" in m and m in NAMED for m in args.methods),
             "Contrastive methods need --views 2, which all methods then get.",
         ),
     ):

@@ -1,7 +1,8 @@
-"""The methods. Each takes a `Job`, and returns the wrapper that is trained."""
+"""The methods. Each takes a `Job`, and returns the wrapper to train, or a `Method`."""
 
 import math
 import runpy
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -27,14 +28,37 @@ class Job(NamedTuple):
         return [name for name, _ in self.model.named_children()][:-1]
 
 
+class Method(NamedTuple):
+    """A wrapper with its own optimizer, its own training step, or both. It runs without a CUDA graph."""
+
+    net: nn.Module
+    optimizer: Callable | None = None  # from the learning rate, a tensor that follows the schedule
+    step: Callable | None = None  # takes the `Run`, the images and the labels; in place of `Run.step`
+
+
 def isolated(job, objective, window=1, **options):
     """The last block learns from the task's loss, together with the classifier."""
     objectives = {tuple(job.blocks[:-1]): objective}
     return sg.attach(job.model, objectives, reach=sg.Isolated(window), **options)
 
 
-def pyramid(job, window=1):
-    return isolated(job, o.CrossEntropy(head=heads.Pyramid(job.classes)), window)
+def classifying(job, head, window=1, **options):
+    return isolated(job, o.CrossEntropy(head=head(job.classes, **options)), window)
+
+
+def batch_norm_and_linear(classes):
+    layers = nn.AdaptiveAvgPool2d(3), nn.Flatten(), nn.LazyBatchNorm1d(), nn.LazyLinear(classes)
+    return nn.Sequential(*layers)
+
+
+def supervised(job, loss, reach):
+    """Deep supervision (Lee et al. 2015): a loss on each block but the last, beside the task's."""
+    head = heads.DGL(job.classes if loss is o.CrossEntropy else 128)
+    return sg.attach(job.model, {tuple(job.blocks[:-1]): loss(head=head)}, weight=0.3, reach=reach)
+
+
+def infopro(job, head=None):
+    return isolated(job, o.InfoPro(head=head), target=(Pixels(), None))
 
 
 def auglocal(job):
@@ -70,15 +94,37 @@ METHODS = {
     "backprop": lambda job: sg.attach(job.model),
     "checkpoints": lambda job: sg.attach(Checkpointed(*job.model)),
     "linear": lambda job: isolated(job, o.CrossEntropy(head=heads.MLP(job.classes, (), cells=1))),
-    "pyramid": pyramid,
+    "pyramid": partial(classifying, head=heads.Pyramid),
+    "dgl": partial(classifying, head=heads.DGL),
     "auglocal": auglocal,
-    "window": partial(pyramid, window=2),
-    "infopro": lambda job: isolated(job, o.InfoPro(), target=(Pixels(), None)),
+    "window": partial(classifying, head=heads.Pyramid, window=2),
+    "infopro": infopro,
     "predsim": lambda job: isolated(job, o.PredSim(job.classes)),
     "contrast-layer": partial(contrastive, reach="layer"),
     "contrast-upstream": partial(contrastive, reach="upstream"),
     "contrast-last": partial(contrastive, reach="upstream", stages=slice(-1, None)),
 }
+HEADS = {
+    "default-head": lambda job: isolated(job, o.CrossEntropy(job.classes)),
+    "batch-norm-linear": partial(classifying, head=batch_norm_and_linear),
+    "mlp": partial(classifying, head=heads.MLP),
+    "mlp-sample": partial(classifying, head=heads.MLP, norm="sample"),
+    "mlp-none": partial(classifying, head=heads.MLP, norm=None),
+    "conv": partial(classifying, head=heads.Conv),
+    "conv-sample": partial(classifying, head=heads.Conv, norm="sample"),
+    "pyramid-sample": partial(classifying, head=heads.Pyramid, norm="sample"),
+    "supcon": lambda job: isolated(job, o.SupCon()),
+    "supcon-mlp": lambda job: isolated(job, o.SupCon(head=heads.MLP(128))),
+    "supcon-dgl": lambda job: isolated(job, o.SupCon(head=heads.DGL(128))),
+    "infopro-dgl": lambda job: infopro(job, heads.DGL(128)),
+}
+ADDED = {
+    f"{name}-{reach}": partial(supervised, loss=loss, reach=reach)
+    for name, loss in (("ce", o.CrossEntropy), ("supcon", o.SupCon))
+    for reach in ("layer", "upstream")
+}
+STUDIES = {"heads": [*HEADS, "pyramid", "dgl", "infopro"], "added-losses": ["backprop", *ADDED]}
+NAMED = METHODS | HEADS | ADDED
 
 
 def own_file(method):
@@ -88,9 +134,9 @@ def own_file(method):
 
 def builder(method):
     file = own_file(method)
-    names = METHODS if file is None else runpy.run_path(str(file))
+    names = NAMED if file is None else runpy.run_path(str(file))
     if not callable(found := names.get(name := method.rpartition(":")[2])):
-        choices = f"Choose among {', '.join(METHODS)}, or give FILE.py:FUNCTION."
+        choices = f"Choose among {', '.join([*NAMED, *STUDIES])}, or give FILE.py:FUNCTION."
         raise ValueError(
             f"{file} has no function {name}." if file else f"No method {name}. {choices}"
         )

@@ -54,7 +54,33 @@ def vgg8b(classes, scale):
     return model
 
 
+class Skip(nn.Sequential):
+    def forward(self, maps):
+        return (super().forward(maps) + maps).relu_()
+
+
+def small(depth, classes, scale, *, skips=False):
+    """Six blocks of `depth` convs each, on maps of 16, 8 and 4 pixels. It trains fast on a CPU.
+
+    With `skips`, a skip connection goes around each pair of convs after a block's first.
+    """
+    widths, blocks = [3, *(scaled(n, scale) for n in (16, 16, 32, 32, 64, 64))], []
+    for i, (before, width) in enumerate(pairwise(widths)):
+        block = conv_norm(before, width, stride=2 - i % 2).append(nn.ReLU(inplace=True))
+        for _ in range(depth // 2):
+            pair = *conv_norm(width, width), nn.ReLU(inplace=True), *conv_norm(width, width)
+            block.extend([Skip(*pair)] if skips else [*pair, nn.ReLU(inplace=True)])
+        blocks.append(block)
+    last = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes))
+    model = nn.Sequential(*blocks, last)
+    model.stages = list("135")
+    return model
+
+
 MODELS = {
+    "plain6": partial(small, 1),
+    "plain30": partial(small, 5),
+    "residual30": partial(small, 5, skips=True),
     "resnet14": partial(resnet, 16, 3, 2),
     "resnet32": partial(resnet, 16, 3, 5),
     "resnet110": partial(resnet, 16, 3, 18),

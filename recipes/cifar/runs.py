@@ -19,14 +19,17 @@ def digest(parts):
     return found.hexdigest()[:10]
 
 
-def folder_name(args, splits):
-    """Other options, images or code give another folder."""
-    roots = Path(__file__).parent, Path(sidegrad.__file__).parent
+def fingerprint(splits):
+    """Other images or code give another one."""
+    roots = Path(__file__).parents[1], Path(sidegrad.__file__).parent
     code = [path.read_bytes() for root in roots for path in sorted(root.rglob("*.py"))]
-    images = [tensor.cpu().numpy().tobytes() for split in splits for tensor in split]
+    return digest([*code, *(tensor.cpu().numpy().tobytes() for s in splits for tensor in s)])
+
+
+def folder_name(args, splits):
     options = "width", "epochs", "batch", "decay", "labels", "views"
     words = [args.set, args.model, *(f"{o}{getattr(args, o):g}" for o in options)]
-    return "-".join([*words, args.device.type, digest([*code, *images])])
+    return "-".join([*words, *["bfloat16"] * args.bfloat16, args.device.type, fingerprint(splits)])
 
 
 def result(args, splits, method, rate, seed):

@@ -1,15 +1,17 @@
 """One run: a step with no host sync, which is saved when time is up and resumes exactly."""
 
+import copy
 import math
 import pickle
 import time
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
 from recipes.cifar import data
-from recipes.cifar.methods import Job, builder
+from recipes.cifar.methods import Job, Method, builder
 from recipes.cifar.models import MODELS
 
 SAVE_EVERY = 120  # seconds
@@ -41,24 +43,32 @@ class Run:
         self.labelled = max(1, round(args.labels * len(train.labels)))
         self.picked = torch.arange(self.batch, device=device)
         self.rate = torch.zeros((), device=device)
-        self.half = half_type(device)
+        self.half = torch.bfloat16 if args.bfloat16 else half_type(device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.half is torch.float16)
         torch.manual_seed(seed)
         model = MODELS[args.model](data.CLASSES[args.set], args.width).to(device)
         x, y = self.draw()
-        self.net = builder(method)(Job(model, data.CLASSES[args.set], x, args.labels == 1))
-        self.net.to(memory_format=torch.channels_last).initialize(x, local_target=y)
-        trained = [p for p in self.net.parameters() if p.requires_grad]
-        options = {"weight_decay": args.decay, "nesterov": True, "fused": True}
-        self.optimizer = torch.optim.SGD(trained, self.rate, 0.9, **options)
-        for p in trained:
-            self.optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        built = builder(method)(Job(model, data.CLASSES[args.set], x, args.labels == 1))
+        self.method = built if isinstance(built, Method) else Method(built)
+        self.net = self.method.net.to(memory_format=torch.channels_last)
+        self.net.initialize(x, local_target=y)
+        self.optimizer = (self.method.optimizer or self._sgd)(self.rate)
         self.call = torch.compile(self.net) if args.step == "compiled" else self.net
+        self.replays = args.step == "graph" and built is self.net and not self.net.optimizers
+
+    def _sgd(self, rate):
+        rest = self.net.block_parameters()[None] if self.net.optimizers else self.net.parameters()
+        trained = [p for p in rest if p.requires_grad]
+        options = {"weight_decay": self.args.decay, "nesterov": True, "fused": True}
+        optimizer = torch.optim.SGD(trained, rate, 0.9, **options)
+        for p in trained:  # a CUDA graph needs them to stay in place
+            optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        return optimizer
 
     def draw(self):
         images, labels = self.train.images[self.picked] / 255, self.train.labels[self.picked]
-        views = [data.moved(images)]
-        views += [data.recoloured(data.moved(images)) for _ in range(self.args.views - 1)]
+        views = [data.cropped_and_flipped(images)]
+        views += [data.recoloured(data.cropped_and_flipped(images)) for _ in range(self.args.views - 1)]
         labels = labels.where(self.picked < self.labelled, -100)
         return data.normalised(torch.cat(views)), labels.repeat(self.args.views)
 
@@ -71,22 +81,24 @@ class Run:
             loss = F.cross_entropy(self.call(x, local_target=y, local_scale=self.scaler), y)
         self.scaler.scale(loss).backward()
 
-    def step(self):
+    def step(self, x, y):
         self.optimizer.zero_grad()
-        self.backward(*self.draw())
+        self.backward(x, y)
         self.scaler.step(self.optimizer)  # a fused optimizer skips on the device
         self.scaler.update()
 
-    def tensors(self):
-        """All that a step changes."""
-        momenta = [state["momentum_buffer"] for state in self.optimizer.state.values()]
-        return [*self.net.state_dict().values(), *momenta]
+    def advance(self):
+        (self.method.step or Run.step)(self, *self.draw())
+
+    def optimizer_states(self):
+        optimizers = self.optimizer, *self.net.optimizers.values()
+        return [o.state[p] for o in optimizers for group in o.param_groups for p in group["params"]]
 
     def fit(self, name, rate, path, deadline):
         """Returns a step's peak memory in MB, and the seconds taken."""
         args, each = self.args, len(self.train.labels) // self.batch
         total, saved = args.epochs * each, self._state(0, 0.0)
-        memory, step = self._megabytes(), self._replayed() if args.step == "graph" else self.step
+        memory, step = self._megabytes(), self._replayed() if self.replays else self.advance
         try:
             saved = torch.load(path, "cpu") if path.is_file() else saved
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
@@ -132,28 +144,33 @@ class Run:
 
     def _state(self, step, seconds):
         random = torch.cuda if self.rate.is_cuda else torch
-        tensors = [tensor.to("cpu", copy=True) for tensor in self.tensors()]
+        states = copy.deepcopy({"net": self.net.state_dict(), "optimizers": self.optimizer_states()})
         rest = {"rng": random.get_rng_state(), "scaler": self.scaler.state_dict()}
-        return {"step": step, "seconds": seconds, "tensors": tensors, **rest}
+        return {"step": step, "seconds": seconds, **states, **rest}
 
     def _restore(self, saved):
-        for tensor, value in zip(self.tensors(), saved["tensors"], strict=True):
-            tensor.copy_(value)
+        """In place, since a CUDA graph holds the tensors' addresses."""
+        self.net.load_state_dict(saved["net"])
+        for state, stored in zip(self.optimizer_states(), saved["optimizers"], strict=True):
+            tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
+            state.clear()
+            state.update({k: tensors[k].copy_(v) if k in tensors else v for k, v in stored.items()})
         self.scaler.load_state_dict(saved["scaler"])
         (torch.cuda if self.rate.is_cuda else torch).set_rng_state(saved["rng"])
 
     def _megabytes(self):
         """The most that forward and backward add to what was there, gradients included."""
-        self.step()
+        self.advance()
         self.optimizer.zero_grad()
         batch = self.draw()
+        measured = partial(self.method.step or Run.backward, self, *batch)
         if self.rate.is_cuda:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            self.backward(*batch)
+            measured()
             return (torch.cuda.max_memory_allocated() - before) / 1e6
         with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-            self.backward(*batch)
+            measured()
         events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
         changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
         return torch.tensor([0, *changes]).cumsum(0).max().item() / 1e6
@@ -163,7 +180,7 @@ class Run:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(3):
-                self.step()
+                self.advance()
         with torch.cuda.graph(graph, stream=stream):
-            self.step()
+            self.advance()
         return graph.replay

@@ -46,6 +46,21 @@ def test_hebbian_gives_the_rules_update_and_nothing_else(kind, rule, reach, way)
     assert not any(p.grad is not None and p.grad.any() for p in (layer.bias, model[0].weight))
 
 
+@pytest.mark.parametrize(("normalize", "power"), [(True, 0), (False, 0.5), (True, 0.5)])
+def test_softhebbs_rescaled_update(normalize, power, way):
+    layer, x = nn.Conv2d(2, 3, 3), torch.randn(2, 2, 5, 5)
+    net = sg.attach(layer, o.Hebbian("soft", temperature=0.5, normalize=normalize, norm_power=power))
+    (net(x, return_local_loss=True)[1] if way == "returned" else 0 * net(x).sum()).backward()
+    weight = layer.weight.detach().flatten(1)
+    expected = update(F.unfold(x, 3).mT.flatten(0, 1), weight, "soft")
+    expected = expected / expected.abs().max() if normalize else expected
+    expected = expected * (weight.square().sum(1, True).sqrt() - 1).abs() ** power
+    torch.testing.assert_close(layer.weight.grad.flatten(1), -expected)
+    layer.zero_grad()
+    net(0 * x, return_local_loss=True)[1].backward()
+    assert layer.weight.grad.abs().max() == 0
+
+
 def test_hebbian_leaves_out_padding_and_compiles():
     layer, x = nn.Linear(4, 3), torch.randn(2, 3, 4)
     mask = torch.tensor([[1, 1, 0], [1, 0, 0]]).bool()

@@ -114,6 +114,18 @@ class Layer(Late):
                 fill(parameter, torch.full(size, constant or 0, device="cpu"), like)
 
 
+def pointwise(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` along axis 1, by the operator that suits the memory format."""
+    input = for_weight(input, weight)
+    if input.ndim == 4 and input.stride(1) == 1 and input.numel():
+        return F.conv2d(input, weight[:, :, None, None], bias)
+    if input.ndim == 2 or input.stride(1) == 1:  # the channels lie last in memory
+        return F.linear(input.movedim(1, -1), weight, bias).movedim(-1, 1)
+    factors = weight.expand(len(input), -1, -1), input.flatten(2)
+    found = torch.bmm(*factors) if bias is None else torch.baddbmm(bias[:, None], *factors)
+    return found.view(*found.shape[:2], *input.shape[2:])
+
+
 class Pointwise(Layer):
     """A linear map of the channels at each position."""
 
@@ -121,15 +133,7 @@ class Pointwise(Layer):
         super().__init__(stream, rows)
 
     def transform(self, input: Tensor, stride: int = 1) -> Tensor:
-        input = for_weight(input, self.weight)
-        if input.ndim == 4 and input.stride(1) == 1 and input.numel():
-            return F.conv2d(input, self.weight[:, :, None, None], self.bias)
-        if input.ndim == 2 or input.stride(1) == 1:  # the channels lie last in memory
-            return F.linear(input.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
-        assert self.bias is not None
-        weights = self.weight.expand(len(input), -1, -1)
-        found = torch.baddbmm(self.bias[:, None], weights, input.flatten(2))
-        return found.view(*found.shape[:2], *input.shape[2:])
+        return pointwise(input, self.weight, self.bias)
 
     def rows_of(self, maps: Tensor) -> Tensor:
         """The result as (positions of all samples, outputs)."""

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
@@ -26,10 +27,13 @@ class Hebbian(nn.Module):
     reversed for all but the winner (SoftHebb, Journé et al. 2023). The rule needs no labels,
     and changes the weight alone: with any reach, the bias and earlier layers get nothing.
 
+    SoftHebb's recipe rescales `dw` in two steps. `normalize` divides it by its largest absolute
+    entry. Then each unit's update is multiplied by `abs(norm(w) - 1) ** norm_power`, so a unit
+    slows down as it converges. Both apply to each call's update, before any accumulation.
+
     If the layer has a forward of its own, `w` is the weight that this applies, such as a
     standardised one. That forward then runs a second time.
 
-    >>> import torch
     >>> layer, x = nn.Linear(2, 1, bias=False), torch.tensor([[1.0, 1.0]])
     >>> _ = layer.weight.data.copy_(torch.tensor([[1.0, 0.0]]))
     >>> Hebbian()(layer(x), layer=layer, layer_input=x).backward()
@@ -40,10 +44,19 @@ class Hebbian(nn.Module):
     sends_nothing = True  # through its output
     needs_whole_output = True
 
-    def __init__(self, rule: str = "oja", *, temperature: float = 1.0) -> None:
+    def __init__(
+        self,
+        rule: str = "oja",
+        *,
+        temperature: float = 1.0,
+        normalize: bool = False,
+        norm_power: float = 0.0,
+    ) -> None:
         super().__init__()
         _checks.one_of(rule, ("oja", "soft"), "rule")
         self.rule, self.temperature = rule, _checks.positive(temperature, "temperature")
+        self.normalize = normalize
+        self.norm_power = _checks.positive(norm_power, "norm_power") if norm_power else 0.0
 
     def forward(
         self,
@@ -73,12 +86,17 @@ class Hebbian(nn.Module):
                 products = _CORRELATIONS[weight.ndim - 3](x, weight.shape, y, *options)
         count = max(u[:, 0].numel(), 1) if valid is None else valid.sum().clamp(min=1)
         # Summed over positions, y u is <products, w> for each unit.
-        weight, products = (
-            at_least_float32(weight.flatten(1)),
-            at_least_float32(products.flatten(1)),
-        )
-        pulls = (products * weight).sum(1)
-        return (pulls.detach() * weight.square().sum(1) / 2 - pulls).sum() / count
+        weight, products = at_least_float32(weight), at_least_float32(products)
+        axes = list(range(1, weight.ndim))
+        if not self.normalize and not self.norm_power:
+            pulls = (products * weight).sum(axes)
+            return (pulls.detach() * weight.square().sum(axes) / 2 - pulls).sum() / count
+        fixed = weight.detach()
+        descent = (fixed * (products * fixed).sum(axes, keepdim=True)).sub_(products)
+        size = descent.abs().amax() if self.normalize else count
+        factors = (torch.linalg.vector_norm(fixed, dim=axes, keepdim=True) - 1).abs()
+        factors = factors**self.norm_power / (size.where(size > 0, 1) if self.normalize else size)
+        return (descent.mul_(factors) * weight).sum()
 
     def _activity(self, u: Tensor) -> Tensor:
         if self.rule == "oja":

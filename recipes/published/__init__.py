@@ -1,0 +1,1 @@
+"""Published results on CIFAR-10, each with its authors' net and schedule."""

@@ -181,7 +181,7 @@ def cases(like):
         "DenseCrossEntropy": (
             o.DenseCrossEntropy(CLASSES),
             pixels,
-            lambda own, y, t: ce(pointwise(own.head, y), t),
+            lambda own, y, t: ce(pointwise(own.head, y).float(), t),
         ),
         "DRTP": (
             o.DRTP(CLASSES),

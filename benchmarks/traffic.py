@@ -30,6 +30,8 @@ def read_by(operator, args):
         return [
             t for own, w in zip(([weight], [x], []), wanted, strict=True) if w for t in (grad, *own)
         ]
+    if operator.__name__.startswith(("new_", "zeros_like", "ones_like", "full_like")):
+        return ()  # they take only the type, or the shape
     return args[:1] if operator is aten._adaptive_avg_pool2d_backward.default else args
 
 

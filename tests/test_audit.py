@@ -185,3 +185,27 @@ def test_the_report_draws_norms_and_cosines_in_the_order_of_depth(tmp_path):
     assert list(cosines.lines[0].get_ydata()) == [report.objectives[name].cosine for name in "012"]
     assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
     assert len(sg.audit(net, x).plot().axes[0].lines) == 1
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("window", [1, 2])
+def test_each_blocks_angle_is_that_of_its_whole_update(window):
+    model, x = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), torch.randn(8, 4)
+
+    def gradient(loss, layer):
+        found = torch.autograd.grad(loss, list(model[layer].parameters()), retain_graph=True)
+        return torch.cat([grad.flatten() for grad in found])
+
+    first = model[0](x)
+    second = model[1](first)
+    losses = first.sin().sum(), second.sin().sum(), model[2](second).square().sum()
+    expected = {}
+    for i in range(2):
+        update = sum(gradient(loss, i) for loss in losses[i : i + window])
+        cosine = torch.cosine_similarity(update, gradient(losses[2], i), 0)
+        expected[str(i)] = cosine.acos().rad2deg().item()
+    net = sg.attach(model, {"[01]": lambda y, _: y.sin().sum()}, reach=sg.Isolated(window))
+    report = sg.audit(net, x, task_loss=lambda y: y.square().sum())
+    assert report.blocks == pytest.approx(expected)
+    assert "angle to backprop" in repr(report)
+    assert sg.audit(net, x).blocks == {}

@@ -33,7 +33,9 @@ class Method(NamedTuple):
 
     net: nn.Module
     optimizer: Callable | None = None  # from the learning rate, a tensor that follows the schedule
-    step: Callable | None = None  # takes the `Run`, the images and the labels; in place of `Run.step`
+    step: Callable | None = (
+        None  # takes the `Run`, the images and the labels; in place of `Run.step`
+    )
 
 
 def isolated(job, objective, window=1, **options):

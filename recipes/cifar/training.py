@@ -68,7 +68,9 @@ class Run:
     def draw(self):
         images, labels = self.train.images[self.picked] / 255, self.train.labels[self.picked]
         views = [data.cropped_and_flipped(images)]
-        views += [data.recoloured(data.cropped_and_flipped(images)) for _ in range(self.args.views - 1)]
+        views += [
+            data.recoloured(data.cropped_and_flipped(images)) for _ in range(self.args.views - 1)
+        ]
         labels = labels.where(self.picked < self.labelled, -100)
         return data.normalised(torch.cat(views)), labels.repeat(self.args.views)
 
@@ -144,7 +146,9 @@ class Run:
 
     def _state(self, step, seconds):
         random = torch.cuda if self.rate.is_cuda else torch
-        states = copy.deepcopy({"net": self.net.state_dict(), "optimizers": self.optimizer_states()})
+        states = copy.deepcopy(
+            {"net": self.net.state_dict(), "optimizers": self.optimizer_states()}
+        )
         rest = {"rng": random.get_rng_state(), "scaler": self.scaler.state_dict()}
         return {"step": step, "seconds": seconds, **states, **rest}
 

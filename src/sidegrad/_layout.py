@@ -98,6 +98,8 @@ def _note_axes(part: Callable[[], Axial], tensor: Callable[[], Tensor], role: An
 
 def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:
     """View `output` as (samples, channels, *positions)."""
+    if channel_dim == 1 and output.ndim > 1:
+        return output
     shape = tuple(output.shape)
     if output.ndim < 2:
         raise ValueError(
@@ -118,7 +120,7 @@ def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:
             f"Expected channel_dim to name an axis after the batch axis, found {channel_dim} for "
             f"an output of shape {shape}. Conv maps have channel_dim=1 and tokens channel_dim=-1."
         )
-    return output if channel_dim == 1 else output.movedim(channel_dim, 1)
+    return output.movedim(channel_dim, 1)
 
 
 def samples_of(output: Tensor) -> int:

@@ -49,7 +49,9 @@ def test_hebbian_gives_the_rules_update_and_nothing_else(kind, rule, reach, way)
 @pytest.mark.parametrize(("normalize", "power"), [(True, 0), (False, 0.5), (True, 0.5)])
 def test_softhebbs_rescaled_update(normalize, power, way):
     layer, x = nn.Conv2d(2, 3, 3), torch.randn(2, 2, 5, 5)
-    net = sg.attach(layer, o.Hebbian("soft", temperature=0.5, normalize=normalize, norm_power=power))
+    net = sg.attach(
+        layer, o.Hebbian("soft", temperature=0.5, normalize=normalize, norm_power=power)
+    )
     (net(x, return_local_loss=True)[1] if way == "returned" else 0 * net(x).sum()).backward()
     weight = layer.weight.detach().flatten(1)
     expected = update(F.unfold(x, 3).mT.flatten(0, 1), weight, "soft")

@@ -1,5 +1,6 @@
 """The laboratory, on a few images of noise."""
 
+import copy
 import json
 import sys
 from importlib.util import find_spec
@@ -12,20 +13,8 @@ import torch
 from PIL import Image
 
 from recipes.cifar import data, training
-from recipes.cifar.methods import METHODS
+from recipes.cifar.methods import METHODS, STUDIES
 from recipes.cifar.models import MODELS
-
-
-@pytest.fixture
-def folder(tmp_path):
-    rng = np.random.default_rng(0)
-    for part, count in (("train", 2), ("test", 1)):
-        for label in range(10):
-            (place := tmp_path / "images" / part / f"class {label}").mkdir(parents=True)
-            for i in range(count):
-                pixels = rng.integers(256, size=(32, 32, 3), dtype=np.uint8)
-                Image.fromarray(pixels).save(place / f"{i}.png")
-    return tmp_path / "images"
 
 
 @pytest.fixture
@@ -41,6 +30,12 @@ def test_each_method_gives_a_row_and_a_plot(lab, method):
     assert f"| {method} | 0.2 |" in table.read_text()
     assert table.read_text() in printed
     assert table.with_name("plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("study", "model"), [("heads", "plain6"), ("added-losses", "residual30")])
+def test_a_study_gives_a_row_for_each_of_its_methods(lab, study, model):
+    assert lab("--methods", study, model=model).count("| 0.2 |") == len(STUDIES[study])
 
 
 @pytest.mark.parametrize("model", ["resnet32", "resnet18", "vgg8b"])
@@ -74,15 +69,40 @@ def test_the_nets_have_their_published_sizes():
     assert found == [0.5, 1.7, 11.2]
 
 
-def test_a_run_that_is_stopped_resumes_to_the_same_state(lab, monkeypatch):
+OWN_STEP = """
+import torch, sidegrad as sg
+from recipes.cifar.methods import Method
+
+def step(run, x, y):
+    run.optimizer.zero_grad()
+    run.net(x, return_local_loss=True)[1].backward()
+    run.optimizer.step()
+
+def build(job):
+    net = sg.attach(job.model, {"0.0": sg.objectives.Hebbian()})
+    return Method(net, lambda rate: torch.optim.Adam(net.parameters(), rate, fused=True), step)
+"""
+
+
+def test_a_method_brings_its_own_optimizer_and_step(lab):
+    Path("mine.py").write_text(OWN_STEP)
+    lab("--methods", "mine.py:build", "--rates", 1e-30), lab("--methods", "mine.py:build")
+    a, b = map(torch.load, Path("out/cifar").glob("*/*.weights.pt"))
+    moved = [k for k in a if k.endswith(("weight", "bias")) and not torch.equal(a[k], b[k])]
+    assert moved == ["model.0.0.weight"]
+
+
+@pytest.mark.parametrize("method", ["pyramid", "mine.py:build"])
+def test_a_run_that_is_stopped_resumes_to_the_same_state(lab, monkeypatch, method):
     ends, accuracy = [], training.Run.accuracy
 
     def noting(run, split):
-        ends.append([tensor.clone() for tensor in run.tensors()])
+        ends.append(copy.deepcopy([run.net.state_dict(), run.optimizer_states()]))
         return accuracy(run, split)
 
     monkeypatch.setattr(training.Run, "accuracy", noting)
-    flags = "--methods", "pyramid", "--epochs", 2, "--batch", 9
+    Path("mine.py").write_text(OWN_STEP)
+    flags = "--methods", method, "--epochs", 2, "--batch", 9
     lab(*flags, "--out", "unbroken")
     for _ in range(3):  # each takes one of the four steps
         assert "Saved and stopped" in lab(*flags, "--minutes", 0)
@@ -143,12 +163,14 @@ def test_other_formats_subfolders_and_16_bits(folder, name):
     assert (data.load("cifar10", folder, False, "cpu")[2].images[0].numpy() == grey).all()
 
 
-def test_a_view_is_a_shift_or_its_mirror():
+def test_a_view_is_a_random_crop_or_its_flip():
     image = torch.rand(1, 3, 32, 32)
     padded = torch.nn.functional.pad(image, [4] * 4, "reflect")[0]
     crops = [padded[:, i : i + 32, j : j + 32] for i in range(9) for j in range(9)]
     crops = torch.stack([*crops, *(crop.flip(2) for crop in crops)])
-    matches = (data.moved(image.expand(40, -1, -1, -1))[:, None] == crops).flatten(2).all(2)
+    matches = (
+        (data.cropped_and_flipped(image.expand(40, -1, -1, -1))[:, None] == crops).flatten(2).all(2)
+    )
     assert matches.any(1).all()
     assert matches[:, :81].any()
     assert matches[:, 81:].any()

@@ -106,7 +106,20 @@ class _Auditor:
             loss = float(losses[name]) if name in losses else None
             objectives[name] = self._measured(name, loss, grads, *extras)
             self._judge(name, objectives[name], watch)
-        return Audit(task, objectives, self._angles(watch), self.problems)
+        return Audit(task, objectives, self._angles(watch), self.problems, self._blocks(plain))
+
+    def _blocks(self, backprop: Grads) -> dict[str, float | None]:
+        """A block's update is the sum of all losses that reach it, as later ones do in a window."""
+        if not backprop:
+            return {}
+        update = self._step(list(self.weights), task=True)[2]
+        names = {id(p): name for name, p in self.net.named_parameters() if name in backprop}
+        groups = self.net._plan.groups(self.net, self.net.objectives)
+        angles = {}
+        for block in self.net._plan.cuts:
+            own = [names[id(p)] for p in groups.get(block, ()) if id(p) in names]
+            angles[block] = _degrees(cosine({name: backprop[name] for name in own}, update))
+        return angles
 
     def _each_objective(self, within_reach: dict[str, set[int]]) -> dict[str, Grads]:
         """Each objective's gradients. Those that can reach no common parameter share a step."""

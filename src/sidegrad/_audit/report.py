@@ -1,6 +1,6 @@
 """What an audit finds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import nan
 from os import PathLike
 from typing import Any
@@ -44,6 +44,8 @@ class Audit:
     objectives: dict[str, LossReport]
     feedback: dict[str, RuleReport]
     problems: list[Problem]
+    # For each isolated block, the angle in degrees between its whole update and backprop's.
+    blocks: dict[str, float | None] = field(default_factory=dict)
 
     def plot(self, path: str | PathLike[str] | None = None) -> Any:
         """Draw the norm and the cosine of each loss's gradient, by depth. This needs matplotlib.
@@ -79,8 +81,10 @@ class Audit:
         angles = [("feedback", "signal angle", "weight angle")]
         for name, rule in self.feedback.items():
             angles.append((name or "(model)", _shown(rule.signal_angle), _shown(rule.weight_angle)))
+        blocks = [("block", "angle to backprop")]
+        blocks += [(name or "(model)", _shown(angle)) for name, angle in self.blocks.items()]
         problems = [f"  {problem.kind}: {problem.message}" for problem in self.problems]
-        parts = [table(part) for part in (rows, angles) if len(part) > 1]
+        parts = [table(part) for part in (rows, blocks, angles) if len(part) > 1]
         return "\n\n".join([*parts, "\n".join(problems) or "  No problems found."])
 
 

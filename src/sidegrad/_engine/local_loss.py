@@ -113,7 +113,7 @@ class LocalLoss:
             found = self._own_term() if self.joins else self.prepared()
             if run.shrinks and self.unpack is None:
                 with unhooked():
-                    self.term, self.local = term.shrink(found, self.local)
+                    self.term, self.local = term.shrink(found, run.shrink, self.local)
                 is_copy = not private.is_alias(run.local, self.local)  # type: ignore[arg-type]
         if not is_copy:
             self.local = private.copy_on_write(self.local)

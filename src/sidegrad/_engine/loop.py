@@ -85,9 +85,10 @@ class Loop:
     @traced_or_eager
     def in_backward(self, report: Report, factor: Any = None) -> None:
         """Call this from a node that runs before any of the call's gradients has arrived."""
+        parts = self.parameters()
         if is_new := self.backward_id != private.backward_id():
             self.before_call()  # a compiled call could not
-            self._begin_pass()
+            self._begin_pass(parts)
         if report.stacked and self.stacked and not is_new:
             raise RuntimeError(
                 f"Two calls share this backward, and in each the objective of {report.stacked} has "
@@ -102,7 +103,7 @@ class Loop:
             return
         if is_new or report[1:3] < self.latest[1:3]:  # the call that has stated least counts
             self.latest = report
-            self._note_sums(is_new)
+            self._note_sums(parts, is_new)
         if is_new:
             is_scaler = report.has_scale and not report.has_number
             self.factors = [*self.factors[-1:], factor] if is_scaler else []
@@ -137,9 +138,9 @@ class Loop:
         """They are about to be loaded, which is no step."""
         self.weights, self.by_hand = None, _Passes()
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, parts: Sequence[list[Tensor]]) -> None:
         self.backward_id = private.backward_id()
-        trained = [p for part in self.parameters() for p in part if p.requires_grad]
+        trained = [p for part in parts for p in part if p.requires_grad]
         self.trains, is_hidden = _role_of_pass(trained)
         if not self.trains:
             return
@@ -156,14 +157,13 @@ class Loop:
             passes.count += 1
             passes.is_hidden |= is_hidden or self.is_sharded()
 
-    def _note_sums(self, is_new: bool) -> None:
+    def _note_sums(self, parts: Sequence[list[Tensor]], is_new: bool) -> None:
         """Look for gradients that an earlier pass has left."""
         assert self.earlier is not None
         before, self.summed = self.summed, {} if is_new else self.summed
         unstated = [each.layer for each in (self.latest, self.earlier) if not each.has_number]
         if not (unstated or before) or not (self.earlier.layer or before):
             return
-        parts = self.parameters()
         if all(p.grad is None or id(p) in self.fresh for part in parts for p in part):
             return
         # Only parameters behind the running node are sure not to have this pass's gradient yet.

@@ -68,7 +68,8 @@ class Run:
         self.site, self.args, self.kwargs, self.follows_rule = site, args, kwargs, follows_rule
         self.stock = site.stock_route()
         self.confines = site.reach == "layer" and (self.stock is None or site.pick is not None)
-        self.shrinks = site.may_shrink and hasattr(site.objective, "shrink_local")
+        self.shrink = getattr(site.objective, "shrink_local", None) if site.may_shrink else None
+        self.shrinks = self.shrink is not None
         if site.replaces_weight and self.stock is None and site.projection_route() is None:
             raise TypeError(
                 f"{site.label} has become a {type(site.module).__name__} since attach, and its "

@@ -105,9 +105,8 @@ def _size(*inputs: Callable[[], Any]) -> None:
             _call(term, objective, output, None, (target,), keywords, layer_input)
 
 
-def shrink(term: Term, local: Tensor) -> tuple[Term, Tensor]:
+def shrink(term: Term, method: Any, local: Tensor) -> tuple[Term, Tensor]:
     """A smaller output on which the objective gives the same loss, and its term."""
-    method = term.objective.shrink_local  # type: ignore[attr-defined]
     small, mask = _explained(term, method, local, term.keywords.get("mask"))
     return term._replace(keywords={"mask": mask}) if term.keywords else term, small
 

@@ -188,22 +188,22 @@ def softmax_divergences(logits: Tensor, goal: Tensor, temperature: float = 1.0) 
     return _computed(formula, fused, logits, goal.detach())
 
 
-def centred_products(rows: Tensor) -> Tensor:
-    """The products of the rows with each other, once their mean is taken off."""
+def centred_products(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """The products of the rows with each other in `dtype`, once their mean is taken off."""
 
     def formula(rows: Tensor) -> Tensor:
-        rows = rows - rows.mean(0)
+        rows = rows - rows.mean(0, dtype=dtype)
         return rows @ rows.T
 
     def fused(rows: Tensor) -> Fused:
-        rows = rows - rows.mean(0)
+        rows = rows - rows.mean(0, dtype=dtype)
         return rows @ rows.T, gradient, [rows]
 
     def gradient(grad: Tensor, rows: Tensor) -> Tensor:
         both = grad + grad.T
         return (both - both.mean(0)) @ rows
 
-    return _computed(formula, fused, rows)
+    return _computed(formula, fused, _no_wider(rows, dtype))
 
 
 def channel_products(maps: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor]:

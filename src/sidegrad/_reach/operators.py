@@ -31,7 +31,7 @@ class Linear:
         ]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Conv:
     rank: int
     stride: list[int]
@@ -52,27 +52,25 @@ class Conv:
     def grads(
         self, g: Tensor | None, both: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
+        padding = per_axis(self.padding, self.rank)
+        transposed = self.output_padding is not None
+        output_padding = per_axis(self.output_padding if transposed else 0, self.rank)
+        bias_size = [both.shape[1]] if wanted[2] else None
+        options = (self.stride, padding, self.dilation, transposed, output_padding, self.groups)
+        shared = (input, weight, bias_size, *options)
         if g is both:
-            return self._backward(both, input, weight, list(wanted))
-        grads = self._backward(both, input, weight, [False, *wanted[1:]])
+            return _backward(both, shared, list(wanted))
+        grads = _backward(both, shared, [False, *wanted[1:]])
         if g is not None:
-            grads[0] = self._backward(g, input, weight, [wanted[0], False, False])[0]
+            grads[0] = _backward(g, shared, [wanted[0], False, False])[0]
         return grads
 
-    def _backward(
-        self, grad: Tensor, input: Tensor, weight: Tensor, wanted: list[bool]
-    ) -> list[Tensor | None]:
-        if not any(wanted):
-            return [None, None, None]
-        transposed = self.output_padding is not None
-        padding = per_axis(self.padding, self.rank)
-        output_padding = per_axis(self.output_padding if transposed else 0, self.rank)
-        shape = (self.stride, padding, self.dilation, transposed, output_padding, self.groups)
-        bias_size = [grad.shape[1]] if wanted[2] else None
-        grads = torch.ops.aten.convolution_backward.default(
-            grad, input, weight, bias_size, *shape, wanted
-        )
-        return [found if asked else None for found, asked in zip(grads, wanted, strict=True)]
+
+def _backward(grad: Tensor, shared: tuple[Any, ...], wanted: list[bool]) -> list[Tensor | None]:
+    if not any(wanted):
+        return [None, None, None]
+    grads = torch.ops.aten.convolution_backward.default(grad, *shared, wanted)
+    return [found if asked else None for found, asked in zip(grads, wanted, strict=True)]
 
 
 Op = Linear | Conv

@@ -54,6 +54,8 @@ def type_for(function: object, tensor: Tensor) -> Tensor:
 
 def for_weight(input: Tensor, weight: Tensor) -> Tensor:
     """`input` in the type of the weight that it is about to meet, unless autocast sees to that."""
+    if input.dtype is weight.dtype:
+        return input
     casts = autocast_dtype(input) is not None and torch.float64 not in (input.dtype, weight.dtype)
     return input if casts else input.to(weight.dtype)
 

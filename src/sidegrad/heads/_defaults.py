@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from sidegrad._layout import Axial
+from sidegrad._layout import Axial, channels_first
 from sidegrad._masks import over_positions, valid_in, zeroed
 from sidegrad._resizing import interpolated, nearest, pooled
 from sidegrad._torch.precision import for_weight
@@ -67,14 +67,16 @@ class PooledProjection(Layer, Axial):
         features = pooled(maps, [self._cells(maps)] * (maps.ndim - 2), valid_in(maps, mask))
         self._size_for(features.shape[1], output)
         weight = self.weight
-        return F.linear(for_weight(features, weight), weight.flatten(1), self.bias)
+        weight = weight if weight.ndim == 2 else weight.flatten(1)
+        return F.linear(for_weight(features, weight), weight, self.bias)
 
     @property
     def pools_first(self) -> bool:
         return type(self) is PooledProjection
 
     def shrunk(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
-        return shrunk(output, self._channel_dim(output), self._cells(self._maps(output)), mask)
+        axis = self._channel_dim(output)
+        return shrunk(output, axis, self._cells(channels_first(output, axis)), mask)
 
     def extra_repr(self) -> str:
         return f"out_features={self.width}"

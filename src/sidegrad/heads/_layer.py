@@ -1,7 +1,6 @@
 """One layer of a head, which sizes itself on the first output that it sees."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from sidegrad._layout import channels_first
 from sidegrad._masks import any_valid, valid_in, valid_mean, zeroed
-from sidegrad._resizing import MOST_AXES, keeping_only_shapes, pooled
+from sidegrad._resizing import MOST_AXES, averaged, keeping_only_shapes, pooled
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32, for_weight
 from sidegrad._torch.randomness import private_generator, uniform
@@ -36,9 +35,12 @@ def shrunk(output: Tensor, channel_dim: int | None, cells: int, mask: Any) -> tu
     grid, valid = [cells] * (maps.ndim - 2), valid_in(maps, mask)
     if maps.shape[2:].numel() <= cells ** len(grid):
         return output, mask
-    with keeping_only_shapes(maps, grid) if valid is None else nullcontext():
+    if valid is None:
+        with keeping_only_shapes(maps, grid):
+            small = averaged(maps, grid)
+    else:
         small = pooled(maps, grid, valid).view(*maps.shape[:2], *grid)
-    return small.movedim(1, channel_dim or 1), any_valid(valid)
+    return small if channel_dim in (None, 1) else small.movedim(1, channel_dim), any_valid(valid)
 
 
 class Layer(Late):

@@ -49,7 +49,8 @@ class MLP(Axial):
         self.cells = None if cells is None else _checks.count(cells, "cells")
         self.channel_dim = channel_dim
         self._build(widths, _checks.count(outputs, "outputs"), norm, scaled=False)
-        self.register_load_state_dict_pre_hook(_add_missing_norms)
+        self.register_state_dict_post_hook(_store_kinds)
+        self.register_load_state_dict_pre_hook(_take_stored_kinds)
 
     def _build(self, hidden: Sequence[int | None], outputs: int, norm: Kind, scaled: bool) -> None:
         """A hidden layer of width None is as wide as its input."""
@@ -87,29 +88,33 @@ class MLP(Axial):
     def shrunk(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
         return shrunk(output, self._channel_dim(output), self.cells or 1, mask)
 
-    def _all_norms(self) -> list[Norm]:
-        return [module for module in self.modules() if isinstance(module, Norm)]
 
-    def get_extra_state(self) -> Tensor:
-        kinds = [KINDS.index(norm.kind) for norm in self._all_norms()]
-        return torch.tensor(kinds, dtype=torch.int64, device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        norms, kinds, first = self._all_norms(), state.tolist(), next(self.parameters())
-        if len(kinds) != len(norms) or not set(kinds) <= set(range(len(KINDS))):
-            raise RuntimeError(
-                f"Expected the state of a head with {len(norms)} norms, found {kinds}. Build the "
-                "head as you did when the state was saved."
-            )
-        for norm, kind in zip(norms, kinds, strict=True):
-            norm.set_kind(KINDS[int(kind)], first)
+def _norms_in(head: MLP) -> list[Norm]:
+    return [module for module in head.modules() if isinstance(module, Norm)]
 
 
-def _add_missing_norms(head: MLP, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A head stored before 0.3.0 has "sample" after its convs, and no norm in hidden layers."""
-    if f"{prefix}layers.0.weight" in state:
-        kinds = [KINDS.index(None if n.bias is None else "sample") for n in head._all_norms()]
-        state.setdefault(f"{prefix}_extra_state", torch.tensor(kinds, device="cpu"))
+def _store_kinds(head: MLP, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Not as extra state, which would tell the engine that a forward may change the head."""
+    kinds = [KINDS.index(norm.kind) for norm in _norms_in(head)]
+    if kinds:
+        state[f"{prefix}norm_kinds"] = torch.tensor(kinds, device="cpu")
+
+
+def _take_stored_kinds(head: MLP, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    norms, stored = _norms_in(head), state.pop(f"{prefix}norm_kinds", None)
+    if stored is not None:
+        kinds = stored.tolist()
+    elif f"{prefix}layers.0.weight" in state:  # before 0.3.0: "sample", and only after convs
+        kinds = [KINDS.index(None if norm.bias is None else "sample") for norm in norms]
+    else:
+        return
+    if len(kinds) != len(norms) or not set(kinds) <= set(range(len(KINDS))):
+        raise RuntimeError(
+            f'Expected the kinds of {len(norms)} norms as "{prefix}norm_kinds", found {kinds}. '
+            "Build the head as you did when the state was saved."
+        )
+    for norm, kind in zip(norms, kinds, strict=True):
+        norm.set_kind(KINDS[int(kind)], next(head.parameters()))
 
 
 class Conv(MLP):

@@ -314,8 +314,12 @@ class DRTP(MeanOverSamples, Late):
         valid = self._valid_beside(output, mask)
         labels = self._kept(target, output, valid)
         kept = labels != IGNORED_LABEL
-        rows = self.projection.to(output.dtype).index_select(0, labels.where(kept, 0))
-        rows = rows.mul_(kept[:, None])
+        rows = F.embedding_bag(  # picks each class's row and zeroes the ignored ones, in one pass
+            labels.where(kept, 0)[:, None],
+            self.projection.to(output.dtype),
+            mode="sum",
+            per_sample_weights=kept[:, None].to(output.dtype),
+        )
         return zeroed(output, valid).flatten().dot(rows.flatten()) / kept.sum().clamp(min=1)
 
     def _size(self, output: Tensor) -> None:

@@ -4,6 +4,7 @@ from itertools import combinations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad import _checks
@@ -40,16 +41,15 @@ class _Redundancy(HasViews, Gathering, ForLevels, Axial, PoolsFirst):
         views, valid = self._views(runs_in(output), mask)
         with autocast_off(views):
             count = views.new_full((), views.shape[1]) if valid is None else valid.sum().to(views)
-            centred = zeroed(zeroed(views, valid) - valid_mean(views, valid, 1), valid)
-            return self._loss(views, centred, valid, count)
+            return self._loss(zeroed(views, valid), valid, count)
 
     def _views(self, runs: list[Tensor], mask: Any) -> tuple[Tensor, Tensor | None]:
         """The embeddings as (views, samples, features), and the samples that are valid in all."""
         found, count = through_head_by_run(self.head, runs, mask), self._count_views(runs)
         for rows, _ in found:
             check_embeddings(rows)
-        views = at_least_float32(torch.cat([rows for rows, _ in found]))
-        views, kept = views.view(count, len(views) // count, views.shape[1]), None
+        views = at_least_float32(torch.cat([r for r, _ in found]) if found[1:] else found[0][0])
+        views, kept = views.reshape(count, len(views) // count, views.shape[1]), None
         if any(valid is not None for _, valid in found):
             flags = [
                 rows.new_ones(len(rows)).bool() if v is None else any_valid(v) for rows, v in found
@@ -62,7 +62,7 @@ class _Redundancy(HasViews, Gathering, ForLevels, Axial, PoolsFirst):
             views, kept = samples.transpose(0, 1), labels != IGNORED_LABEL
         return views, None if kept is None else kept[None, :, None]
 
-    def _loss(self, views: Tensor, centred: Tensor, valid: Tensor | None, count: Tensor) -> Tensor:
+    def _loss(self, views: Tensor, valid: Tensor | None, count: Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -98,9 +98,9 @@ class VICReg(_Redundancy):
         self.variance = _checks.finite(variance, "variance")
         self.covariance = _checks.finite(covariance, "covariance")
 
-    def _loss(self, views: Tensor, centred: Tensor, valid: Tensor | None, count: Tensor) -> Tensor:
+    def _loss(self, views: Tensor, valid: Tensor | None, count: Tensor) -> Tensor:
         # The mean squared difference over all pairs is twice the unbiased variance over the views.
-        views = zeroed(views, valid)
+        centred = _centred(views, valid)
         apart = valid_mean((views - views.mean(0)).square(), valid) * (
             2 * len(views) / (len(views) - 1)
         )
@@ -137,15 +137,22 @@ class BarlowTwins(_Redundancy):
         super().__init__(head, views, channel_dim, gather)
         self.off_diagonal = _checks.finite(off_diagonal, "off_diagonal")
 
-    def _loss(self, views: Tensor, centred: Tensor, valid: Tensor | None, count: Tensor) -> Tensor:
-        standard = centred * (valid_mean(centred.square(), valid, 1) + 1e-5).rsqrt()
-        pairs = list(combinations(range(len(views)), 2))
-        c = torch.stack([standard[a].T @ standard[b] for a, b in pairs]) / count.clamp(min=1)
+    def _loss(self, views: Tensor, valid: Tensor | None, count: Tensor) -> Tensor:
+        if valid is None and views.shape[1] > 1:
+            standard = [F.batch_norm(view, None, None, training=True) for view in views.unbind()]
+        else:
+            centred = _centred(views, valid)
+            standard = list(centred * (valid_mean(centred.square(), valid, 1) + 1e-5).rsqrt())
+        pairs = [a.T @ b for a, b in combinations(standard, 2)]
+        c = (torch.stack(pairs) if pairs[1:] else pairs[0][None]) / count.clamp(min=1)
         loss = (1 - c.diagonal(0, 1, 2)).square().sum() + self.off_diagonal * _off_diagonal(c)
         return loss * (count > 1) / len(pairs)
 
 
 def _off_diagonal(matrices: Tensor) -> Tensor:
     """The sum of the squares beside the diagonals."""
-    same = torch.eye(matrices.shape[1], dtype=torch.bool, device=matrices.device)
-    return matrices.masked_fill(same, 0).square().sum()
+    return matrices.square().sum() - matrices.diagonal(0, 1, 2).square().sum()
+
+
+def _centred(views: Tensor, valid: Tensor | None) -> Tensor:
+    return zeroed(views - valid_mean(views, valid, 1), valid)

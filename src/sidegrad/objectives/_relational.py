@@ -49,7 +49,7 @@ class Relational(Matching):
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         valid = None
         if mask is None and not (self.prefix_tokens or self.target_prefix_tokens):
-            target = self._target(output, target).to(output)  # it needs no channel axis
+            target = self._target(output, target).to(output.device)  # it needs no channel axis
         else:
             target, (output, valid) = (
                 self._goal(output, target).to(output),
@@ -61,7 +61,9 @@ class Relational(Matching):
             whole = valid.shape[2:] != target.shape[2:] and flags_of(mask).ndim == 1
             target = zeroed(target, valid_in(target, present if whole else valid))
         count, pairs = kept.sum().clamp(min=1), kept[:, None] * kept
-        sides = [_squared_distances(t, present) for t in (zeroed(output, valid), target)]
+        sides = [
+            _squared_distances(t, present, output.dtype) for t in (zeroed(output, valid), target)
+        ]
         ours, theirs = (_root(squares) * pairs for squares in sides)
         means = [(d.sum() / (count * (count - 1)).clamp(min=1)) for d in (ours, theirs)]
         ours, theirs = (d / m.where(m > 0, 1) for d, m in zip((ours, theirs), means, strict=True))
@@ -109,15 +111,15 @@ class _InChunks(torch.autograd.Function):
         return torch.autograd.grad(total, inputs[0], factor, create_graph=True)[0], None, None
 
 
-def _squared_distances(maps: Tensor, present: Tensor | None) -> Tensor:
+def _squared_distances(maps: Tensor, present: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Those that are mere rounding become zero."""
     rows = (maps.movedim(1, -1) if maps.stride(1) == 1 else maps).flatten(1)  # in any order
     if present is not None:  # the others move to the mean, and so leave it where it is
         rows = rows.where(present[:, None], valid_mean(rows, present[:, None], 0).detach())
-    products = centred_products(rows)
+    products = centred_products(rows, dtype)
     sums = products.diagonal()[:, None] + products.diagonal()
     squares = sums - 2 * products
-    return squares.where(~(squares <= 8 * torch.finfo(rows.dtype).eps * sums), 0)
+    return squares.where(~(squares <= 8 * torch.finfo(dtype).eps * sums), 0)
 
 
 def _root(squares: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
+from sidegrad._kernels.closed_forms import softmax_divergences
 from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._kernels.logits import mean_logit_loss
 from sidegrad._layout import Grid, on_one_grid
-from sidegrad._masks import advanced, any_valid, count_of, flags_of, zeroed
+from sidegrad._masks import advanced, any_valid, count_of, flags_of, valid_mean, zeroed
 from sidegrad._torch.precision import for_weight
 from sidegrad._torch.sizing import has_no_size
 from sidegrad.heads._calling import Head, Headed, check_head, run_head, split_head, through_head
@@ -103,9 +104,12 @@ class SoftTargets(Matching, Headed):
         if goal.shape[1] == 1:
             rows = rows if weight is None else torch.nn.functional.linear(rows, weight, bias)
             rows, goal, weight, bias = two_logits(rows), two_logits(goal), None, None
+        temperature = self.temperature
+        if kept is None and target.ndim == 2:
+            losses = softmax_divergences(rows, goal, temperature)
+            return valid_mean(losses, None) * (temperature * temperature)
         labels = torch.zeros(len(goal), dtype=torch.int64, device=goal.device)
         labels = labels if kept is None else labels.where(kept.flatten(), IGNORED_LABEL)
-        temperature = self.temperature
         loss = mean_logit_loss(rows, weight, bias, labels, goal, temperature)
         return loss * temperature * temperature
 

@@ -47,7 +47,7 @@ bench: $(VENV)/.peers
 
 # This one uses the Python at hand, and installs nothing.
 cuda:
-	$(PYTHON) benchmarks/gpu.py $(ARGS)
+	$(PYTHON) benchmarks/gpu/run.py $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(BUILD) | $(BIN)/pip

@@ -37,4 +37,4 @@ nav:
   - Jobs: [views.md, time_steps.md, segmentation.md, detection.md]
   - Local learning: [isolated.md, local_rules.md, feedback.md, parallel.md, toolkit.md]
   - Training: [audit.md, precision.md, compiling.md, distributed.md, trainers.md, exits.md, saving.md]
-  - Look up: [reference.md, stacks.md, limits.md, kernels.md, benchmarks.md, recipes.md, internals.md]
+  - Look up: [reference.md, api.md, stacks.md, limits.md, kernels.md, benchmarks.md, recipes.md, internals.md]

@@ -59,9 +59,10 @@ def main():
     for name in args.names or NAMES:
         print(f"Running {name}", flush=True)
         flags = ["--device", args.device, "--plots", folder / "plots"]
-        command, env = [HERE / f"{name}.py", *flags], os.environ
+        (script,) = HERE.glob(f"*/{name}.py")
+        command, env = ["-m", f"benchmarks.{script.parent.name}.{name}", *flags], os.environ
         if name in ("launches", "traffic", "objective_bytes"):
-            command = ["-m", "tests.standin", command[0], "--device", "gpu"]
+            command = ["-m", "tests.standin", script, "--device", "gpu"]
             env = env | {"TRITON_INTERPRET": "1"}
         results = subprocess.check_output(
             [sys.executable, *command], cwd=HERE.parent, env=env, text=True

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import sidegrad as sg
 from tests.project import ROOT, snippets
@@ -61,8 +62,16 @@ def test_each_figure_of_the_readme_is_in_the_section_that_it_links_to():
         assert set(re.findall(NUMBER, bullet)) <= set(there), bullet
 
 
-def test_the_reference_covers_every_public_name_and_each_has_a_docstring():
-    reference = (ROOT / "docs/reference.md").read_text()
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text()))
+    modules = [sg, *filter(inspect.ismodule, (getattr(sg, name) for name in sg.__all__))]
+    public = {n for m in modules for n in m.__all__ if getattr(m, n) not in modules}
+    public |= {n for n in vars(sg.Attached) if n[0] != "_" and not hasattr(nn.Module, n)}
+    assert public - listed == set()
+
+
+def test_the_site_shows_every_public_name_and_each_has_a_docstring():
+    reference = (ROOT / "docs/api.md").read_text()
     listed = re.search(r"members: \[(.*)\]", reference)[1].split(", ")
     public = {name: getattr(sg, name) for name in sg.__all__}
     modules = [value for value in public.values() if inspect.ismodule(value)]

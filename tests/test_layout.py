@@ -1,4 +1,5 @@
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,14 @@ def test_only_a_run_or_a_local_loss_assigns_to_its_own_fields():
     ]
     assert ("run.py", "self.output") in written
     assert [each for each in written if each[1].startswith(("run.", "self.run.", "loss."))] == []
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(
+        node.name.lstrip("_")
+        for path in ROOT.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    )
+    assert "Probe" in names
+    assert [name for name, count in names.items() if count > 1] == []

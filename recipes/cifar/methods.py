@@ -29,7 +29,7 @@ class Job(NamedTuple):
 
 
 class Method(NamedTuple):
-    """A wrapper with its own optimizer, its own training step, or both. It runs without a CUDA graph."""
+    """A wrapper with its own optimizer, its own step, or both. It runs without a CUDA graph."""
 
     net: nn.Module
     optimizer: Callable | None = None  # from the learning rate, a tensor that follows the schedule

@@ -10,7 +10,7 @@ from torch import Tensor
 def finite(value: object, what: str) -> float:
     """Return `value` as a float. Tensors are refused, since reading one is a host sync."""
     if isinstance(value, Tensor):
-        raise TypeError(f"{what} must be a number, found a tensor. Pass float(value).")
+        raise TypeError(f"{what} must be a Python float, found a tensor. Pass float(value).")
     if not isinstance(value, (int, float, Real)):
         raise TypeError(f"{what} must be a number, found {value!r}.")
     number = float(value)

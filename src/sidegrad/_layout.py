@@ -16,10 +16,11 @@ from sidegrad._torch.tracing import while_tracing
 Grid = Sequence[int] | None
 
 
-class Axial(nn.Module):
+class WithAxes(nn.Module):
     """An objective or a head that must know the axes of what it is given.
 
-    It settles them from the tags of its first call in a wrapper. Called by hand it finds no tags,
+    It reads them from the tags of `_torch/axis_tags.py`, in its first call in a wrapper. Called by
+    hand it finds no tags,
     and takes axis 0 for the batch and, unless there are three axes, axis 1 for the channels.
     """
 
@@ -37,11 +38,11 @@ class Axial(nn.Module):
         return self._has_tracked("output")
 
     def _settle(self, output: Tensor) -> None:
-        """Note the axes, which may be needed only in backward."""
+        """Record the axes now, since their tags are gone by backward."""
         if (self._axes(output, "output") or (None, None))[0]:
             raise ValueError(
                 f"The samples of an output of shape {tuple(output.shape)} are not on its first "
-                "axis. Move them there, as in output.transpose(0, 1)."
+                "axis. Move them there: give attach pick=lambda output: output.transpose(0, 1)."
             )
 
     def _channel_dim(self, output: Tensor) -> int | None:
@@ -69,9 +70,11 @@ class Axial(nn.Module):
             return None
         if axes is None or not axes[1]:
             raise ValueError(
-                f"No operator tells which axis of the {role} of shape {tuple(tensor.shape)} holds "
-                f"the channels. Pass {option}=1 for maps, or {option}=-1 for tokens. If the model "
-                "merges the channels with the samples there, select another layer."
+                f"sidegrad cannot infer which axis of the {role} of shape {tuple(tensor.shape)} "
+                f"holds the channels. Pass {option}=1 for feature maps, or {option}=-1 for "
+                "tokens. It is an argument of the objective, or of its head if that is from "
+                "sg.heads. If the model merges the channels with the samples there, select "
+                "another layer."
             )
         return axes[1]
 
@@ -91,7 +94,7 @@ class Axial(nn.Module):
         return hasattr(self, f"_{role}_is_tracked")
 
 
-def _note_axes(part: Callable[[], Axial], tensor: Callable[[], Tensor], role: Any) -> None:
+def _note_axes(part: Callable[[], WithAxes], tensor: Callable[[], Tensor], role: Any) -> None:
     if (tag := tag_of(given := tensor())) is not None:
         part()._note_axes(tag, given.ndim, role())
 
@@ -110,9 +113,10 @@ def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:
         if output.ndim == 3:
             raise ValueError(
                 f"An output of shape {shape} may be (batch, channels, length) or (batch, tokens, "
-                "features). Give the objective channel_dim=1 for the first, or channel_dim=-1 "
-                "for the second. If it is (batch, views, features), put the views on the batch "
-                "axis with pick=lambda y: y.flatten(0, 1), and repeat each label for its views."
+                "features). Give the objective, or its head from sg.heads, channel_dim=1 for the "
+                "first, or channel_dim=-1 for the second. If it is (batch, views, features), put "
+                "the views on the batch axis with pick=lambda y: y.flatten(0, 1), and repeat each "
+                "label for its views."
             )
         return output
     if not 0 < abs(channel_dim) < output.ndim:
@@ -170,9 +174,9 @@ def on_one_grid(ours: Tensor, theirs: Tensor, grids: tuple[Grid, Grid]) -> tuple
         raise ValueError(
             f"The output's positions {tuple(a.shape[2:])} do not fit the target's "
             f"{tuple(b.shape[2:])}. Drop any class token, registers or virtual tokens with "
-            "prefix_tokens= or target_prefix_tokens=, and say how the rest lie with grid=(h, w) "
-            "and target_grid=(h, w). For a signal that may be averaged along its one axis, pass "
-            "grid=(-1,)."
+            "prefix_tokens= or target_prefix_tokens=, and give the shapes of the rest with "
+            "grid=(h, w) and target_grid=(h, w). For a signal that may be averaged along its one "
+            "axis, pass grid=(-1,)."
         )
     refuse_transposed(a.shape[2:], b.shape[2:])
     return a, b
@@ -191,7 +195,7 @@ def _laid(maps: Tensor, grid: Grid, option: str) -> Tensor:
 
 
 def _like(tokens: Tensor, other: Tensor) -> Tensor:
-    """Tokens stand for a map if they fill a grid of the same proportions."""
+    """View tokens as a feature map if they fill a grid of the same proportions."""
     if tokens.ndim != 3 or other.ndim < 4 or not other.shape[2:].numel():
         return tokens
     sizes, count = [int(size) for size in other.shape[2:]], int(tokens.shape[2])

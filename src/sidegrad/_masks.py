@@ -47,8 +47,8 @@ def valid_in(maps: Tensor, mask: Any) -> Tensor | None:
     if mask.shape != shape and not is_image:
         raise ValueError(
             f"Expected a mask of shape {shape}, the output's samples and positions, found "
-            f"{describe(mask)}. True means valid. Give attach a mask= that fits this layer, or "
-            "mask=False for none. Check channel_dim too."
+            f"{describe(mask)}. True means valid. Give attach a mask for this layer, as in "
+            'mask=sg.targets.Argument("name"), or mask=False for none. Check channel_dim too.'
         )
     refuse_transposed(shape[1:], mask.shape[1:])
     return nearest(moved(mask, maps.device)[:, None], shape[1:])
@@ -68,7 +68,8 @@ def padding_for(mask: Tensor, outputs: list[Tensor], layer: str) -> Tensor | Non
             raise ValueError(
                 f"The call's padding mask of shape {tuple(mask.shape)} does not fit the output of "
                 f"{layer}, of shape {tuple(shape)}, so its objective would read the padding. Give "
-                "attach a mask= that fits this layer, or mask=False if it has no padding."
+                'attach a mask for this layer, as in mask=sg.targets.Argument("name"), or '
+                "mask=False if it has no padding."
             )
         has_positions = True
     return mask if has_positions else None

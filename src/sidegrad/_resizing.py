@@ -102,9 +102,9 @@ def refuse_transposed(ours: Sequence[int], theirs: Sequence[int]) -> None:
 
     if not is_in_proportion(theirs) and any(map(is_in_proportion, permutations(theirs))):
         raise ValueError(
-            f"The positions {tuple(theirs)} of the target or mask fit the output's "
-            f"{tuple(ours)} only if they are transposed. Put its axes in the output's order; if "
-            "they are, resize it yourself."
+            f"The positions {tuple(theirs)} of the target or mask fit the output's {tuple(ours)} "
+            "only if they are transposed. Put its axes in the output's order, as in "
+            "target.transpose(-1, -2). If they already are, resize it yourself with F.interpolate."
         )
 
 

@@ -27,7 +27,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad._engine import injection
-from sidegrad._engine.loop import Report, loops_of_weights
+from sidegrad._engine.loop import BackwardReport, loops_of_weights
 from sidegrad._engine.scale import (
     Factor,
     Scale,
@@ -225,7 +225,7 @@ def _layer(
     assert local is not None
     term = Term(_Origin(layer), objective, target, {}, autocast_dtype(output), None)
     factor = factor_of(scaling, layer, term.autocast)
-    report = Report(layer, scaling.factor is not None, scaling.has_number)
+    report = BackwardReport(layer, scaling.factor is not None, scaling.has_number)
     prepare(term, local, layer_input, None)
     if torch.compiler.is_dynamo_compiling():
         loss = evaluate(term, local, layer_input, None)
@@ -240,9 +240,9 @@ def _layer(
     parts, parameters, buffers = contents(*[objective] if isinstance(objective, nn.Module) else [])
     if injection.can_wait(term, held := (parts, parameters + buffers), local):
         waiting = injection.Waiting(term, held, None, weight, _forget)
-        tokens = injection.tokens_of([(waiting, kept, layer_input)], factor)
-        return tie(output, gate.bundle(layer, tokens, [], factor))
-    injection.save_as_token(local, layer_input)
+        placeholders = injection.placeholders_for([(waiting, kept, layer_input)], factor)
+        return tie(output, gate.bundle(layer, placeholders, [], factor))
+    injection.save_as_placeholder(local, layer_input)
     with unhooked():  # a checkpoint's recomputation may take the other path
         loss = evaluate_and_check(term, kept, layer_input, None)[0]
     return tie(output, gate.bundle(layer, [], [(loss, weight, layer)], factor))

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from sidegrad._layout import Axial
+from sidegrad._layout import WithAxes
 from tests.defaults.invariants import check
 
 
@@ -12,6 +12,6 @@ def test_the_gradient_does_not_change_with_the_form_of_a_job(first):
 
 
 def test_a_guessed_axis_is_caught(monkeypatch):
-    monkeypatch.setattr(Axial, "_found", lambda *_: 1)
+    monkeypatch.setattr(WithAxes, "_found", lambda *_: 1)
     with pytest.raises(AssertionError, match=r"layout|tokens"):
         [check(seed) for seed in range(100)]

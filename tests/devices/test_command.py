@@ -16,7 +16,8 @@ TRIAL = """
 import os
 from functools import partial
 
-import gpu_rows, measuring
+from benchmarks.common import measuring
+from benchmarks.gpu import gpu_rows
 
 def build(name, args):
     return {"raises": lambda: 1 / 0, "dies": lambda: os._exit(1), "works": lambda: None}[name]
@@ -30,7 +31,7 @@ if __name__ == "__main__":
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux, g++")
 def test_the_gpu_command_on_the_stand_in(tmp_path):
     flags = ["--device", standin.NAME, "--small", "--out", tmp_path, "--parts", *"12345"]
-    printed = run(sys.executable, ROOT / "benchmarks/gpu.py", *flags)
+    printed = run(sys.executable, ROOT / "benchmarks/gpu/run.py", *flags)
     assert (tmp_path / f"{standin.NAME}.md").read_text() == printed
     assert printed.partition("## Summary")[2].count(": passed") == 5
     for row in ('"isolated", sidegrad, eager', "ViT hints, hooks", "GPT-2 exits, sidegrad"):
@@ -39,7 +40,7 @@ def test_the_gpu_command_on_the_stand_in(tmp_path):
 
 def test_a_row_that_fails_or_dies_is_reported_and_the_rest_run(tmp_path):
     (tmp_path / "trial.py").write_text(TRIAL)
-    paths = os.pathsep.join([str(ROOT / "benchmarks"), *sys.path])
+    paths = os.pathsep.join([str(ROOT), *sys.path])
     printed = run(sys.executable, tmp_path / "trial.py", env=os.environ | {"PYTHONPATH": paths})
     assert "| raises | FAILED: ZeroDivisionError" in printed
     assert "| dies | FAILED: its process ended" in printed
@@ -49,7 +50,8 @@ def test_a_row_that_fails_or_dies_is_reported_and_the_rest_run(tmp_path):
 SLOW = """
 import time
 
-import gpu_rows, measuring
+from benchmarks.common import measuring
+from benchmarks.gpu import gpu_rows
 
 def slow(args):
     time.sleep(600)
@@ -65,9 +67,9 @@ if __name__ == "__main__":
 
 def test_a_slow_peer_leaves_our_row_and_makes_the_part_incomplete(tmp_path, monkeypatch):
     (tmp_path / "slow.py").write_text(SLOW)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmarks"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     command, lines = [sys.executable, tmp_path / "slow.py", "--seconds", "30"], []
-    verdict = runpy.run_path(str(ROOT / "benchmarks/gpu.py"))["run"](
+    verdict = runpy.run_path(str(ROOT / "benchmarks/gpu/run.py"))["run"](
         command, 90, lines.append, "cpu"
     )
     assert verdict.startswith("incomplete")

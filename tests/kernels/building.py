@@ -3,10 +3,10 @@
 import re
 import sys
 
-import instructions
 import torch
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.kernels import instructions
 from sidegrad._kernels.form import Form
 from sidegrad._kernels.triton import launch, linear, logits, passes
 

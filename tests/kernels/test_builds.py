@@ -39,7 +39,7 @@ def test_the_native_kernel_links_to_neither_torch_nor_python():
 @pytest.mark.skipif(not gpu.INSTALLED, reason="needs triton")
 @pytest.mark.parametrize(("target", "kilobytes"), [("cuda 90 32", 99), ("hip gfx942 64", 64)])
 def test_the_triton_kernels_compile(target, kilobytes):
-    paths = os.pathsep.join([str(HERE.parents[1] / "benchmarks"), *sys.path])
+    paths = os.pathsep.join([str(HERE.parents[1]), *sys.path])
     env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
     shared = run(sys.executable, HERE / "building.py", *target.split(), env=env).split()
     assert len(shared) == 15

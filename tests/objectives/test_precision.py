@@ -137,7 +137,7 @@ def test_early_exits_add_up_in_float32(at_once, dtype, tolerance, held, device, 
 
 @pytest.mark.exhaustive
 def test_a_residual_net_under_autocast_is_one_inductor_graph(device):
-    """The main job in small. `benchmarks/main_job.py` runs it on ResNet-18."""
+    """The main job in small. `benchmarks/steps/main_job.py` runs it on ResNet-18."""
     if device.type == "gpu":
         pytest.skip("inductor has no code for the stand-in")
     from tests.stacks.test_compiling import residual_net

@@ -38,11 +38,15 @@ from sidegrad._torch.axis_tags import is_sequence_first
 from sidegrad._torch.modules import runs_once
 
 _CANNOT_ENTER = {
-    torch.jit.ScriptModule: "TorchScript runs no Python. Attach to the unscripted model.",
-    nn.DataParallel: "nn.DataParallel is not supported. Attach to the bare model, then wrap the "
-    "result in DistributedDataParallel.",
-    DistributedDataParallel: "The heads would be left out of it. Attach to the bare model, then "
-    "wrap the result in DistributedDataParallel.",
+    torch.jit.ScriptModule: "TorchScript does not run Python code. Attach to the unscripted model.",
+    nn.DataParallel: (
+        "nn.DataParallel is not supported. Attach first, and then wrap: "
+        "DistributedDataParallel(sg.attach(model, ...))."
+    ),
+    DistributedDataParallel: (
+        "It would not average the gradients of the heads. Attach first, and then wrap: "
+        "DistributedDataParallel(sg.attach(model, ...))."
+    ),
 }
 
 
@@ -70,7 +74,7 @@ def attach(
     Keys of `objectives` are names as in `model.named_modules()`, globs, compiled regular
     expressions, module types, modules, or tuples of these. A bare objective applies to `model`
     itself. An objective is any callable `(output, target) -> scalar`; one that is an `nn.Module`
-    is copied if it serves several layers.
+    is copied if it is given to several layers.
 
     The other options take one value, or a mapping with the same kinds of key:
 
@@ -79,7 +83,7 @@ def attach(
         target     a part of `local_target`, chosen likewise, or a source from `sidegrad.targets`
         mask       the same; the objective gets it as the keyword `mask`. By default it is the
                    call's attention_mask or padding mask, where that fits; False gives none
-        may_skip   whether a call in which the module does not run is in order
+        may_skip   whether the module may be left out of a call, as by layer drop
 
     `feedback` selects modules in the same way, and gives each a copy of a rule from
     `sidegrad.feedback`, which decides what the module sends back.
@@ -95,8 +99,8 @@ def attach(
         raise TypeError(f"Expected an nn.Module as the model, found {type(model).__name__}.")
     if isinstance(model, Attached):
         raise ValueError(
-            "The model is a sidegrad wrapper already. Call its .remove(), then attach all "
-            "objectives in one call."
+            "The model is already a sidegrad wrapper. Attach all objectives in one call: "
+            "sg.attach(net.remove(), objectives)."
         )
     modules = dict(model.named_modules(remove_duplicate=False))
     _check_open(modules, "")
@@ -140,7 +144,8 @@ def attach(
         _check_reach(name, modules[name], objective, reaches[name], weights[name])
         if picks[name] is not None and getattr(objective, "needs_whole_output", False):
             raise ValueError(
-                f"The objective of {label(name)} needs the whole output. Give it no pick."
+                f"The objective of {label(name)} needs the whole output. Remove pick= for this "
+                "layer."
             )
         _check_skip(name, objective, skips[name])
     chosen = {n: for_picks(each, picks[n]) for n, each in one_per_layer(chosen, model).items()}
@@ -197,8 +202,9 @@ def _check_open(modules: Mapping[str, nn.Module], name: str) -> None:
 def _check_free(module: nn.Module, name: str) -> None:
     if isinstance(own_forward(module), Tap):
         raise ValueError(
-            f"{label(name)} is already attached. Call .remove() on the first wrapper, or attach to "
-            "copy.deepcopy(model). For two objectives on one layer, add them in one callable."
+            f"{label(name)} is already attached. Call .remove() on the first wrapper, or attach "
+            "to copy.deepcopy(model). For two objectives on one layer, use "
+            "sg.objectives.WeightedSum((1, first), (1, second))."
         )
     if own_forward(module) is None and type(module).forward is nn.Module.forward:
         raise TypeError(
@@ -227,5 +233,5 @@ def _check_skip(name: str, objective: Objective, may_skip: object) -> None:
     if may_skip and any(vars(part).get("gather") for part in parts):
         raise ValueError(
             f"{label(name)} may be skipped, but its objective gathers from all ranks, and would "
-            "wait for one that skips it. Leave out gather, or select a module that always runs."
+            "wait for one that skips it. Pass gather=False, or select a module that always runs."
         )

@@ -32,8 +32,9 @@ class Binding:
             return self.bound(padding, name, "mask")
         if not takes_mask(objective):
             raise TypeError(
-                f"{label(name)} has a mask, but its objective takes none, and would read the "
-                "padding. Give the objective, and each term and head of it, a keyword `mask`."
+                f"{label(name)} has a mask, but its objective has no parameter `mask`, and would "
+                "read the padding. Add mask=None to the forward of the objective, and of each of "
+                "its terms and heads, and use it there."
             )
         found = self.bound(value, name, "mask")
         if isinstance(found, Source) and is_inverted(getattr(found, "keyword", None)):
@@ -50,13 +51,13 @@ def _source(value: Any, what: str) -> Source:
         return value
     if isinstance(value, nn.Module):
         raise TypeError(
-            f"{what} is a module. For a teacher, pass sidegrad.targets.Teacher(module); for a "
-            "layer of the model, sidegrad.targets.Layer(name)."
+            f"{what} is a module. For a teacher, pass sg.targets.Teacher(module); for a "
+            "layer of the model, sg.targets.Layer(name)."
         )
     if isinstance(value, type) or not (isinstance(value, int | str) or callable(value)):
         raise TypeError(
-            f"{what} must say where it comes from: an index, a key, a function, something from "
-            f"sidegrad.targets, or a tuple of these. Found {describe(value)}; pass values in the "
-            "call, as local_target."
+            f"{what} must name a source: an index, a key, a function, an object from sg.targets, "
+            f"or a tuple of these. Found {describe(value)}. Pass the values themselves in the "
+            "call: net(x, local_target=y)."
         )
     return LocalTarget(value)

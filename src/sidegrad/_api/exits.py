@@ -34,9 +34,9 @@ def check_exits(model: nn.Module, objectives: dict[str, Any]) -> None:
             if layers and layers[-1] is last and own.issuperset(layers):
                 raise ValueError(
                     f"The head of {label(name)} ends in the model's output layer, but the model "
-                    f"also {change}, so this exit would have another loss. Add a module that does "
-                    "so to the head. A factor may go before the output layer, where the logits "
-                    "stay in chunks."
+                    f"also {change}, so this exit would compute a different loss. Add a module "
+                    "that does the same to the head. Put a constant factor before the output "
+                    "layer, so that the logits are still computed in chunks."
                 )
 
 

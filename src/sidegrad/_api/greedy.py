@@ -23,7 +23,7 @@ from sidegrad._torch.trial import trial
 
 
 class Greedy:
-    """Which sites lie in the block. One trial call shows that."""
+    """Which selected modules are in the block. One trial call shows that."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -32,7 +32,7 @@ class Greedy:
 
     def stage(
         self, model: nn.Module, sites: Sequence[Site], current: Current, call: Call
-    ) -> "Block":
+    ) -> "GreedyStage":
         if self.skipped is None:
             order = order_of_runs(model, sites, current, call)
             names = [site.name for site in order]
@@ -42,7 +42,7 @@ class Greedy:
                 if names.count(name) != 1:
                     raise RuntimeError(
                         f"train_only needs {label(name)} to be called once, found "
-                        f"{names.count(name)} calls. Isolate a module around it."
+                        f"{names.count(name)} calls. Isolate a parent module that runs once."
                     )
             self.start = cuts[-1] if cuts else None
             inside = names[names.index(cuts[-1]) + 1 if cuts else 0 : len(earlier) + 1]
@@ -50,12 +50,13 @@ class Greedy:
             for name in set(inside).intersection(names[: len(earlier) + 1 - len(inside)]):
                 raise RuntimeError(
                     f"{label(name)} runs in the block of {label(self.name)} and before it, so "
-                    "train_only cannot tell its runs apart. Select a module around it."
+                    "train_only cannot tell its runs apart. Select a parent module that runs in "
+                    "only one block."
                 )
-        return Block(model, self.start, self.name)
+        return GreedyStage(model, self.start, self.name)
 
 
-class Block(Predictions):
+class GreedyStage(Predictions):
     def __init__(self, model: nn.Module, start: str | None, name: str) -> None:
         super().__init__()
         self.model, self.start, self.name = model, start, name

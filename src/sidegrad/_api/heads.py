@@ -15,7 +15,7 @@ from sidegrad._torch.sizing import adopt, converted, unsized_in
 
 
 def one_per_layer(chosen: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Copy each module that serves several layers. Any parts of the model stay shared."""
+    """Copy each module that is given to several layers. Any parts of the model stay shared."""
     uses = Counter(map(id, chosen.values()))
     shared = {id(p): p for p in chain(model.modules(), model.parameters(), model.buffers())}
     copies = dict(chosen)
@@ -39,7 +39,7 @@ class _Memo(dict[int, Any]):
 
 
 def place_unsized(part: object, owner: str, site: Site, of_model: set[int]) -> None:
-    """Have unsized tensors come to life beside their layer, whether by a forward or by loading."""
+    """Give uninitialized tensors their layer's device and dtype, for a forward or for loading."""
     unsized = [tensor for _, tensor in unsized_in(part)] if isinstance(part, nn.Module) else []
     parameters = chain(site.module.parameters(), site.model.parameters()) if unsized else ()
     layer = next((p for p in parameters if p.is_floating_point()), None)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sidegrad._text import describe
-from sidegrad._torch.randomness import Draws
-from sidegrad._torch.sizing import Late, unsized_in
+from sidegrad._torch.randomness import StoredGenerator
+from sidegrad._torch.sizing import LazyModule, unsized_in
 
 STATE_FORMAT = 1
 
@@ -34,10 +34,10 @@ def refuse_misfits(net: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
 
 
 def _misfits(part: nn.Module, path: str, state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The entries of `part` that cannot serve it, each with what was expected."""
-    if isinstance(part, Draws) and f"{path}._extra_state" in state:
+    """The entries of `part` that do not fit it, each with what was expected."""
+    if isinstance(part, StoredGenerator) and f"{path}._extra_state" in state:
         try:
-            Draws().set_extra_state(state[f"{path}._extra_state"])
+            StoredGenerator().set_extra_state(state[f"{path}._extra_state"])
         except (RuntimeError, TypeError, AttributeError):
             yield "_extra_state", f"a generator's state of {describe(part.get_extra_state())}"
     for name, own in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)):
@@ -45,7 +45,7 @@ def _misfits(part: nn.Module, path: str, state: Mapping[str, Any]) -> Iterator[t
         if not isinstance(stored, Tensor) or is_lazy(stored):
             continue
         if not is_lazy(own):
-            is_other = isinstance(part, Late) and own.numel() and own.shape != stored.shape
+            is_other = isinstance(part, LazyModule) and own.numel() and own.shape != stored.shape
             if is_other and not part._can_take(stored.shape):  # type: ignore[operator]
                 yield name, f"the shape {tuple(own.shape)}"
         elif stored.shape != (0,):
@@ -56,7 +56,7 @@ def _misfits(part: nn.Module, path: str, state: Mapping[str, Any]) -> Iterator[t
 
 
 def _declared_rows(part: Any, shape: torch.Size, axis: int) -> int | None:
-    if isinstance(part, Late):
+    if isinstance(part, LazyModule):
         return part._rows_for(shape)
     if isinstance(part, nn.Linear):
         return part.out_features

@@ -13,13 +13,13 @@ from sidegrad._engine.share import Share
 from sidegrad._engine.site import Site
 from sidegrad._text import label
 from sidegrad._torch.private import child
-from sidegrad._torch.sizing import Late
+from sidegrad._torch.sizing import LazyModule
 
 T = TypeVar("T")
 Weight = float | Tensor | Share
 
 
-class ByLayer(Late, Mapping[str, T]):
+class ByLayer(LazyModule, Mapping[str, T]):
     """Objectives or feedback rules by layer name. Those that are modules are its children."""
 
     __eq__ = object.__eq__  # torch keeps modules in sets
@@ -68,8 +68,9 @@ class Weights(Mapping[str, Weight]):
                 weight = checked_factor(weight, f"The weight of {label(name)}")
             elif self._sites[name].reach == "isolated":
                 raise ValueError(
-                    f"{label(name)} is isolated, so no task's gradient arrives there to take a "
-                    'Share of. Give it a number as its weight, or use reach="layer" or "upstream".'
+                    f"{label(name)} is isolated, so the task's gradient does not reach it, and a "
+                    "Share of that is undefined. Pass weight=1.0 for this layer, or use "
+                    'reach="layer" or "upstream".'
                 )
             checked[name] = weight
         self._weights.update(checked)

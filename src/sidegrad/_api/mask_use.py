@@ -1,7 +1,7 @@
 """Learn what a model of the user's own means by `attention_mask`, from what its attention gets.
 
 In transformers it is true for valid tokens. Other models pass it on as torch's `key_padding_mask`,
-which is true for padding, or as a causal mask, which is about no padding at all.
+which is true for padding, or as a causal mask, which says nothing of padding.
 """
 
 import inspect
@@ -36,7 +36,7 @@ class MaskUse:
         return mask.ndim == 2 and (self.has_attention or mask.shape[0] == mask.shape[1])
 
     def learn(self, mask: Tensor, trial_call: Callable[[], Any], layer: str) -> None:
-        with (watch := _Watch(mask)):
+        with (watch := _AttentionWatch(mask)):
             if self.is_unclear(mask) and not mask.is_meta:
                 trial_call()
         is_square = mask.ndim == 2 and mask.shape[0] == mask.shape[1] > 2 and not mask.is_meta
@@ -44,14 +44,14 @@ class MaskUse:
             raise ValueError(
                 f"{layer}: the call's attention_mask is square and triangular, so it may be causal "
                 "or may mark padding. If it is causal, pass mask=False to attach. If it marks "
-                'padding, pass mask=sidegrad.targets.Argument("attention_mask").'
+                'padding, pass mask=sg.targets.Argument("attention_mask").'
             )
         self.role = min(
             watch.roles, key=("padding", "inverted", "attention").index, default="padding"
         )
 
 
-class _Watch(TorchFunctionMode):
+class _AttentionWatch(TorchFunctionMode):
     """Compares values, since the mask is converted on its way."""
 
     def __init__(self, mask: Tensor) -> None:

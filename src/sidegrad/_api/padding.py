@@ -62,14 +62,15 @@ class Padding(Source):
         keyword, mask = self.given(call)
         if mask is not None and not self.is_known:
             raise ValueError(
-                f"{call.user(self)} lies in neither the encoder nor the decoder alone, so the "
-                f"call's {keyword} may be about another sequence. Name its own in attach, as in "
-                f'mask=sidegrad.targets.Argument("{keyword}"), or pass mask=False for none.'
+                f"{call.user(self)} is not clearly part of the encoder or of the decoder, so the "
+                f"call's {keyword} may belong to another sequence. Give attach its mask, as in "
+                f'mask=sg.targets.Argument("{keyword}"), or pass mask=False for none.'
             )
         role = self.use.role if keyword == "attention_mask" else ""
         if role is None and is_dynamo_compiling() and self.use.is_unclear(mask):
             break_graph(
-                "The model's use of attention_mask is not known. Call net.initialize first."
+                "sidegrad must run the model once to see how it uses attention_mask. Call "
+                "net.initialize(x, attention_mask=mask) before you compile."
             )
         if mask is None or role == "attention":
             return None

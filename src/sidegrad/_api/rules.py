@@ -22,8 +22,8 @@ def check_rule(rule: object, layer: str) -> None:
         )
     if not isinstance(rule, Rule):
         raise TypeError(
-            f"{layer}: expected a rule from sidegrad.feedback, found {type(rule).__name__}. For a "
-            "matrix of your own, pass sidegrad.feedback.Fixed(matrix)."
+            f"{layer}: expected a rule from sg.feedback, found {type(rule).__name__}. For a "
+            "matrix of your own, pass sg.feedback.Fixed(matrix)."
         )
 
 

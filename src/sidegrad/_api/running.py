@@ -109,11 +109,14 @@ class Runner(private.Converts):
             if not CAN_COMPILE:
                 raise RuntimeError("sidegrad cannot compile with this torch. Upgrade sidegrad.")
             if (torch.is_grad_enabled() or not options[0]) and self._has_new_heads():
-                break_graph("The first call sizes the heads, so that later ones share a graph.")
+                break_graph(
+                    "The first call runs eagerly to initialize the heads. Call net.initialize(x, "
+                    "local_target=y) before you compile."
+                )
             if self._plan.cuts and (torch.is_grad_enabled() or self._greedy is not None):
                 break_graph(
-                    f"{label(next(iter(self._plan.cuts)))} is isolated, and so runs its backward "
-                    "during forward, between graphs. Use fullgraph=False."
+                    f"{label(next(iter(self._plan.cuts)))} is isolated, so its backward runs "
+                    "during the forward pass, outside compiled graphs. Use fullgraph=False."
                 )
             return self._run(Call(args, kwargs, *given), None, *options)
         compiler = set_compiler(None)
@@ -155,12 +158,12 @@ class Runner(private.Converts):
             and torch.is_grad_enabled()
             and not self._is_rehearsed
         ):
-            self._initialize(call)  # any refusal then precedes all steps
+            self._initialize(call)  # so that any error comes before the first optimizer step
         if self._greedy is not None:
             if ddp is not None and not ddp.find_unused_parameters:
                 raise RuntimeError(
                     f"train_only leaves all but the block of {label(self._greedy.name)} without "
-                    "gradients. Give DistributedDataParallel find_unused_parameters=True."
+                    "gradients. Use DistributedDataParallel(net, find_unused_parameters=True)."
                 )
             stage = self._greedy.stage(self.model, self._sites, self._current, call)
             skipped = self._greedy.skipped or ()
@@ -200,7 +203,7 @@ class Runner(private.Converts):
                 padding.use.learn(given[1], trial_call, site.label)
 
     def _count_runs(self, call: Call) -> None:
-        """Stacked views keep memory flat only if their block knows that no other run follows."""
+        """Find the layers that run once, so that their blocks can be freed without waiting."""
         known = self._plan.runs_once
         if new := [s for s in self._sites if s.name not in known and s.joins(call)]:
             order = order_of_runs(self.model, self._sites, self._current, call)
@@ -237,7 +240,8 @@ class Runner(private.Converts):
         if step.is_traced or not (step.tracks or step.has_cuts):
             return self._take(step)
         if not step.tracks:
-            with repeatable():  # a window, or a probe for float16, passes through a block again
+            # Windows and float16 scaling take more than one backward through a block.
+            with repeatable():
                 return self._take(step)
         with never_compiled(), Tracking():
             return self._take(step)
@@ -288,7 +292,8 @@ class Runner(private.Converts):
         for name in self._sharing if self._sharing and private.holds_fsdp_unit(self) else ():
             raise RuntimeError(
                 f"The head of {label(name)} is a part of the model, which FSDP gathers only while "
-                "the model itself runs it. Give the head a copy of that part, or use DDP."
+                "the model itself runs it. Pass head=copy.deepcopy(head), or use "
+                "DistributedDataParallel."
             )
 
     def _renew_taps(self) -> None:

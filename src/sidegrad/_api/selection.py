@@ -30,7 +30,7 @@ def select(
             _, first = claims.setdefault(id(modules[name]), (name, key))
             if first is not key:
                 raise ValueError(
-                    f"The keys {_shown(first)} and {_shown(key)} both claim {label(name)}. "
+                    f"The keys {_shown(first)} and {_shown(key)} both select {label(name)}. "
                     "Narrow one of them, so that each module has one key."
                 )
     keys = dict(claims.values())
@@ -68,7 +68,8 @@ def _matches(
         if names := [name for name, module in modules.items() if module is key]:
             return names
         raise ValueError(
-            f"The key {_shown(key)} is no {among} of this model. Is it from another copy of it?"
+            f"The key {_shown(key)} is no {among} of this model. If it is from a copy of the "
+            "model, pass its name instead."
         )
     raise TypeError(
         "Expected a name, a glob, a module type, a module, a compiled regular expression or a "

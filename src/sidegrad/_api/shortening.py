@@ -34,13 +34,12 @@ def shortened(site: Site) -> nn.Module:
     objective: Any = site.objective
     if not hasattr(objective, "predict"):
         raise TypeError(
-            f"The objective of {site.label} has no method predict, so there is no head to end in. "
-            "Give the layer a CrossEntropy or a Probe, or give your objective that method."
+            f"The objective of {site.label} has no method predict, so cut_at has no head to end "
+            "the model with. Attach sg.objectives.CrossEntropy or Probe to this layer, or add "
+            "predict(output) to your objective."
         )
     if any(map(has_no_size, state_of(objective))) or site.has_yet_to_run():
-        raise RuntimeError(
-            f"The head of {site.label} has yet to see an output. {INITIALIZE} first."
-        )
+        raise RuntimeError(f"The head of {site.label} is not initialized yet. {INITIALIZE} first.")
     is_masked = site.mask is not None and "mask" in keywords_of(objective.predict)
     mask = site.mask if is_masked else None
     if any(source.layer is not None or source.models for source in each_of(mask)):
@@ -100,7 +99,7 @@ class CutModel(nn.Module):
         return output
 
     def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        """No exception may cross a module while torch traces. Its later passes drop the rest."""
+        """torch.export cannot trace an exception that leaves a module, so only keep the output."""
         if not torch.compiler.is_compiling():
             raise Reached(output)
         self.traced.append(trees.map_tensors(torch.clone, output))

@@ -41,16 +41,16 @@ def split(model: nn.Module, blocks: int, *args: Any, **kwargs: Any) -> list[str]
     places, output, total = _traced(model, args, kwargs)
     nodes = graph.walk([tensor.grad_fn for tensor in trees.tensors(output)[:1]])
     places, trained = _uncrossed(places, nodes), _first_uses(nodes)
-    # How many parameters have served by each place; a block needs a new one.
+    # How many parameters were used before each place. A block must have at least one.
     counts = [0, *np.searchsorted(trained, [place.time for place in places]), len(trained)]
     possible = {c: p.name for c, p in zip(counts[1:], places, strict=False) if 0 < c < len(trained)}
     if blocks > len(possible) + 1:
         listed = ", ".join(f'"{name}"' for name in possible.values())
         where = f"It can be cut after {listed}." if possible else "It has no place for a cut."
         raise ValueError(
-            f"The model makes at most {len(possible) + 1} blocks that have parameters and that no "
-            f"skip connection leaves, found blocks={blocks}. {where} To cut elsewhere, name the "
-            'modules yourself, with reach=sidegrad.Isolated(skips="detach").'
+            f"The model can be split into at most {len(possible) + 1} blocks that have parameters "
+            f"and that no skip connection crosses, found blocks={blocks}. {where} To cut "
+            'elsewhere, name the modules yourself, with reach=sg.Isolated(skips="detach").'
         )
     memory = np.array([0, *(place.memory for place in places), total], dtype=float)
     depths = np.array([0, *(place.name.count(".") for place in places), 0])
@@ -103,7 +103,7 @@ def _uncrossed(places: list[_Place], nodes: list[Any]) -> list[_Place]:
 
 
 def _first_uses(nodes: list[Any]) -> list[int]:
-    """When each parameter first served, in order."""
+    """When each parameter was first used, in order."""
     first: dict[Any, int] = {}
     for node in nodes:
         for to, _ in node.next_functions:

@@ -54,7 +54,7 @@ class Statistics(Predictions):
 
     @staticmethod
     def averaging(objectives: Mapping[str, Any]) -> dict[str, list[Any]]:
-        """By layer, the BatchNorms that average over all batches, as it makes them do."""
+        """By layer, the BatchNorms with `momentum=None`, which `update_bn` sets."""
         found: dict[str, list[Any]] = {}
         for name, objective in objectives.items():
             for part in objective.modules() if isinstance(objective, nn.Module) else ():
@@ -67,14 +67,14 @@ class Statistics(Predictions):
             super().after(step, run, loss)
             if any(norm.training and not norm.num_batches_tracked for norm in norms):
                 raise RuntimeError(
-                    f"The objective of {label(run.site.name)} has a BatchNorm that only its loss "
-                    "runs, so update_bn cannot compute its statistics. Call update_bn(loader, "
-                    "averaged.module.model), on the model alone."
+                    f"The objective of {label(run.site.name)} has a BatchNorm but no method "
+                    "predict that runs it, so update_bn cannot compute its statistics. Call "
+                    "update_bn(loader, averaged.module.model), on the model alone."
                 )
 
 
 class Sizing(Stage):
-    """Has only those terms evaluated whose checks have left a head unsized."""
+    """Evaluates only the objectives whose heads `prepare_local` has not initialized."""
 
     def finish(self, step: Step) -> None:
         step.drop(

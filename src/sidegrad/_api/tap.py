@@ -34,7 +34,7 @@ class Bypass(NamedTuple):
 
 
 class Tap:
-    """Stands in for `module.forward`. Outside a call of the wrapper it changes no result."""
+    """Replaces `module.forward`. Outside a call of the wrapper it gives the ordinary result."""
 
     def __init__(self, site: Site, current: Current) -> None:
         self.site, self.current = site, current
@@ -57,7 +57,7 @@ class Tap:
         return Tap(site, current)
 
     def _as_forward(self) -> MethodType:
-        """torch ties a graph to the very object that is a forward, but not to a method's `self`."""
+        """A method, since torch.compile guards on a callable's identity, but not on `self`."""
         function: Any = FunctionType(_as_method.__code__, globals(), _as_method.__name__)
         with suppress(ValueError):  # a builtin has none
             signature, first = inspect.signature(self), Parameter("_tap", Parameter.POSITIONAL_ONLY)
@@ -68,7 +68,7 @@ class Tap:
     def uninstall(self) -> None:
         attributes = vars(self.site.module)
         if own_forward(self.site.module) is not self:
-            return  # someone has wrapped it since; it stays inside their wrapper, idle
+            return  # another library has wrapped it; the tap stays inside, and does nothing
         if self.site.own_forward is None:
             del attributes["forward"]
         else:
@@ -90,8 +90,8 @@ class Tap:
         in_part = is_dynamo_compiling() and not (in_step and step.is_traced)
         if in_part and torch.is_grad_enabled() and saving_is_hooked():
             break_graph(
-                f"{site.label} is in a checkpoint, whose recomputation must take the same graph. "
-                "Use fullgraph=False."
+                f"{site.label} is in a checkpoint, so it must run outside compiled graphs. Use "
+                "fullgraph=False."
             )
         if (
             type(step) is Bypass
@@ -111,15 +111,15 @@ class Tap:
         in_head = has_rule and step == HEAD and torch.is_grad_enabled()
         if in_head and site.rule is not None and not site.replaces_weight:
             raise RuntimeError(
-                f"{site.label} takes {type(site.rule).__name__} feedback, which lets no gradient "
-                "pass, and also serves in a head. Give the head a layer of its own, or use "
-                "another rule there."
+                f"{site.label} is also used in a head, but its {type(site.rule).__name__} "
+                "feedback lets no gradient pass through it. Give the head a layer of its own, or "
+                "use another rule there."
             )
         if in_head or hooked:  # a checkpoint recomputes after the step, and must save the same
             run = Run(site, args, kwargs, follows_rule=in_head)
             run.route_for_checkpoint(compiler, self.current.frames)
             if hooked:
-                run.save_as_token()
+                run.save_as_placeholder()
             return run.output
         if compiler is None or works_in_place(site.module):
             return site.forward(*args, **kwargs)

@@ -66,8 +66,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         gradients, times `local_scale`. Without that, an optimizer step may use one such backward.
         It is a number, a tensor, a `GradScaler`, or a tuple of those, whose items are multiplied.
 
-        With `return_local_loss=True` it returns `(output, local_loss)` and injects nothing. Add
-        that weighted sum to your loss.
+        With `return_local_loss=True` it returns `(output, local_loss)` and adds no gradient itself.
+        Add that weighted sum to your loss.
 
         `local_portions` multiplies each layer's gradient by this batch's portion of an accumulated
         step, which is its share of what `count_local` gives. `local_arguments` are keywords that
@@ -82,8 +82,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
                 "Leave it out, and scale the returned loss together with yours."
             )
         if torch.compiler.is_dynamo_compiling():
-            # torch reuses a broken graph for any wrapper that passes the guards before the break.
-            # So they must tell of its causes.
+            # After a graph break, torch reuses the code for any wrapper that passes the guards so
+            # far. So the guards must cover everything that can cause a break.
             is_training = torch.is_grad_enabled() or return_local_loss
             while_tracing(_before_tracing, self, is_training)
             _ = self._signature == "", is_training and self._has_new_heads()
@@ -117,8 +117,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         self._check_attached()
         if name is not None and self._site(name).reach != "isolated":
             raise ValueError(
-                f"train_only takes the end of an isolated block, and {label(name)} is none. Give "
-                'it reach="isolated".'
+                f"train_only needs the last layer of an isolated block, and {label(name)} is not "
+                'isolated. Attach it with reach="isolated".'
             )
         self._greedy = None if name is None else Greedy(name)
 
@@ -130,7 +130,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         return shortened(self._site(name))
 
     def metrics(self) -> dict[str, Tensor]:
-        """The latest call's figures, as detached scalars for a logger. Call it after backward.
+        """The latest call's losses and weights, as detached scalars for a logger. Call it after
+        backward.
 
         The keys are `loss/<layer>` and `weight/<layer>`. A `Share` has `share/<layer>` in place of
         the weight, and `balance/<layer>/<field>`. The model itself is the layer `model`. After a
@@ -170,7 +171,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
 
     @uncompiled(_EAGER)
     def initialize(self, *args: Any, local_target: Any = None, **kwargs: Any) -> None:
-        """Size every head and feedback matrix by one trial call, whatever the weights.
+        """Initialize every head and feedback matrix by one trial call, whatever the weights.
 
         It also builds `optimizers`. Nothing else changes: not buffers, gradients, logged losses or
         any random state.
@@ -297,15 +298,17 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
     def _before_ddp(self) -> None:
         for name in self._plan.stepping():
             raise RuntimeError(
-                f"{label(name)} has an optimizer that steps in forward, before "
-                f"DistributedDataParallel could average its gradients. {ONE_OPTIMIZER}"
+                f"{label(name)} has its own optimizer, which does not support "
+                "DistributedDataParallel: it steps before the gradients are averaged. "
+                f"{ONE_OPTIMIZER}"
             )
         for kind, parts in (("head", self.objectives), ("feedback matrix", self.feedback)):
             for name, part in parts.items():
                 if any(map(is_lazy, state_of(part))):
                     raise RuntimeError(
-                        f"The {kind} of {label(name)} has no size yet, so DistributedDataParallel "
-                        f"cannot share it. {INITIALIZE} once before you wrap it."
+                        f"The {kind} of {label(name)} is not initialized yet, so "
+                        f"DistributedDataParallel cannot broadcast it. {INITIALIZE} once before "
+                        "you wrap it."
                     )
 
     def _check_attached(self) -> None:
@@ -337,7 +340,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
 
 
 def _before_tracing(net: Callable[[], Attached], is_training: Callable[[], bool]) -> None:
-    """Heads get their size in the trace, unless one eager call may let an existing graph serve."""
+    """Heads are initialized during tracing, unless an eager call lets torch reuse a graph."""
     for site in net()._sites if is_training() and not may_start_eagerly(Attached.forward) else ():
         if site.weight is not None:
             site.note_call(has_run=False)
@@ -349,13 +352,14 @@ def _refuse_unreached(net: Attached, *_: Any) -> None:
         raise RuntimeError(
             "Something has replaced the wrapper's forward with one that goes straight to the "
             f"model, so the objective of {label(next(iter(net.objectives)))} never runs. With a "
-            "trainer of TRL, put sidegrad.integrations.transformers.TrainerMixin before it."
+            "trainer of TRL, use class Ours(TrainerMixin, SFTTrainer), with TrainerMixin from "
+            "sidegrad.integrations.transformers."
         )
 
 
 def _mask_of(site: Site, call: Call) -> Any:
-    serves = site.mask is not None and (site.mask_fitted or not site.mask_is_optional)
-    return call.read(site.mask) if serves else None
+    applies = site.mask is not None and (site.mask_fitted or not site.mask_is_optional)
+    return call.read(site.mask) if applies else None
 
 
 def _title(objective: Objective) -> str:

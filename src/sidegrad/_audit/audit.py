@@ -17,7 +17,7 @@ from sidegrad._protocol import state_of
 from sidegrad._text import describe, label
 from sidegrad._torch import graph
 from sidegrad._torch.extra_passes import nested_grad
-from sidegrad._torch.group_norm import mend
+from sidegrad._torch.group_norm import fix_group_norms
 from sidegrad._torch.private import is_fsdp_unit
 from sidegrad._torch.trial import trial
 
@@ -162,7 +162,7 @@ class _Auditor:
             named = {name: p for name, p in named.items() if p.requires_grad}
             found: Grads = {}
             if differentiate and loss.requires_grad and named:
-                mend(graph.walk([loss.grad_fn]))
+                fix_group_norms(graph.walk([loss.grad_fn]))
                 wanted = list(named.values())
                 grads = nested_grad([loss], wanted, [torch.ones_like(loss)], parameters=wanted)
                 found = {n: g for n, g in zip(named, grads, strict=True) if g is not None}
@@ -187,7 +187,11 @@ class _Auditor:
             message = f"has {report.lonely_anchors} anchors with no positive. Use larger batches."
             self._note("no positives", name, message)
         if report.loss is not None and report.norm == 0:
-            self._note("no gradient", name, "has an objective that moves nothing in the model.")
+            self._note(
+                "no gradient",
+                name,
+                "has an objective that sends no gradient to the model's parameters.",
+            )
 
     def _angles(self, watch: Watch) -> dict[str, RuleReport]:
         if not self.net.feedback:

@@ -48,7 +48,7 @@ class Call:
         # By key and view, a value for each run of the source.
         self.values: dict[tuple[int, int | None], Any] = {}
         self.outputs: dict[int, list[Any]] = {}  # of layers, for the teachers that they feed
-        self.reused: list[int] = []  # the keys of layers whose first run has served a later one
+        self.reused: list[int] = []  # the keys of layers whose first run was used for a later one
 
     def split(self, batch_is_first: bool = True) -> list["Call"]:
         arguments = [*self.args, *self.kwargs.values(), self.local_target]
@@ -114,7 +114,7 @@ class Call:
     def run_teachers(self) -> None:
         """Those that take a layer's output. Within the forward, they could upset a checkpoint."""
         for key in list(self.outputs):
-            if key in self.outputs:  # one forward serves several
+            if key in self.outputs:  # one forward gives several
                 self.wanted[key][0]._fetch(self)
 
     def complete(self) -> None:
@@ -126,7 +126,7 @@ class Call:
         return self.values.get((key_of(source), view), ())
 
     def missing(self, sources: Sequence[Source], index: RunIndex = FIRST) -> Source | None:
-        """A source with no value for that run yet. One run serves all, once no more can come."""
+        """A source with no value for that run yet. A single value is for all runs, if final."""
         for source in sources:
             count = len(self.runs_of(source))
             is_final = source.layer is None or self.is_complete or key_of(source) in self.reused
@@ -135,7 +135,7 @@ class Call:
         return None
 
     def reuse(self, sources: Sequence[Source], index: RunIndex) -> None:
-        """For a loss that cannot wait, let a layer's only run so far serve. A check follows."""
+        """For a loss that is needed now, use a layer's only run so far. It is checked later."""
         self.run_teachers()
         for source in sources:
             is_waiting = self.missing([source], index) is not None
@@ -159,8 +159,9 @@ class Call:
             picked = part_of(output, source.pick)
         except (LookupError, TypeError, AttributeError) as error:
             raise TypeError(
-                f"{self.user(source)} takes its target from {source}, which is {describe(output)}. "
-                f"On that, pick={source.pick!r} failed ({error}). Give a pick that fits, or none."
+                f"{self.user(source)} takes its target from {source}, which is "
+                f"{describe(output)}. On that, pick={source.pick!r} failed ({error}). Change the "
+                "source's pick=, or remove it."
             ) from error
         return map_tensors(_private_copy, picked)
 

@@ -15,8 +15,9 @@ from sidegrad._torch import private, trees
 from sidegrad._torch.capture import is_capturing
 
 SENDS_NOTHING = (
-    'so with reach="layer" the model would get nothing from its objective. Pass reach="upstream", '
-    "or select the module around it. To measure the layer and not train it, use a Probe."
+    'so with reach="layer" its objective would send the model no gradient. Pass reach="upstream", '
+    "or select its parent module. To measure the layer without training it, use "
+    "sg.objectives.Probe."
 )
 
 
@@ -33,7 +34,8 @@ def refuse_useless(run: Run, call: Call) -> None:
     if run.share is not None and site.wants_layer:
         raise ValueError(
             f"{site.label} has a Share, which scales the gradient at its output, but its "
-            "objective takes `layer` and so may reach the weights directly. Give it a number."
+            "objective has a parameter `layer`, and so may send gradients straight to the "
+            "weights. Pass weight=1.0 for this layer."
         )
     if run.local.requires_grad or not run.had_grad or private.transforms_active():  # type: ignore[union-attr]
         return
@@ -48,14 +50,15 @@ def refuse_useless(run: Run, call: Call) -> None:
     targets = trees.tensors(call.read(site.target))
     if not any(tensor.requires_grad for tensor in (*heads, *targets)):
         raise RuntimeError(
-            f"The objective of {site.label} trains nothing: all that it reaches is frozen, "
-            "and it has no head. Unfreeze that, or set its weight to zero until you do. With "
-            'reach="upstream" it reaches earlier layers; to measure a layer, use a Probe.'
+            f"The objective of {site.label} trains nothing: every parameter that it reaches is "
+            f'frozen, and it has no head. Unfreeze them, or set net.weights["{site.name}"] = 0 '
+            'until you do. With reach="upstream" it also trains earlier layers. To measure the '
+            "layer, use sg.objectives.Probe."
         )
 
 
 def refuse_absent(step: Any) -> None:
-    """Refuse a step that lacks a selected module's plain run."""
+    """Refuse a step in which a selected module did not run, or had gained an adapter."""
     for site in step.sites:
         site.refuse_adapters()
         if site.name in step.ran or site.may_skip:
@@ -70,11 +73,11 @@ def refuse_absent(step: Any) -> None:
             )
         if needed:
             raise RuntimeError(
-                f"{site.label} has {site.attachment} but never ran in this call. If its parent "
-                "uses its weights directly, as MultiheadAttention does with out_proj, select "
-                "the parent. If the model was compiled, or the module replaced, do that in "
-                f"this order: edit, attach, compile. To skip it, {site.how_to_skip}; if "
-                "the model drops it at random, pass may_skip=True."
+                f"{site.label} has {site.attachment} but never ran in this call. If the model "
+                "drops it at random, pass may_skip=True to attach. If its parent uses its weights "
+                "directly, as MultiheadAttention does with out_proj, select the parent. If you "
+                "compiled the model or replaced the module, keep this order: edit, attach, "
+                f"compile. Otherwise {site.how_to_skip}."
             )
 
 
@@ -87,7 +90,7 @@ def refuse_unfit_targets(step: Any) -> None:
             if private.version(tensor) != version:
                 raise RuntimeError(
                     f"{loss.site.label}: its target or its mask was changed in place while the "
-                    "model ran. Pass a copy."
+                    "model ran. Pass a copy, as in local_target=y.clone()."
                 )
 
 
@@ -103,9 +106,9 @@ def refuse_missing(site: Site, call: Call, index: RunIndex) -> None:
 
 def _too_late(site: Site, source: Source) -> RuntimeError:
     return RuntimeError(
-        f"{site.label} takes its target from {source}, which runs later, but an isolated block is "
-        "differentiated at its cut. Take the target from an earlier layer or a teacher, or use no "
-        "cut there."
+        f"{site.label} takes its target from {source}, which runs later, but an isolated block "
+        "computes its gradients as soon as it has run. Take the target from an earlier layer or a "
+        'teacher, or pass reach="upstream" for this layer.'
     )
 
 
@@ -134,13 +137,13 @@ def _other_count(site: Site, source: Source, count: int, runs: str) -> RuntimeEr
             "one for each run, counted over all views."
         )
     return RuntimeError(
-        f"{site.label} ran {ran}, but takes its target from {source}, which ran {count} "
-        "times. Name a module that runs equally often, or once, such as one around it."
+        f"{site.label} ran {ran}, but takes its target from {source}, which ran {count} times. "
+        "Name a module that runs equally often, or once, such as its parent."
     )
 
 
 def mask_for(site: Site, mask: Any, output: Any) -> dict[str, Any]:
-    """The keyword `mask`, if the site's serves this output."""
+    """The keyword `mask`, if the site's mask applies to this output."""
     if site.mask_is_optional and mask is not None:
         mask = padding_for(mask, trees.tensors(output), site.label)
     try:

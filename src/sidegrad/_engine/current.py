@@ -1,4 +1,4 @@
-"""What the taps of one wrapper serve at the moment, in each thread."""
+"""Which step each thread is in. A selected module's replaced forward reads it here."""
 
 import threading
 from typing import Any
@@ -16,7 +16,7 @@ class Current(threading.local):
 
 
 class Serving:
-    """Has a wrapper's taps serve `step` for the length of a `with`."""
+    """Makes `step` the wrapper's current one for the length of a `with`."""
 
     def __init__(self, current: Current, step: Any) -> None:
         self.current, self.step = current, step

@@ -10,11 +10,11 @@ from sidegrad._text import label
 from sidegrad._torch import private
 from sidegrad._torch.sizing import has_no_size
 
-# Steps of the model. An optimizer shows itself only when it steps, which may be after the model's.
+# In optimizer steps of the model. A head's optimizer is seen only when it steps, possibly later.
 _PATIENCE = 2
 
 
-class Heads:
+class HeadCheck:
     def __init__(self, model: nn.Module, objectives: Any) -> None:
         self.model, self.objectives = model, objectives
         self.held: set[int] = set()  # the parameters of heads that some optimizer has stepped
@@ -69,10 +69,11 @@ class Heads:
             elif own and self.steps - step >= _PATIENCE:
                 raise RuntimeError(
                     f"The head of {label(name)} gets gradients, but no optimizer has stepped it. "
-                    "Build yours from net.parameters(), and not from model.parameters(). If the "
-                    "head's own optimizer steps less often, call its step() once before training. "
-                    f'To keep it fixed, call net.objectives["{name}"].requires_grad_(False). This '
-                    "holds with return_local_loss=True too."
+                    "Build the optimizer from net.parameters(), and not from model.parameters(). "
+                    "If the head's own optimizer steps less often, call its step() once before "
+                    "training. To keep it fixed, call "
+                    f'net.objectives["{name}"].requires_grad_(False). This holds with '
+                    "return_local_loss=True too."
                 )
 
 

@@ -1,7 +1,8 @@
-"""Let terms wait for backward, behind tokens whose nodes evaluate them.
+"""Evaluate objectives inside backward, which the docs call injection.
 
-A token takes its layer's place in autograd's order, so that its node runs right before the layer's,
-and one objective's workspace is alive at a time. Small terms share a token, and its nested pass.
+A placeholder is an empty tensor whose autograd node evaluates an objective, and returns its
+gradient. That node runs right before the layer's own, so only one objective's activations are in
+memory at a time. Small objectives share a placeholder, and so one nested backward pass.
 """
 
 import contextvars
@@ -26,14 +27,16 @@ from sidegrad._torch.sizing import has_no_size
 
 Contents = tuple[Sequence[nn.Module], Sequence[Tensor]]  # of an objective
 Write = Callable[[Tensor], None]  # logs a loss
-Kept = tuple["Waiting", Tensor, Tensor | None]  # with its own copy of the output, and layer_input
+# With its own copy of the output, and layer_input.
+WaitingInputs = tuple["Waiting", Tensor, Tensor | None]
 
 _FIRST = 4  # the place of the first tensor among the arguments of `_Inject`
-_SHARED = 2**16  # the most elements in the outputs, targets and heads of terms that share a token
+# The most elements in the outputs, targets and heads of terms that share a placeholder.
+_SHARED = 2**16
 
 
 def can_wait(term: Term, contents: Contents, local: Tensor) -> bool:
-    """Whether the objective does in backward just what it would do now."""
+    """Whether evaluating the objective in backward gives the same result as evaluating it now."""
     parts, tensors = contents
     if "layer" in term.keywords:  # it may send a gradient straight to the weights
         return False
@@ -43,13 +46,13 @@ def can_wait(term: Term, contents: Contents, local: Tensor) -> bool:
         return not getattr(term.objective, "needs_forward", False)
     if any(has_no_size(tensor) or tensor.device != local.device for tensor in tensors):
         return False
-    # Backward comes to the layers in reverse, and state must change in their order.
+    # Backward visits the layers in reverse, but buffers must be updated in forward order.
     return not any(has_state(part) or getattr(part, "needs_forward", False) for part in parts)
 
 
-def tokens_of(terms: Sequence[Kept], factor: Factor) -> list[Tensor]:
-    """Tokens for `terms`, which come in the order of their runs."""
-    groups: list[list[Kept]] = []
+def placeholders_for(terms: Sequence[WaitingInputs], factor: Factor) -> list[Tensor]:
+    """Placeholders for `terms`, which come in the order of their runs."""
+    groups: list[list[WaitingInputs]] = []
     room, device = 0, None
     for kept in terms:
         waiting, local, layer_input = kept
@@ -59,30 +62,33 @@ def tokens_of(terms: Sequence[Kept], factor: Factor) -> list[Tensor]:
             room, device = _SHARED, local.device
         groups[-1].append(kept)
         room -= size
-    return [_token(group, factor) for group in groups]
+    return [_placeholder(group, factor) for group in groups]
 
 
-def _token(group: Sequence[Kept], factor: Factor) -> Tensor:
+def _placeholder(group: Sequence[WaitingInputs], factor: Factor) -> Tensor:
     terms, outputs, inputs = zip(*group, strict=True)
     heads = [head for waiting in terms for head in waiting.heads]
     heads = trees.distinct(heads) if len(terms) > 1 else heads
-    # With nothing to train there would be no node, and then no logged loss.
+    # If no input requires grad, autograd makes no node, and the loss would not be logged.
     trains = heads or outputs[-1].requires_grad
     anchor = () if trains else (graph.anchor(outputs[0]),)
-    token: Tensor = _inject(terms, factor, heads, inputs, *outputs, *heads, *anchor)[0]
-    private.run_next_to(token.grad_fn, outputs[-1].grad_fn)
-    return token
+    placeholder: Tensor = _inject(terms, factor, heads, inputs, *outputs, *heads, *anchor)[0]
+    private.run_next_to(placeholder.grad_fn, outputs[-1].grad_fn)
+    return placeholder
 
 
-def save_as_token(local: Tensor, layer_input: Tensor | None) -> None:
-    """Save what a token saves, and nothing more, for a checkpoint that counts saved tensors."""
+def save_as_placeholder(local: Tensor, layer_input: Tensor | None) -> None:
+    """Save the same tensors as a placeholder would.
+
+    A checkpoint requires that its recomputation saves as many tensors as its forward did.
+    """
     if private.saving_is_hooked():
         anchor = graph.anchor(local)
         _inject((), 1.0, (), (layer_input,), private.copy_on_write(local), anchor)
 
 
 class Waiting:
-    """A term that waits for backward, with what it would have found in forward.
+    """A term that is evaluated in backward, with the settings that it had in forward.
 
     A user's own attributes and closures are not kept.
     """
@@ -96,7 +102,7 @@ class Waiting:
         self, term: Term, contents: Contents, unpack: Unpack, weight: Factor, write: Write
     ) -> None:
         self.term, self.unpack, self.weight, self.write = term, unpack, weight, write
-        # A device's own thread for backward would have neither.
+        # On a GPU, backward runs on another thread, which has neither of these.
         self.variables, self.device = contextvars.copy_context(), private.default_device()
         if parts := contents[0]:
             self.heads = [tensor for tensor in contents[1] if tensor.requires_grad]
@@ -114,8 +120,8 @@ class Waiting:
         if self.stamps and self._stamps() != self.stamps:
             raise RuntimeError(
                 f"{self.term.origin.label}: the target or the objective's parameters changed in "
-                "place between forward and backward. Pass a copy of the target, and step "
-                "optimizers after backward."
+                "place between forward and backward. Pass local_target=y.clone(), and call "
+                "optimizer.step() after backward."
             )
         if private.graph_is_retained():  # the objective may work in place
             local = private.copy_on_write(local)
@@ -150,7 +156,7 @@ class _Inject(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, terms: Any, factor: Any, heads: Any, inputs: Any, *tensors: Any) -> Any:
-        """The token, and the aliases that the objectives start from."""
+        """The placeholder, and the aliases that the objectives start from."""
         ctx.terms, ctx.factor, ctx.heads = terms, factor, heads
         aliases = list(map(Tensor.detach, tensors[: len(inputs)]))
         ctx.save_for_backward(*aliases, *inputs)
@@ -183,7 +189,7 @@ def _send(node: Any, grads: list[Tensor | None]) -> tuple[list[Any], list[Any]]:
         try:
             if not needs[_FIRST + i]:
                 local = local.detach()
-            elif heads:  # a pass that asks for them would go on through this node
+            elif heads:  # a pass for the heads' gradients would otherwise re-enter this node
                 local = private.writable_alias(leaf := local.detach().requires_grad_())
                 wanted[_FIRST + i] = GradientEdge(*graph.edge_of(local))
             else:
@@ -232,11 +238,15 @@ def _stamp(leaf: Any) -> Any:
 
 
 def _refuse_survivors(leaves: list[tuple[str, weakref.ref[Tensor]]]) -> None:
-    """A leaf that went with the objective's graph was its own, and nobody misses its gradient."""
+    """Refuse a leaf that outlives the objective's graph, since its gradient would be lost.
+
+    A leaf that was freed with that graph was a temporary of the objective.
+    """
     for layer, ref in leaves:
         if (leaf := ref()) is not None:
             raise RuntimeError(
                 f"{layer}: the objective uses a trainable tensor of shape {tuple(leaf.shape)} "
-                "that is not its own parameter, so injection would drop its gradient. Make the "
-                "objective an nn.Module that holds it, detach it, or use return_local_loss=True."
+                "that is not its own parameter, so its gradient would be lost. Detach it, or make "
+                "it a parameter of an objective that is an nn.Module. Or call net(..., "
+                "return_local_loss=True), and add the returned loss to yours."
             )

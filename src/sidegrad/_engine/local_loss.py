@@ -31,7 +31,7 @@ class LocalLoss:
 
     term: Term | None = None
     is_prepared = False
-    token: Tensor | None = None  # if a checkpoint has taken the output, and the term waits
+    placeholder: Tensor | None = None  # if a checkpoint has taken the output, and the term waits
     versions: Any = ()  # of its target and its mask
     time = 0  # the number of the next autograd node, when its layer had run
 
@@ -41,7 +41,7 @@ class LocalLoss:
         self.site, self.slot, self.current = run.site, slot, current
         self.call, self.index = call, index
         self.weight: Factor = weight if type(weight) is float else snapshot(weight)
-        self.local: Any = run.for_objective()  # None once a token holds it
+        self.local: Any = run.for_objective()  # None once a placeholder holds it
         self.layer_input, self.unpack, self.autocast = run.layer_input, run.unpack, run.autocast
         self.value = run.loss  # unweighted, with its graph, once it is evaluated in forward
         self.joins = run.site.joins(call)  # whether it has yet to be joined with the other runs
@@ -118,9 +118,9 @@ class LocalLoss:
         if not is_copy:
             self.local = private.copy_on_write(self.local)
 
-    def wait_now(self, kept: injection.Kept, factor: Factor, drops: bool) -> None:
-        """Make its token at once, so that the checkpoint around it takes the copy."""
-        (self.token,) = injection.tokens_of([kept], factor)
+    def wait_now(self, kept: injection.WaitingInputs, factor: Factor, drops: bool) -> None:
+        """Make its placeholder now, so that the checkpoint around it frees the saved output."""
+        (self.placeholder,) = injection.placeholders_for([kept], factor)
         if drops:
             self.local = self.layer_input = None
 
@@ -143,7 +143,7 @@ def term_of(
 
 
 def _joined(sources: Sources, targets: list[Any], call: Call, kind: type[ByRun]) -> Any:
-    """One target where all runs have the same by its source, and otherwise one for each."""
+    """One target if its source gives all runs the same, and otherwise one for each run."""
     if isinstance(sources, tuple):
         parts = [[target[i] for target in targets] for i in range(len(sources))]
         return tuple([_joined(*pair, call, kind) for pair in zip(sources, parts, strict=True)])

@@ -73,7 +73,7 @@ class Log:
                 self.arrive({})
 
     def arrive(self, losses: Mapping[Slot, Tensor]) -> None:
-        """A backward through several steps comes to the newest first, and that one stands."""
+        """A backward through several steps reaches the newest first, and its losses are kept."""
         latest, backward = self.latest, backward_id()
         self.losses.update(losses)
         if backward != latest.backward_id:
@@ -84,7 +84,7 @@ class Log:
 def _losses_of_checkpoint(owner: object) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
     """In a checkpoint around the wrapper: where to note this call's losses, or those to repeat.
 
-    An objective that draws, or has state, must not run again in the recomputation.
+    An objective that draws random numbers, or has buffers, must not run again in the recomputation.
     """
     for notes in checkpoint_notes()[-1:]:
         calls = notes.setdefault(id(owner), [])

@@ -1,6 +1,6 @@
 """The rule for training loops: without `local_scale`, an optimizer step may use one backward.
 
-Injection cannot see what the task's loss is multiplied by. So each backward through a call reports
+sidegrad cannot see what the task's loss is multiplied by. So each backward through a call reports
 here, and so does each optimizer step. Nothing waits for the device while those two alternate.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
-from sidegrad._engine.heads import Heads, versions
+from sidegrad._engine.heads import HeadCheck, versions
 from sidegrad._engine.scale import OTHER_WAY
 from sidegrad._torch import graph, optimizers, private
 from sidegrad._torch.capture import is_capturing
@@ -23,7 +23,7 @@ from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.sizing import has_no_size
 
 
-class Report(NamedTuple):
+class BackwardReport(NamedTuple):
     """What a backward tells the loop about one call. The defaults describe a returned loss."""
 
     layer: str = ""
@@ -49,7 +49,7 @@ class Loop:
     def __init__(
         self,
         parameters: Callable[[], Sequence[list[Tensor]]],
-        heads: Heads | None = None,
+        heads: HeadCheck | None = None,
         is_sharded: Callable[
             [], bool
         ] = bool,  # a backward then sees other tensors than a step does
@@ -58,8 +58,8 @@ class Loop:
         self.backward_id: int | None = None
         self.trains = False  # whether the running pass computes a gradient for the net
         self.stacked = False  # whether it has come through a call with stacked views
-        self.latest = Report()  # of the latest pass that did
-        self.earlier: Report | None = None  # of the one before that
+        self.latest = BackwardReport()  # of the latest pass that did
+        self.earlier: BackwardReport | None = None  # of the one before that
         self.factors: list[Any] = []  # those of both, if a GradScaler alone gave them
         self.stepped: set[int] = set()  # the parameters that have stepped since the latest pass
         self.fresh: set[int] = set()  # and those that stepped before it
@@ -83,7 +83,7 @@ class Loop:
                 self._refuse_sums(passes, list(self.summed.values()))
 
     @traced_or_eager
-    def in_backward(self, report: Report, factor: Any = None) -> None:
+    def in_backward(self, report: BackwardReport, factor: Any = None) -> None:
         """Call this from a node that runs before any of the call's gradients has arrived."""
         parts = self.parameters()
         if is_new := self.backward_id != private.backward_id():
@@ -93,7 +93,7 @@ class Loop:
             raise RuntimeError(
                 f"Two calls share this backward, and in each the objective of {report.stacked} has "
                 "taken the halves of the batch for two views. If each call has one view, make one "
-                "call: net(sidegrad.Views(a, b)). If each has both, stacked, give the objective "
+                "call: net(sg.Views(a, b)). If each has both, stacked, give the objective "
                 "views=2."
             )
         self.stacked = bool(report.stacked) or (self.stacked and not is_new)
@@ -101,7 +101,8 @@ class Loop:
             raise _leak(report, "in a backward that does not train it" * report.training)
         if not self.trains:
             return
-        if is_new or report[1:3] < self.latest[1:3]:  # the call that has stated least counts
+        # Keep the call with the least complete local_scale.
+        if is_new or report[1:3] < self.latest[1:3]:
             self.latest = report
             self._note_sums(parts, is_new)
         if is_new:
@@ -151,7 +152,7 @@ class Loop:
             self.heads.in_backward()
         if self.by_optimizer.is_hidden and not is_hidden:  # after DDP's own callback
             private.after_backward(partial(private.after_backward, self._note_written))
-        self.earlier = Report() if self.earlier is None else self.latest
+        self.earlier = BackwardReport() if self.earlier is None else self.latest
         self.fresh, self.stepped, self.written, self.leaked = self.stepped, set(), None, False
         for passes in (self.by_optimizer, self.by_hand):
             passes.count += 1
@@ -209,7 +210,7 @@ class Loop:
             self.weights = versions(trained := self._trained()), _stacked(private.sizes(trained))
 
     def _have_weights_changed(self) -> bool:
-        """A write to `.data` changes no version, so the values have the last word."""
+        """A write to `.data` does not change the version, so compare the values too."""
         (before, sizes), trained = self.weights, self._trained()
         if not trained or versions(trained) != before:
             return True
@@ -224,7 +225,7 @@ def loop_of_net(net: Any) -> Loop:
         return [private.contents(model)[1], private.contents(objectives, feedback)[1]]
 
     return Loop(
-        parameters, Heads(model, objectives), lambda: private.holds_fsdp_unit(whole() or model)
+        parameters, HeadCheck(model, objectives), lambda: private.holds_fsdp_unit(whole() or model)
     )
 
 
@@ -240,7 +241,9 @@ def _loop_of(leaf: weakref.ref[Tensor]) -> Loop:
 
 
 def _role_of_pass(trained: list[Tensor]) -> tuple[bool, bool]:
-    """Whether the running pass serves one of `trained`, and whether it is `autograd.grad`."""
+    """Whether the running pass computes a gradient for `trained`, and whether it is
+    `autograd.grad`.
+    """
     if private.is_plain_backward():
         return bool(trained), False
     with torch.inference_mode(False):  # a compiled backward calls this below autograd
@@ -254,7 +257,7 @@ def _stacked(sizes: list[Tensor]) -> Tensor:
     return torch.stack([size.to(sizes[0]).nan_to_num(1) for size in sizes])
 
 
-def _leak(report: Report, when: str) -> RuntimeError:
+def _leak(report: BackwardReport, when: str) -> RuntimeError:
     return RuntimeError(
         f"The local gradient of {report.leaking} would pass through an input of the net that "
         f"requires grad, {when or 'in eval mode'}. For an attack, or for the generator's step in "

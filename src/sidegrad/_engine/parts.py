@@ -1,4 +1,4 @@
-"""An eager step whose work on tensors is compiled in parts, where no one graph holds the step."""
+"""An eager step that calls compiled modules, for when the step cannot be one compiled graph."""
 
 from typing import Any
 
@@ -26,7 +26,8 @@ from sidegrad._torch.overwriting import keep_overwritten_inputs
 from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.tracing import follow_side_effects
 
-_NO_RUN = object.__new__(Run)  # of one type with what follows it, or torch would compile again
+# A Run and not None, since a change of type would make torch recompile.
+_NO_RUN = object.__new__(Run)
 
 
 class StepInParts(Step):
@@ -109,7 +110,7 @@ class StepInParts(Step):
             return None
         if any(map(has_no_size, self.contents(site.objective)[1])):
             return None
-        if self.is_stateful(site):  # it must not overtake an earlier run, or one within its own
+        if self.is_stateful(site):  # buffers must be updated in the order in which the runs end
             waiting = any(
                 self.is_stateful(each.site) and each.value is None for each in self.pending.values()
             )

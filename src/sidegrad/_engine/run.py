@@ -1,4 +1,4 @@
-"""One run of a selected module, and the choice of the way that its reach needs."""
+"""One call of a selected module. Its reach decides how it is run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -118,7 +118,7 @@ class Run:
         if compiler is not None and not self.confines:  # a compiled part takes only one backward
             output = resumed(compiler, forward, *args, **kwargs)
         elif self.confines and not is_dynamo_compiling():
-            # A compiled part would compile again for a recomputation, which is not intercepted.
+            # A checkpoint's recomputation is not intercepted, so compiled modules would recompile.
             with repeatable() if is_compiled(modules_in(site.module)) else intercepting():
                 output = forward(*args, **kwargs)
         else:
@@ -129,7 +129,7 @@ class Run:
         return self.leave()
 
     def route_for_checkpoint(self, compiler: Compiler, frames: Frames) -> None:
-        """Run it as a recomputation will, which knows of no step and of no rule."""
+        """Run it as a checkpoint's recomputation will: with no step, and no feedback rule."""
         if compiler is None or self.site.rule is not None or works_in_place(self.site.module):
             self.route_with(None)
         else:
@@ -143,9 +143,9 @@ class Run:
         local = local.detach() if self.site.sends_nothing else local
         return arranged(objective, local) if self.site.needs_axes and self.unpack is None else local
 
-    def save_as_token(self) -> None:
+    def save_as_placeholder(self) -> None:
         if self.local is not None and not self.shrinks:
-            injection.save_as_token(self.for_objective(), self.layer_input)
+            injection.save_as_placeholder(self.for_objective(), self.layer_input)
 
     def enter(self) -> None:
         if self.site.wants_input:
@@ -153,7 +153,8 @@ class Run:
             if not tensors:
                 raise TypeError(
                     f"{self.site.label}: its objective asks for layer_input, but it was called "
-                    "with no tensor. Remove that parameter, or select another module."
+                    "with no tensor. Remove the objective's parameter layer_input, or select "
+                    "another module."
                 )
             self.layer_input = tensors[0].detach().clone()
         if self.confines:
@@ -179,7 +180,7 @@ class Run:
             self.local = self.picked.clone() if is_dynamo_compiling() else self.picked
 
     def note(self, call: Call) -> None:
-        """What follows the module's run at once, and in the same graph."""
+        """Record what must be read right after the module has run, in the same compiled graph."""
         self.had_grad = torch.is_grad_enabled()
         if self.site.feeds:
             self.captured = [source._capture(call, self.output) for source in self.site.feeds]

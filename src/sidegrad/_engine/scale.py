@@ -73,7 +73,10 @@ def checked_scale(scale: Scale | None) -> Scaling:
 def factor_of(scale: Scaling, layer: str, autocast: torch.dtype | None) -> Factor:
     """What multiplies a gradient besides its weight. Refuses where injecting would be wrong."""
     if transforms_active():
-        raise RuntimeError(f"{layer}: torch.func cannot see injected gradients. {RETURN_IT}")
+        raise RuntimeError(
+            f"{layer}: torch.func does not support local gradients that are added in backward. "
+            f"{RETURN_IT}"
+        )
     if scale.factor is None and autocast == torch.float16:
         raise RuntimeError(
             f"{layer}: float16 autocast needs a local_scale, since the local gradient must be "
@@ -89,7 +92,7 @@ def times(value: Tensor, factor: Factor, layer: str) -> Tensor:
         return value if not torch.compiler.is_dynamo_compiling() and factor == 1 else value * factor
     if factor.is_cpu and not value.is_cpu:
         fix = f"Put it on {value.device}."
-        refuse_capture(value, f"{layer} has a weight or a local_scale on the host", fix)
+        refuse_capture(value, f"{layer} has a weight or a local_scale on the CPU", fix)
     return value * (factor if factor.is_cpu else factor.to(value.device)).to(value.dtype)
 
 

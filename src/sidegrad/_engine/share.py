@@ -1,4 +1,4 @@
-"""The one place where `g` and `h` meet on every route: a weight that is a share of `g`."""
+"""`Share`: a weight that is computed from `g`. A joint is the autograd node that does so."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.tracing import pass_tag
 
 _NOISE = 1e-5  # of |u|: a smaller remainder is rounding, and must not be scaled up
-_FIXED = "Give this layer a number as its weight."
+_FIXED = "Pass a Python float as this layer's weight, as in weight=0.1."
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,8 @@ def refuse_changed(joints: Sequence[tuple[str, Any]]) -> None:
                 raise RuntimeError(
                     f"{layer} has a Share, and its output was changed in place while it is also "
                     "the layer's input, or is kept elsewhere. Those other uses would get a wrong "
-                    "gradient. Select the module around it, or make that op out of place."
+                    "gradient. Select its parent module, or pass inplace=False to the layer after "
+                    "it."
                 )
 
 
@@ -148,8 +149,9 @@ def _holder(found: list[Tensor], picked: Tensor, layer: str) -> Tensor:
     views = [t for t in found if private.base(t) is private.base(picked) and 0 not in t.stride()]
     if len(views) != 1 or views[0].numel() != private.base(picked).numel():
         raise TypeError(
-            f"{layer} has a Share, but its pick gives no single tensor of the output, nor a view "
-            "of one, so no task's gradient arrives there. Compute the rest in the objective."
+            f"{layer} has a Share, but its pick computes a new tensor, which the task's gradient "
+            "does not reach. Let pick only select or view the output, and do the computation in "
+            "the objective."
         )
     return views[0]
 
@@ -194,7 +196,7 @@ class _Parts:
 
 
 class _Compiled:
-    """Stands for a joint that lives in a compiled graph."""
+    """Represents a joint that is in a compiled graph."""
 
     held = ()
 
@@ -264,8 +266,9 @@ def _mixed(joint: _Joint, g: list[Tensor | None], u: Tensor) -> Tensor | None:
         raise RuntimeError(f"{joint.layer}: a Share does not support create_graph=True. {_FIXED}")
     if all(grad is None for grad in g):
         raise RuntimeError(
-            f"{joint.layer} has a Share of the task's gradient, but this backward brings it none. "
-            f"Send the task's loss and the local one into one backward. With no task loss: {_FIXED}"
+            f"{joint.layer} has a Share of the task's gradient, but the task's gradient does not "
+            "reach it in this backward. Use one backward for both losses: (loss + "
+            f"local_loss).backward(). With no task loss: {_FIXED}"
         )
     with autocast_off(u):
         return joint.mix(joint.parts.gradient(g, u), u)

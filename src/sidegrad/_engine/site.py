@@ -1,4 +1,4 @@
-"""A selected module, with all that `attach` has decided about it."""
+"""A site: one selected module, with its objective, its feedback rule and its options."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -42,9 +42,10 @@ class Site:
     calls_out_proj: bool = False  # an attention layer whose out_proj has a rule
     inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
     weight: Any = None  # None while it is zero
-    weight_to_trace: Any = None  # with a tensor for a number, whose change would need a new graph
+    # The weight as a tensor, so that a new value needs no recompilation.
+    weight_to_trace: Any = None
     balance: Tensor | None = None  # where a compiled Share writes how g and h compare
-    mask_is_optional: bool = False  # it is the call's own, and serves only where it fits
+    mask_is_optional: bool = False  # the call's padding mask, used only by layers with positions
     mask_fitted: bool | None = None  # in the latest run; None until a mask has been checked
     sequence_first: bool = False
     is_output_layer: bool = False  # of a language model
@@ -54,15 +55,15 @@ class Site:
         self.label, self.sources = label(self.name), each_of((self.target, self.mask))
         parts = [*self.objective.modules()] if isinstance(self.objective, nn.Module) else []
         self.needs_axes = any(hasattr(part, "is_settled") for part in parts)
-        # Whether it matters which axis holds the samples, and no function has put that first.
+        # True if the loss depends on which axis is the batch, unless `pick` has arranged the axes.
         self.pairs_samples = not callable(self.pick) and any(
             getattr(part, "pairs_samples", False) for part in parts
         )
-        # A compiled part must not touch a function that is kept from the compiler.
+        # Looked up now, since compiled code must not touch an objective that disables compilation.
         self.may_shrink = any(
             hasattr(o, "shrink_local") for o in (type(self.objective), self.objective)
         )
-        # What has yet to run while the axes are tracked.
+        # The methods that have not run yet with axis tracking on, and so may not know their axes.
         self.untracked = {"loss", "predict"} if self.needs_axes else set()
         self.is_new = self.needs_axes  # until a call, eager or traced, has had its objective
         self.sends_nothing = getattr(self.objective, "sends_nothing", False)
@@ -109,7 +110,9 @@ class Site:
         return len(self.untracked) == 2
 
     def stock_route(self) -> Callable[..., Any] | None:
-        """The route of a conv or linear layer with torch's own forward, if this is one."""
+        """The function that replaces the forward of a conv or linear layer with torch's own
+        forward, if this is one.
+        """
         return stock_route(self.module) if self.own_forward is None else None
 
     def projection_route(self) -> Callable[..., Any] | None:
@@ -153,7 +156,7 @@ class Site:
         except (LookupError, TypeError, AttributeError) as error:
             raise TypeError(
                 f"{self.label} returned {describe(output)}, on which pick={self.pick!r} failed "
-                f"({error}). Give this layer a pick that fits, or none."
+                f"({error}). Change pick= for this layer, or remove it."
             ) from error
         found = [picked]
         if several and self.pick is not None and not isinstance(picked, Tensor):

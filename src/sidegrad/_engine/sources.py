@@ -81,12 +81,12 @@ class LocalTarget(Source):
 
 
 def key_of(source: Source) -> int:
-    """Its number in its wrapper. A compiled graph that read its `id` would serve no other."""
+    """Its index in its wrapper. A compiled graph that read its `id` could not be reused."""
     return source._number if source._number >= 0 else id(source)
 
 
 def numbered(source: Source, number: int) -> Source:
-    """Ours are made for one wrapper. One of the user's may serve several, and keeps its `id`."""
+    """Built-in sources belong to one wrapper. A user's may be shared, so it keeps its `id`."""
     if type(source).__module__.startswith("sidegrad."):
         source = copy.copy(source)
         object.__setattr__(source, "_number", number)

@@ -1,4 +1,4 @@
-"""The interface of a step's optional concerns."""
+"""Stages: callbacks that add a feature to a step, such as isolation or the audit."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +9,7 @@ from sidegrad._engine.site import Site
 
 
 class Stage:
-    """An optional concern of a step. `before` and `after` take them in order, the rest back."""
+    """`before` and `after` are called in the stages' order, and the other methods in reverse."""
 
     sees_all = False  # whether it also needs the runs of layers that would do nothing
 

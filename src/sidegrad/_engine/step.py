@@ -12,7 +12,7 @@ from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.current import Current
 from sidegrad._engine.local_loss import Inputs, LocalLoss
 from sidegrad._engine.log import Log
-from sidegrad._engine.loop import Loop, Report
+from sidegrad._engine.loop import BackwardReport, Loop
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import NO_SCALE, Factor, Scaling, Weighted, factor_of, times
 from sidegrad._engine.share import Share
@@ -29,8 +29,9 @@ from sidegrad._torch.precision import carriers
 class Step:
     """Runs the selected modules while the model's forward lasts, and then delivers their gradients.
 
-    The local losses stay in `pending` until the model has returned. Each then waits for backward
-    behind a token, or is evaluated, where it disturbs neither a checkpoint nor its draws.
+    The local losses stay in `pending` until the model has returned. Each then gets a placeholder,
+    which evaluates it in backward, or is evaluated at once. At that point it can affect neither a
+    checkpoint nor the model's random numbers.
     """
 
     is_traced = False
@@ -157,7 +158,7 @@ class Step:
         return loss
 
     def _pass_over(self, run: Run) -> None:
-        run.save_as_token()
+        run.save_as_placeholder()
 
     def _keep(self, loss: LocalLoss, run: Run) -> None:
         site, is_hooked = run.site, private.saving_is_hooked()
@@ -168,9 +169,10 @@ class Step:
         if not is_hooked or run.shrinks:
             return
         if injects and loss.is_prepared and (kept := self._waiting(loss)) is not None:
-            loss.wait_now(kept, self.factor, drops=not self.has_cuts)  # a cut may yet take it
+            # An isolated block may still need it.
+            loss.wait_now(kept, self.factor, drops=not self.has_cuts)
         else:
-            injection.save_as_token(loss.local, loss.layer_input)
+            injection.save_as_placeholder(loss.local, loss.layer_input)
 
     # When the model has returned.
 
@@ -189,36 +191,40 @@ class Step:
         share.refuse_changed(self.joints)
         with unhooked():  # a checkpoint's recomputation need not repeat this
             self.join(list(self.pending.values()))
-            tokens, losses = self._wait_or_evaluate() if self.injects else self._evaluate_all()
+            placeholders, losses = (
+                self._wait_or_evaluate() if self.injects else self._evaluate_all()
+            )
         self._end_tracking()
         if not self.injects:
             return output, self._returned(output)
-        if not (tokens or losses or self.losses):
+        if not (placeholders or losses or self.losses):
             return output
         layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
         found = carriers_in(output, layer if self.count else None)
         scale, training = self.scale, not self.leaking or self.sites[0].model.training
         stated = (scale.factor is not None, scale.has_number) if self.count else (True, True)
-        report = Report(layer, *stated, self.leaking, training, self.stacked)
-        return trees.replaced(output, found, self._tied(found, tokens, losses, report))
+        report = BackwardReport(layer, *stated, self.leaking, training, self.stacked)
+        return trees.replaced(output, found, self._tied(found, placeholders, losses, report))
 
     def _evaluate_all(self) -> tuple[list[Tensor], list[Weighted]]:
         self.losses += [self.weighted(loss) for loss in self.pending.values()]
         return [], []
 
     def _wait_or_evaluate(self) -> tuple[list[Tensor], list[Weighted]]:
-        """The tokens of the pending losses that can wait for backward, and the others' values."""
-        tokens, waiting, losses = [], [], []
+        """The placeholders of the pending losses that can wait for backward, and the others'
+        values.
+        """
+        placeholders, waiting, losses = [], [], []
         for loss in self.pending.values():
-            if loss.token is not None:
-                tokens.append(loss.token)
+            if loss.placeholder is not None:
+                placeholders.append(loss.placeholder)
             elif loss.value is None and (kept := self._waiting(loss)) is not None:
                 waiting.append(kept)
             else:
                 losses.append((self.value(loss), loss.weight, loss.site.label))
-        return tokens + injection.tokens_of(waiting, self.factor), losses
+        return placeholders + injection.placeholders_for(waiting, self.factor), losses
 
-    def _waiting(self, loss: LocalLoss) -> injection.Kept | None:
+    def _waiting(self, loss: LocalLoss) -> injection.WaitingInputs | None:
         """The loss's term, if it is right to evaluate that in backward."""
         found, contents = loss.prepared(), self.contents(loss.site.objective)
         if self.tracks and loss.site.untracked and not loss.site.is_settled():
@@ -242,13 +248,17 @@ class Step:
         return self._reporting(loss) if is_watched and not private.transforms_active() else loss
 
     def _reporting(self, loss: Tensor) -> Tensor:
-        loss.register_hook(partial(_report, self.loop, Report(stacked=self.stacked)))
+        loss.register_hook(partial(_report, self.loop, BackwardReport(stacked=self.stacked)))
         return loss
 
     def _tied(
-        self, outputs: list[Tensor], tokens: list[Tensor], losses: list[Weighted], report: Report
+        self,
+        outputs: list[Tensor],
+        placeholders: list[Tensor],
+        losses: list[Weighted],
+        report: BackwardReport,
     ) -> Sequence[Tensor]:
-        """Aliases of `outputs`, whose backward also runs `tokens` and starts the losses."""
+        """Aliases of `outputs`, whose backward also runs `placeholders` and starts the losses."""
         if self.loop is not None:
             self.gate.first.append(partial(self.loop.in_backward, report, self.factor))
         known = {
@@ -259,8 +269,8 @@ class Step:
         self.gate.first.append(partial(self.log.arrive, known))
         injecting = next((each.site.label for each in self.pending.values()), None)
         losses += [(loss, 1.0, report.layer) for loss in self.losses]
-        token = self.gate.bundle(injecting, tokens, losses, self.factor)
-        return [tie(tensor, token) for tensor in outputs]
+        placeholder = self.gate.bundle(injecting, placeholders, losses, self.factor)
+        return [tie(tensor, placeholder) for tensor in outputs]
 
     # Evaluating in forward, which stages do too. Call these under `unhooked`.
 
@@ -274,8 +284,9 @@ class Step:
             site = runs[-1].site
             if len(runs) < self.totals[name]:
                 raise RuntimeError(
-                    f"The objective of {site.label} joins its runs, but they lie in different "
-                    "isolated blocks. Select a module that runs in one block."
+                    f"The objective of {site.label} computes one loss over all runs of the layer, "
+                    "but these are in different isolated blocks. Select a module that runs in one "
+                    "block."
                 )
             if len(runs) == 1 and getattr(site.objective, "splits_single_run", False):
                 self.stacked = site.label
@@ -284,7 +295,11 @@ class Step:
         return [loss for loss in losses if not loss.joins] if joining else losses
 
     def take(self, losses: Collection[LocalLoss]) -> None:
-        """Leave these pending losses to the calling stage. State still changes in their order."""
+        """Hand these pending losses over to the calling stage.
+
+        Earlier objectives with buffers are evaluated first, so that buffers change in forward
+        order.
+        """
         if len(self.pending) > len(losses) and any(self.is_stateful(each.site) for each in losses):
             for loss in self.pending.values():
                 is_due = not loss.joins and loss.is_ready() and self.is_stateful(loss.site)
@@ -327,7 +342,7 @@ class Step:
         return changes or self.weight_of(site) is not None
 
     def _must_track(self, sites: Sequence[Site]) -> bool:
-        """Whether an objective has yet to learn its axes."""
+        """Whether an objective does not know its batch and channel axes yet."""
         return any(
             (self.sees_all and "predict" in site.untracked)
             or ("loss" in site.untracked and self.weight_of(site) is not None)
@@ -336,6 +351,6 @@ class Step:
         )
 
 
-def _report(loop: Any, report: Report, grad: Tensor | None) -> None:
+def _report(loop: Any, report: BackwardReport, grad: Tensor | None) -> None:
     if grad is not None and not in_second_pass():
         loop.in_backward(report)

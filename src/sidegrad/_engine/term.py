@@ -19,7 +19,7 @@ from sidegrad._text import add_context, describe
 from sidegrad._torch import graph
 from sidegrad._torch.axis_tags import Tracking
 from sidegrad._torch.compiling import traced_or_eager
-from sidegrad._torch.group_norm import mend
+from sidegrad._torch.group_norm import fix_group_norms
 from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_to
 from sidegrad._torch.private import base, transforms_active
 from sidegrad._torch.sizing import has_no_size
@@ -35,7 +35,7 @@ class Term(NamedTuple):
     target: Any
     keywords: Mapping[str, Any]  # the mask, if it has one
     autocast: torch.dtype | None  # of the call
-    current: Current | None  # of the wrapper, whose model may have parts that serve in the head
+    current: Current | None  # of the wrapper, whose model may share parts with the head
     portion: Any = None  # of an accumulated step; a list has one for each term of a sum
 
 
@@ -73,7 +73,7 @@ def evaluate_and_check(
         if not (edges := node.next_functions):
             leaves += graph.leaves_among([node])
         elif len(edges) == 3:  # as a GroupNorm has
-            mend([node])
+            fix_group_norms([node])
         for to, _ in edges:
             if to not in seen:
                 seen.add(to)
@@ -93,7 +93,10 @@ def prepare(term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpac
 
 
 def _size(*inputs: Callable[[], Any]) -> None:
-    """Sizing cannot be traced, and a break for it would cost the one graph. So try it on zeros."""
+    """Initialize the heads on zeros, outside the graph.
+
+    torch.compile cannot trace that, and would otherwise break the graph.
+    """
     objective = inputs[0]()
     if not any(map(has_no_size, state_of(objective))):
         return
@@ -175,7 +178,7 @@ def _explain(error: Exception, term: Term, output: Any) -> None:
 def _refuse_constant(term: Term, local: Tensor) -> None:
     if local.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
-            f"{term.origin.label}: expected the objective's value to depend on the layer's output, "
-            "found no gradient path to it. Remove any detach(), item() or no_grad() on the "
-            "way; to skip a batch, return 0 * output.sum()."
+            f"{term.origin.label}: expected the objective's value to depend on the layer's "
+            "output, found no gradient path to it. Remove any detach(), item() or no_grad() "
+            "between them. To skip a batch, return 0 * output.sum()."
         )

@@ -1,7 +1,7 @@
 """Make a backward through the model's output run other nodes too.
 
-A token is an empty tensor that stands for such a node. The node acts when the token gets a
-gradient, and does nothing when a backward merely passes by.
+A placeholder is an empty tensor whose `grad_fn` is such a node. The node does its work only if the
+placeholder gets a gradient that is not None.
 """
 
 import weakref
@@ -21,9 +21,9 @@ from sidegrad._torch.precision import carriers
 from sidegrad._torch.private import quick_apply, will_run
 
 
-def tie(output: Tensor, *tokens: Tensor) -> Tensor:
-    """An alias of `output` whose backward also runs the tokens' nodes."""
-    tied: Tensor = _Tie.apply(output, *tokens)
+def tie(output: Tensor, *placeholders: Tensor) -> Tensor:
+    """An alias of `output` whose backward also runs the placeholders' nodes."""
+    tied: Tensor = _Tie.apply(output, *placeholders)
     return tied
 
 
@@ -45,7 +45,8 @@ def total(losses: list[Tensor], device: torch.device | None) -> Tensor:
 
 
 class Gate:
-    """Bundles a step's tokens, and refuses a backward that reaches a layer but would miss them.
+    """Bundles a step's placeholders, and refuses a backward that reaches a layer but would miss
+    them.
 
     It lives in the graph, so it holds no activation.
     """
@@ -58,7 +59,8 @@ class Gate:
     def watch(self, outputs: Sequence[Tensor] | None, local: Tensor, layer: str) -> None:
         """A compiled part keeps a layer's `outputs` inside, and has one node for all."""
         for output in outputs or (local,):
-            if hasattr(node := output.grad_fn, "watchers"):  # ours; a hook would cost more
+            # Our own Function, which calls these faster than hooks.
+            if hasattr(node := output.grad_fn, "watchers"):
                 node.watchers += (partial(self._check, layer, 0),)  # type: ignore[union-attr]
             elif node is not None:
                 slot = output.output_nr if outputs else None
@@ -67,22 +69,23 @@ class Gate:
     def bundle(
         self,
         layer: str | None,
-        tokens: Sequence[Tensor],
+        placeholders: Sequence[Tensor],
         losses: Sequence[Weighted],
         factor: Factor,
     ) -> Tensor:
-        """One token that runs `tokens` and starts `losses`, so that each output needs one tie.
+        """One placeholder that runs `placeholders` and starts `losses`, so that each output needs
+        one tie.
 
         `layer` is one that injects, or None if there are only isolated blocks.
         """
         scalars = [loss for loss, _, _ in losses]
         starts = [(loss.detach(), weight, name) for loss, weight, name in losses]
-        # With nothing to train there would be no node, and then no logged loss.
-        anchor = [] if tokens or layer is None else [graph.anchor(scalars[0])]
-        token: Tensor = _bundle(self, layer, starts, factor, *scalars, *tokens, *anchor)
-        if token.grad_fn is not None:
-            self.armed, self.node = True, weakref.ref(token.grad_fn)
-        return token
+        # If no input requires grad, autograd makes no node, and the loss would not be logged.
+        anchor = [] if placeholders or layer is None else [graph.anchor(scalars[0])]
+        placeholder: Tensor = _bundle(self, layer, starts, factor, *scalars, *placeholders, *anchor)
+        if placeholder.grad_fn is not None:
+            self.armed, self.node = True, weakref.ref(placeholder.grad_fn)
+        return placeholder
 
     @traced_or_eager
     def _check(self, layer: str, slot: int | None, grads: Sequence[Tensor | None]) -> None:
@@ -93,8 +96,8 @@ class Gate:
         if (node := self.node()) is None or not will_run(node):  # as on another device's thread
             raise RuntimeError(
                 f"A backward reached {layer} without passing through the net's output, so its "
-                "local gradient would be lost. Does the loss use only features taken from a hook "
-                f"or an attribute? {RETURN_IT}"
+                "local gradient would be lost. This happens if the loss uses only features from a "
+                f"hook or an attribute. {RETURN_IT}"
             )
 
 
@@ -104,7 +107,7 @@ class _Bundle(torch.autograd.Function):
         ctx: Any, gate: Gate, layer: Any, losses: Any, factor: Any, *tensors: Tensor
     ) -> Tensor:
         ctx.gate, ctx.layer, ctx.losses, ctx.factor = gate, layer, losses, factor
-        ctx.tokens = list(map(Tensor.detach, tensors[len(losses) :]))
+        ctx.placeholders = list(map(Tensor.detach, tensors[len(losses) :]))
         ctx.set_materialize_grads(False)
         return tensors[-1].new_empty((0,))
 
@@ -117,12 +120,13 @@ class _Bundle(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled() and ctx.layer is not None:
             raise RuntimeError(
-                f"{ctx.layer}: injection does not support create_graph=True. {RETURN_IT}"
+                f"{ctx.layer}: local gradients that are added in backward do not support "
+                f"create_graph=True. {RETURN_IT}"
             )
         for action in gate.first:
             action()
         gate.armed = False
-        return None, None, None, None, *seeds(ctx.losses, ctx.factor), *ctx.tokens
+        return None, None, None, None, *seeds(ctx.losses, ctx.factor), *ctx.placeholders
 
 
 _bundle = quick_apply(_Bundle)
@@ -130,14 +134,14 @@ _bundle = quick_apply(_Bundle)
 
 class _Tie(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: Tensor, *tokens: Tensor) -> Tensor:
-        ctx.main_inputs = 1  # a message follows the output, not the tokens
-        ctx.tokens = [token.detach() for token in tokens]
+    def forward(ctx: Any, output: Tensor, *placeholders: Tensor) -> Tensor:
+        ctx.main_inputs = 1  # a message follows the output, not the placeholders
+        ctx.placeholders = [placeholder.detach() for placeholder in placeholders]
         ctx.set_materialize_grads(False)
         return output.detach()  # no copy, and unlike a view it may be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or in_second_pass():
-            return grad, *[None] * len(ctx.tokens)
-        return grad, *ctx.tokens
+            return grad, *[None] * len(ctx.placeholders)
+        return grad, *ctx.placeholders

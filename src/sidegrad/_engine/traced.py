@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sidegrad._engine import term
 from sidegrad._engine.local_loss import Inputs, LocalLoss
-from sidegrad._engine.loop import Report, loops_of_weights
+from sidegrad._engine.loop import BackwardReport, loops_of_weights
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, Weighted, seeds
 from sidegrad._engine.site import Site
@@ -74,12 +74,16 @@ class TracedStep(Step):
         keep_overwritten_inputs()
 
     def _reporting(self, loss: Tensor) -> Tensor:
-        return delivered([loss], None, 1.0, self.handle, Report(stacked=self.stacked), self.number)[
-            0
-        ]
+        return delivered(
+            [loss], None, 1.0, self.handle, BackwardReport(stacked=self.stacked), self.number
+        )[0]
 
     def _tied(
-        self, outputs: list[Tensor], tokens: list[Tensor], losses: list[Weighted], report: Report
+        self,
+        outputs: list[Tensor],
+        placeholders: list[Tensor],
+        losses: list[Weighted],
+        report: BackwardReport,
     ) -> Sequence[Tensor]:
         loss = total(self.losses, self.losses[-1].device)
         return delivered(
@@ -92,7 +96,7 @@ def delivered(
     loss: Weighted | None,
     factor: Factor,
     handle: Tensor,
-    report: Report,
+    report: BackwardReport,
     number: int,
 ) -> Sequence[Tensor]:
     """Copies of `tensors`, whose backward reports to the loop, and starts any `loss`, once."""
@@ -128,15 +132,18 @@ def _report(
     training: bool,
     stacked: str,
 ) -> Tensor:
-    """`start`, once the loop has had its say. `handle` is a wrapper's, or else a layer's weight."""
-    if outputs.is_unused(number):  # the gradients have the last word, since writes escape that test
+    """`start`, after the checks of the training loop.
+
+    `handle` is a wrapper's, or else a layer's weight.
+    """
+    if outputs.is_unused(number):  # check the gradients too, since that test misses in-place writes
         return start * torch.stack([grad.any().to(start.device) for grad in grads]).any()
     known = vars(handle).get("loop")
     with torch.inference_mode(False):
         loops = [known()] if known is not None else loops_of_weights(handle)
     for loop in filter(None, loops):
         loop.in_backward(
-            Report(layer, has_scale, has_number, leaking, training, stacked), start.clone()
+            BackwardReport(layer, has_scale, has_number, leaking, training, stacked), start.clone()
         )
     return start.clone()
 

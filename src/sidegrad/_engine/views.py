@@ -21,7 +21,7 @@ class Views:
 
     def __init__(self, *views: Any) -> None:
         if not views:
-            raise ValueError("Expected at least one view, found none. Write sidegrad.Views(a, b).")
+            raise ValueError("Expected at least one view, found none. Write sg.Views(a, b).")
         self.views = views
 
 

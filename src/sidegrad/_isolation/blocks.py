@@ -1,4 +1,4 @@
-"""Find blocks in a step's graph, and seal them. A block lies between a cut and those before it."""
+"""Find the blocks in a step's graph, and seal them: a later gradient into one then raises."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -122,7 +122,7 @@ def _edges_into(tree: Any) -> dict[Edge, Tensor]:
 
 
 def _leading_to(ends: Container[Edge], nodes: Iterable[Node]) -> set[Node]:
-    """Those of `nodes` that lead to `ends`. The rest exist only because a cut kept a graph."""
+    """Those of `nodes` that lead to `ends`. The rest lead only to a cut's placeholder node."""
     users: defaultdict[Any, list[Node]] = defaultdict(list)
     for node in nodes:
         for edge in node.next_functions:
@@ -148,8 +148,8 @@ def _bypass(layer: str, reader: str) -> RuntimeError:
     return RuntimeError(
         f"A skip connection bypasses the cut after {layer}: {reader} uses a tensor from before "
         "that cut, so its gradient would leak into the isolated block. Isolate the module that "
-        "contains the whole skip connection, or detach the tensor that takes it, as "
-        'reach=sidegrad.Isolated(skips="detach") does outside custom Functions.'
+        "contains the whole skip connection, or detach that tensor. "
+        'reach=sg.Isolated(skips="detach") does that for you, except in custom autograd Functions.'
     )
 
 

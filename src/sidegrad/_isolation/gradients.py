@@ -22,16 +22,16 @@ from sidegrad._torch.extra_passes import (
     nested_grad,
     refuse_reentrant_checkpoint,
 )
-from sidegrad._torch.group_norm import GROUP_NORM, mend
+from sidegrad._torch.group_norm import GROUP_NORM, fix_group_norms
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.private import quick_apply
 
 Grads = Sequence[Tensor | None]
 
-_VANISHED = 2.0**-24  # what a gradient that measures zero in float16 may really be
+_VANISHED = 2.0**-24  # the largest gradient that float16 may round to zero
 
 
-class Probe(NamedTuple):
+class HalfObjective(NamedTuple):
     """One objective of a block in float16."""
 
     loss: Tensor
@@ -45,19 +45,19 @@ def differentiate(
     block: Block,
     ends: Mapping[graph.Edge, Tensor],
     loss: Tensor,
-    probes: Sequence[Probe],
+    half_objectives: Sequence[HalfObjective],
     keeps: bool,
 ) -> tuple[Grads, Tensor | None]:
     """The gradients of `loss` at `ends`, and any scale on them. Frees `block`, or `keeps` it.
 
-    There are `probes` if the block works in float16.
+    `half_objectives` is empty unless the block runs in float16.
     """
     if REENTRANT in block.kinds and (keeps or loss.requires_grad):
         refuse_reentrant_checkpoint(block.nodes, f"The isolated block of {layer}")
     if not (loss.requires_grad and ends):
         return [None] * len(ends), None
     if GROUP_NORM in block.kinds:
-        mend(block.nodes)
+        fix_group_norms(block.nodes)
     edges, outside = [], []
     for edge in ends:
         edges.append(GradientEdge(*edge))
@@ -65,7 +65,7 @@ def differentiate(
             outside.append(edge)
     grad = partial(nested_grad, parameters=list(ends.values()), retain_graph=keeps or bool(outside))
     with ExtraPass(block.nodes if keeps else (), outside) if keeps or outside else nullcontext():
-        scale = _scale_for_float16(grad, probes, loss) if probes else None
+        scale = _scale_for_float16(grad, half_objectives, loss) if half_objectives else None
         return grad([loss], edges, [torch.ones_like(loss) if scale is None else scale]), scale
 
 
@@ -86,12 +86,15 @@ def carrier(
 def refuse_higher_order(layer: str) -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
-            f"{layer} is isolated, and its graph was freed in forward, so it cannot serve "
-            'create_graph=True. Use reach="layer" or "upstream", with return_local_loss=True.'
+            f"{layer} is isolated, which does not support create_graph=True: its graph is freed "
+            'during the forward pass. Use reach="layer" or "upstream", with '
+            "return_local_loss=True."
         )
 
 
-def _scale_for_float16(grad: Callable[..., Grads], probes: Sequence[Probe], like: Tensor) -> Tensor:
+def _scale_for_float16(
+    grad: Callable[..., Grads], half_objectives: Sequence[HalfObjective], like: Tensor
+) -> Tensor:
     """A power of two for the loss, which keeps the block's gradients within float16's range.
 
     A GradScaler cannot help, since its factor may arrive only in backward. So a pass through the
@@ -100,7 +103,7 @@ def _scale_for_float16(grad: Callable[..., Grads], probes: Sequence[Probe], like
     over 10^7 positions. The heads' own gradients are kept below 2^12.
     """
     sizes = [like.new_zeros(())]
-    for loss, border, weight, tensors in probes:
+    for loss, border, weight, tensors in half_objectives:
         borders = [] if border is None else [border]
         wanted = [*borders, *(tensor for tensor in tensors if tensor.requires_grad)]
         if not (wanted and loss.requires_grad):
@@ -117,7 +120,10 @@ def _scale_for_float16(grad: Callable[..., Grads], probes: Sequence[Probe], like
 
 
 class _Deliver(torch.autograd.Function):
-    """`kept` is a scale or None, and then the scaled gradients. `loss` is hidden in a list."""
+    """`kept` is a scale or None, and then the scaled gradients.
+
+    `loss` is in a list, so it is no input.
+    """
 
     @staticmethod
     def forward(

@@ -20,7 +20,8 @@ class Detaching(TorchFunctionMode):
 
     That includes the state that an earlier run or call has left, such as a membrane potential.
 
-    Custom Functions pass this mode by. What they make from such a tensor is still refused.
+    A torch function mode does not see custom Functions. What they make from such a tensor is still
+    refused.
     """
 
     def __init__(self, cuts: Cuts, layers: list[str]) -> None:
@@ -41,7 +42,9 @@ class Detaching(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         return self._call(func, args, kwargs or {})
 
-    @uncompiled('skips="detach" reads the graph, and so runs eagerly.')
+    @uncompiled(
+        'skips="detach" reads the autograd graph, and so runs eagerly. Use fullgraph=False.'
+    )
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         reads = name in ("__get__", "__set__") and func.__self__.__name__ not in _VIEWS

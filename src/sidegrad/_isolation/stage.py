@@ -17,7 +17,7 @@ from sidegrad._engine.site import Site
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
 from sidegrad._isolation import blocks
-from sidegrad._isolation.gradients import Probe, differentiate
+from sidegrad._isolation.gradients import HalfObjective, differentiate
 from sidegrad._isolation.plan import Plan
 from sidegrad._isolation.skips import Detaching
 from sidegrad._isolation.stepping import Stepping
@@ -28,7 +28,7 @@ from sidegrad._text import label
 from sidegrad._torch import private, trees
 from sidegrad._torch.cutting import cut
 from sidegrad._torch.extra_passes import buffers_kept, unhooked
-from sidegrad._torch.group_norm import mend
+from sidegrad._torch.group_norm import fix_group_norms
 
 
 @dataclass
@@ -53,13 +53,14 @@ class Isolation(Stage):
         layer = label(next(iter(plan.cuts)))
         if private.transforms_active():
             raise RuntimeError(
-                f"{layer} is isolated, and torch.func cannot see a backward that runs in forward. "
-                'Use reach="layer" or "upstream", with return_local_loss=True.'
+                f"{layer} is isolated, which does not support torch.func: its backward runs "
+                'during the forward pass. Use reach="layer" or "upstream", with '
+                "return_local_loss=True."
             )
         if private.holds_fsdp_unit(net):
             raise RuntimeError(
-                f"{layer} is isolated, and FSDP does not support a backward that runs in forward. "
-                'Use DistributedDataParallel, or reach="layer" or "upstream".'
+                f"{layer} is isolated, which does not support FSDP: its backward runs during the "
+                'forward pass. Use DistributedDataParallel, or reach="layer" or "upstream".'
             )
         self.plan, self.cuts = plan, blocks.Cuts((call.args, call.kwargs), call.local_target)
         self.parameters: dict[str, dict[int, nn.Parameter]] = {}
@@ -82,7 +83,8 @@ class Isolation(Stage):
         return self.detaching
 
     def before(self, step: Step, run: Run) -> None:
-        if self.detaching is not None:  # our routes are custom Functions, which the mode misses
+        # Our own layers are custom Functions, which a torch function mode does not see.
+        if self.detaching is not None:
             run.map_arguments(self.detaching.detached)
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
@@ -99,7 +101,10 @@ class Isolation(Stage):
         return None
 
     def end_view(self, step: Step, output: Any) -> Any:
-        """Refuse a bypass now if it is certain to matter. The seals catch the rest in backward."""
+        """Refuse a skip connection around a cut now, if it surely gets a gradient.
+
+        Other ones raise in backward, from the hooks that `Cuts.seal` has set.
+        """
         if self.detaching is not None:
             output = trees.map_tensors(self.detaching.detached, output)
         self.outputs.append(trees.tensors(output))
@@ -125,13 +130,13 @@ class Isolation(Stage):
             heads = [t for each in objectives.values() for t in step.contents(each)[1]]
             first = self.cuts.trace([t for each in self.outputs for t in each[:1]], rest)
             self.stepping.claim(None, None, [*_parameters(first), *heads])
-        mend(self.cuts.trace([t for each in self.outputs for t in each], rest).nodes)
+        fix_group_norms(self.cuts.trace([t for each in self.outputs for t in each], rest).nodes)
         self.window.first, self.window.is_final = 0, True
         with unhooked():
             step.losses += [each.delivering() for each in self.sums.values()]
 
     def _cut(self, step: Step, run: Run, own: LocalLoss | None) -> None:
-        """Cut off the block that ends in this run, and differentiate it if its losses are whole."""
+        """Cut off the block that ends in this run, and differentiate it if no loss is to come."""
         site, number = run.site, self.closed
         outputs = trees.distinct([t for t in trees.tensors(run.output) if t.requires_grad])
         block = self.cuts.trace(outputs)
@@ -144,7 +149,7 @@ class Isolation(Stage):
         recomputable = site.model if private.in_foreign_checkpoint() else None
         kept = None
         if self.widest > 1 and block.ends:
-            mend(block.nodes)
+            fix_group_norms(block.nodes)
             held = site.model if recomputable or private.has_packed_tensors(block.nodes) else None
             kept = KeptBlock(number, site.label, self.window, block, outputs, held)
         if others := [each.local for each in inside if each is not own and each.local is not None]:
@@ -184,9 +189,9 @@ class Isolation(Stage):
             found = self.open[site.name] = _Open(site, number, block)
         elif self.widest > 1 and found.number != number:
             raise RuntimeError(
-                f"The block of {site.label} has a loss that joins its runs, which a window "
-                "supports only across views. Call net(sidegrad.Views(a, b)) on a model that takes "
-                "one view, or use window=1."
+                f"The block of {site.label} has one loss over several runs of a layer. With "
+                "window > 1, those runs must come from sg.Views. Call net(sg.Views(a, b)) "
+                "on a model that takes one view, or use window=1."
             )
         else:
             found.block.include(block)
@@ -217,7 +222,7 @@ class Isolation(Stage):
             self.plan.runs_once[name] = self.plan.runs_once.get(name, True) and is_once
 
     def _run_of(self, found: _Open) -> Any:
-        """Tells apart the runs of a block that one optimizer step cannot serve together."""
+        """Identifies a run of a block, for runs that each need their own optimizer step."""
         is_one = self.widest == 1 or any(loss.joins for loss in found.losses)
         return 0 if is_one else (len(self.firsts), found.number)
 
@@ -267,15 +272,17 @@ class Isolation(Stage):
             borders = [_border(each) for each in losses]
         step.take(losses)
         *others, loss = map(step.weighted, losses)
-        probes = [
-            Probe(step.value(each), border, each.weight, step.contents(each.site.objective)[1])
+        half_objectives = [
+            HalfObjective(
+                step.value(each), border, each.weight, step.contents(each.site.objective)[1]
+            )
             for each, border in zip(losses, borders, strict=False)
         ]
         for other in others:
             loss = loss + other.to(loss.device)
         self.cuts.trace([loss], block)
         ends = self.window.within(block.ends) if self.kept else block.ends
-        grads, scale = differentiate(site.label, block, ends, loss, probes, found.keeps)
+        grads, scale = differentiate(site.label, block, ends, loss, half_objectives, found.keeps)
         tensors = list(ends.values())
         if self.kept:
             reached = self.window.carry(ends, grads).values()

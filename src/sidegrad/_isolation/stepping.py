@@ -14,7 +14,7 @@ from sidegrad._toolkit.growing import add_new_parameters
 from sidegrad._torch import private
 from sidegrad._torch.precision import autocast_dtype
 
-ONE_OPTIMIZER = "Leave out Isolated's optimizer, and use one optimizer after backward."
+ONE_OPTIMIZER = "Remove optimizer= from sg.Isolated, and use one optimizer for all blocks."
 
 
 class Stepping:
@@ -26,7 +26,10 @@ class Stepping:
         self.pending: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
         self.factor = 1.0 if scale.factor is None else scale.factor
         if live is not False and (scale.has_scaler or isinstance(self.factor, Tensor)):
-            raise self._refusal(plan.stepping()[0], "a GradScaler, or a tensor as local_scale,")
+            raise self._refusal(
+                plan.stepping()[0],
+                "a GradScaler, or a tensor as local_scale. Use bfloat16, and a Python float",
+            )
 
     def claim(self, name: str | None, run: Any, parameters: Iterable[Tensor]) -> None:
         """Note what a block trains. With None, it is what follows the last cut."""
@@ -34,8 +37,9 @@ class Stepping:
             first, first_run = self.owners.setdefault(id(parameter), (name, run))
             if first == name and first_run != run and name in self.names:
                 raise RuntimeError(
-                    f"{label(name)} runs more than once, and a window keeps the graph of each run, "
-                    f"which its optimizer's step would spoil. Use window=1. Or: {ONE_OPTIMIZER}"
+                    f"{label(name)} runs more than once, and its own optimizer steps after each "
+                    "run. With window > 1, a later backward would then use the changed weights. "
+                    f"Use window=1. Or: {ONE_OPTIMIZER}"
                 )
             if first != name and (stepping := self.names & {first, name}):
                 other = "what follows the last cut" if name is None else f"that of {label(name)}"
@@ -49,9 +53,13 @@ class Stepping:
         """Refuse what would make the step at this cut wrong."""
         if self.live is not False and name in self.names:
             if private.saving_is_hooked():
-                raise self._refusal(name, "a checkpoint around it, which would recompute later,")
+                raise self._refusal(
+                    name,
+                    "a checkpoint around it, since that would recompute with the new weights. "
+                    "Move the checkpoint inside the block",
+                )
             if torch.float16 in (output.dtype, autocast_dtype(output)):
-                raise self._refusal(name, "float16, which needs a GradScaler,")
+                raise self._refusal(name, "float16. Use bfloat16")
 
     def absorb(
         self, ends: Sequence[Tensor], grads: Sequence[Tensor | None], *, scaled: bool
@@ -82,7 +90,7 @@ class Stepping:
             return
         while kept:
             parameter, grad = kept.popitem()[1]
-            if not is_finite.is_cpu:  # to skip the step, the host would have to wait
+            if not is_finite.is_cpu:  # skipping the step would need a host sync
                 grad = grad.where(is_finite.to(grad.device), 0) if not grad.is_sparse else grad
             if (
                 private.is_hooked(parameter)
@@ -99,7 +107,7 @@ class Stepping:
 
     def _refusal(self, name: str, what: str) -> RuntimeError:
         return RuntimeError(
-            f"{label(name)} has an optimizer that steps in forward, which {what} cannot serve. "
+            f"{label(name)} has its own optimizer, which does not support {what}. Or: "
             f"{ONE_OPTIMIZER}"
         )
 

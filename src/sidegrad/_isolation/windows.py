@@ -1,9 +1,10 @@
 """Keep a block's graph after its cut, for the later losses whose windows reach it.
 
-The next block hangs on one node that stands for this one, its opening. A gradient that arrives
-there takes a nested pass through each block of its window. Once the block is freed, the node lets
-nothing through, and holds nothing. Openings lead to parameters and not to each other, since
-autograd would search such a chain to its end in every pass.
+The next block's input does not lead into this block's graph, because autograd raises on a freed
+graph even if no gradient reaches it. It leads to one `_Opening` node. When a gradient arrives
+there, that node runs a nested backward pass through each block of the window. After the block is
+freed, it returns None. An opening leads to parameters and not to earlier openings, since autograd
+would search such a chain to its end in every pass.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -84,7 +85,7 @@ class KeptBlock:
     def opened(
         self, first: int, taken: Container[int]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """Aliases of the outputs for the model, and twins that no in-place op can move.
+        """Aliases of the outputs for the model, and second ones that keep their `grad_fn`.
 
         No window that enters here goes before the block `first`. The gradients of the ends whose
         ids are `taken` go to `sink`, and not through autograd.

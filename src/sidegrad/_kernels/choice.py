@@ -12,7 +12,7 @@ from sidegrad._torch.precision import autocast_off
 KERNELS = (*native.INSTRUCTIONS, "triton", "tiled", "strips")  # fastest first
 
 # Formatted here, since torch.compile may make these floats symbolic.
-_NOT_DEFAULT = f"serves only the default form, with temperature >= {COLD_BELOW}"
+_NOT_DEFAULT = f"supports only the default options, with temperature >= {COLD_BELOW}"
 _TOO_COLD = f"computes in float32, which needs temperature >= {FLOAT64_BELOW}"
 
 

@@ -27,7 +27,7 @@ def is_plain(tensor: Tensor) -> bool:
 def _computed(
     formula: Callable[..., Tensor], fused: Callable[..., Fused], *inputs: Tensor
 ) -> Tensor:
-    """`formula` is the definition. It serves the compiler, torch.func and higher derivatives."""
+    """`formula` is the definition. The compiler, torch.func and higher derivatives use it."""
     with autocast_off(inputs[0]):
         if all(map(is_plain, inputs)):
             return _InClosedForm.apply(formula, fused, *inputs)  # type: ignore[no-any-return]

@@ -42,20 +42,20 @@ class Contrast:
             _checks.count(self.sampled_anchors, "sampled_anchors")
 
     def anchors(self, rows: int) -> int:
-        """How many of `rows` rows serve as anchors. Refuses work beyond the limit."""
+        """How many of `rows` rows are anchors. Refuses work beyond the limit."""
         anchors = rows if self.sampled_anchors is None else min(rows, self.sampled_anchors)
         if anchors * rows > self.max_anchors**2:
             fits = min(4096, max(1, self.max_anchors**2 // rows))
             raise ValueError(
-                f"Expected at most the work of max_anchors={self.max_anchors:,} anchors, found "
-                f"{anchors:,} anchors to compare with {rows:,} rows; time is quadratic in anchors. "
-                f"Pass sampled_anchors={fits} to estimate the loss from a random sample, or raise "
-                "max_anchors."
+                f"The contrastive loss is limited to the work of max_anchors={self.max_anchors:,} "
+                f"anchors, found {anchors:,} anchors to compare with {rows:,} rows; time is "
+                f"quadratic in anchors. Pass sampled_anchors={fits} to estimate the loss from a "
+                "random sample, or raise max_anchors."
             )
         return anchors
 
     def kernel_for(self, rows: Tensor) -> str:
-        """The name of the kernel that serves `rows`."""
+        """The name of the kernel for `rows`."""
         if transforms_active():
             return "strips"
         form = self._form(len(rows))
@@ -93,7 +93,10 @@ class Contrast:
 def _shuffled(rows: Tensor, generator: torch.Generator | None) -> Tensor:
     if generator is not None:
         if torch.compiler.is_dynamo_compiling():
-            break_graph("sampled_anchors draws outside compiled graphs. Use fullgraph=False.")
+            break_graph(
+                "sampled_anchors draws its random numbers outside compiled graphs. Use "
+                "fullgraph=False."
+            )
         generator = generator_on(rows, generator)
     device = rows.device if generator is None else generator.device
     return torch.randperm(len(rows), generator=generator, device=device).to(rows.device)

@@ -1,4 +1,4 @@
-"""Whether the Triton kernels can run, and have proved themselves on the device."""
+"""Whether the Triton kernels can run, and have passed their check on the device."""
 
 import os
 import warnings
@@ -67,7 +67,7 @@ def trusted(rows: Tensor, form: Form) -> bool:
 
 
 def fuses_logits(rows: Tensor, dtype: torch.dtype, teacher: Tensor | None) -> bool:
-    """Whether `logit_errors_triton` serves logits of `dtype` on the device of `rows`."""
+    """Whether `logit_errors_triton` supports logits of `dtype` on the device of `rows`."""
     if not (INSTALLED and _is_plain_cuda(rows)) or dtype == torch.float64:
         return False
     kind = None if teacher is None else teacher.dtype

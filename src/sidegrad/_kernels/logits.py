@@ -15,7 +15,7 @@ from sidegrad._torch.tracing import changing
 
 _LOGITS_AT_ONCE = 2**24
 _FUSED_BYTES = 2**29  # the fused pass makes no copies, and a GPU's products need many rows
-_BOOST = 2.0**8  # keeps the chances of a large vocabulary within float16's normal numbers
+_BOOST = 2.0**8  # keeps the probabilities of a large vocabulary within float16's normal numbers
 
 
 def mean_logit_loss(
@@ -43,7 +43,7 @@ def mean_logit_loss(
     wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in inputs]
     variable = changing(temperature)
     fixed = float(temperature) if variable is None else 1.0
-    total: Tensor = _InChunks.apply(*inputs, labels, teacher, variable, fixed, dtype, wanted)
+    total: Tensor = _LogitsInChunks.apply(*inputs, labels, teacher, variable, fixed, dtype, wanted)
     return total / count
 
 
@@ -132,7 +132,7 @@ _chunks_op = torch.library.custom_op("sidegrad::logits", _in_chunks, mutates_arg
 _chunks_op.register_fake(lambda rows, weight, *rest: _results(rows, weight, rest[-1]))
 
 
-class _InChunks(torch.autograd.Function):
+class _LogitsInChunks(torch.autograd.Function):
     """The gradients are taken along with the loss, so no logits outlive their chunk."""
 
     @staticmethod

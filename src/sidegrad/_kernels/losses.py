@@ -29,7 +29,7 @@ def supcon_loss(
     (rows, features) and `labels` is (rows,); a row labelled -100 is left out.
 
     Memory is linear in rows. Time is quadratic, so more than `max_anchors` rows are refused.
-    With `sampled_anchors`, only that many rows, drawn from `generator`, serve as anchors; each is
+    With `sampled_anchors`, only that many rows, drawn from `generator`, are anchors; each is
     still compared with every row. `kernel` forces one of those that `contrast_kernel` lists.
 
     >>> supcon_loss(torch.ones(3, 2), torch.tensor([0, 0, 0]))  # log 2

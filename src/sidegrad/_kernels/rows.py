@@ -26,7 +26,7 @@ def gradient_before_scaling(gradient: Tensor, rows: Tensor, units: Tensor) -> Te
 
 
 def scores_at_once(rows: Tensor) -> int:
-    """A host wants work that stays in cache; an accelerator wants few launches."""
+    """A CPU is fastest on work that stays in cache, and a GPU with few kernel launches."""
     return 8 * 320**2 if rows.is_cpu else 2**24
 
 

@@ -35,7 +35,7 @@ def contrast_tiled(
     if form.anchors < len(rows):
         counts[form.anchors :].zero_()
     shares = positives.reciprocal().where(counts, 0)[:, None]
-    pull, passes = over_positives(z) * shares, _Passes(z, ones, form)
+    pull, passes = over_positives(z) * shares, _TilePasses(z, ones, form)
     sums = passes.sums()
     losses = sums.log().sub_((z * pull).sum(1), alpha=1 / form.temperature)
     totals = torch.stack([losses.where(counts, 0), counts]).sum(1)
@@ -49,14 +49,14 @@ def contrast_tiled(
     return totals, gradient_before_scaling(gradient / form.temperature, rows, z)
 
 
-class _Passes:
-    """Each tile on or below the diagonal, if it has an anchor, serves its rows and its columns."""
+class _TilePasses:
+    """Each tile on or below the diagonal, if it has an anchor, counts for its rows and columns."""
 
     def __init__(self, z: Tensor, present: Tensor, form: Form) -> None:
         self.rows, self.form = len(z), form
         self.tiles = math.ceil(len(z) / math.isqrt(scores_at_once(z) // _BATCH))
         self.z = self._tiled(z)
-        # Two more features sink every score of an ignored row, which spares a pass over each tile.
+        # Two extra features make an ignored row's scores very negative, which saves a masking pass.
         sink = ((self._tiled(present) - 1) * 1e4)[..., None]
         one, scale = torch.ones_like(sink), math.log2(math.e) / form.temperature  # exp2 is cheaper
         self.left = torch.cat([self.z * scale, sink, one], 2)

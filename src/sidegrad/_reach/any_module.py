@@ -1,8 +1,9 @@
 """The route of any module: the local gradient reaches the module's parameters alone.
 
-The module runs once, and the task's gradient is ordinary whatever enters or leaves it by side
-doors. The local gradient takes a nested pass through that same graph, from the output to the
-parameters. BatchNorm statistics and dropout masks are therefore shared by construction.
+The module runs once, so the task's gradient is unchanged, also for tensors that the module reads or
+writes through attributes and hooks. The local gradient takes a nested pass through that same graph,
+from the output to the parameters. BatchNorm statistics and dropout masks are therefore shared by
+construction.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from sidegrad._torch.extra_passes import (
     refuse_reentrant_checkpoint,
 )
 from sidegrad._torch.graph import Edge
-from sidegrad._torch.group_norm import mend
+from sidegrad._torch.group_norm import fix_group_norms
 from sidegrad._torch.precision import can_have_gradient
 from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.tracing import break_unless_repeatable
@@ -65,7 +66,7 @@ def leave(site: Any, parts: Sequence[nn.Module], entry: Entry, output: Tensor) -
     modules, parameters, buffers = private.contents(*parts)
     if any(
         map(private.is_fsdp_unit, modules[1:])
-    ):  # it has put its shards back, which no graph holds
+    ):  # FSDP has restored its shards, which are in no graph
         name = next(
             name for name, m in parts[0].named_modules() if name and private.is_fsdp_unit(m)
         )
@@ -156,8 +157,9 @@ class _Confine(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> None:
         raise NotImplementedError(
-            f"{ctx.module.layer}: forward-mode derivatives cannot pass the module route. Use "
-            'reverse mode (grad, jacrev) or reach="upstream", or select its conv and linear layers.'
+            f'{ctx.module.layer}: reach="layer" supports forward-mode derivatives only on conv '
+            'and linear layers. Use reverse mode (grad, jacrev) or reach="upstream", or select '
+            "its conv and linear layers."
         )
 
 
@@ -169,7 +171,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     targets = {edge: i for i, edge in enumerate(edges[len(grads) :]) if edge[0]}
     inside, ends, stops = _survey([edge for edge, _ in seeds], cuts, targets)
     refuse_reentrant_checkpoint(inside, module.layer)
-    mend(inside)
+    fix_group_norms(inside)
     found: list[Tensor | None] = [None] * len(ctx.targets)
     if not ends:
         return found
@@ -200,7 +202,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     for i, result in zip(ends.values(), results, strict=True):
         found[i] = sum_of(found[i], result)
     if create_graph and (reached := [grad for grad in found if grad is not None]):
-        # The results depend on the module's input too, so they are confined in turn.
+        # The results depend on the module's input too, so their gradients must also stop there.
         tensors = (ctx.entry, *reached, *ctx.targets, *incoming)
         confined = iter(_Confine.apply(module, len(reached), *tensors))
         return [None if grad is None else next(confined) for grad in found]

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sidegrad._reach.merging import Kept, sum_of
-from sidegrad._reach.operators import Conv, Linear, Op, Size, per_axis
+from sidegrad._reach.merging import DeferredGradients, sum_of
+from sidegrad._reach.operators import ConvOp, LinearOp, Op, Size, per_axis
 from sidegrad._torch import private
 from sidegrad._torch.cutting import twin
 from sidegrad._torch.precision import autocast, autocast_dtype
@@ -21,7 +21,7 @@ from sidegrad._torch.precision import autocast, autocast_dtype
 BackwardWeight = Callable[[Tensor], Tensor]
 Routed = tuple[Tensor, Tensor | None]
 
-_LINEAR = Linear()
+_LINEAR = LinearOp()
 
 
 @dataclass
@@ -94,7 +94,7 @@ def conv(
         known = padding == "valid" or (padding == "same" and max(stride, default=1) == 1)
         usual = usual and known and output_padding is None
     if not usual:
-        call = Conv(rank, stride, padding, dilation, groups, output_padding)
+        call = ConvOp(rank, stride, padding, dilation, groups, output_padding)
         return _by_forwards(wiring, call, input, weight, bias)
 
     if isinstance(padding, str):
@@ -103,7 +103,7 @@ def conv(
         if any(span % 2 for span in spans):  # as in torch, the odd cell goes at the end
             input = F.pad(input, [side for span in reversed(spans) for side in (0, span % 2)])
         padding = [span // 2 for span in spans]
-    call = Conv(rank, stride, padding, dilation, groups, output_padding)
+    call = ConvOp(rank, stride, padding, dilation, groups, output_padding)
     if input.ndim == rank + 2:
         return _route(wiring, call, input, weight, bias)
     output, local = _route(wiring, call, input.unsqueeze(0), weight, bias)
@@ -184,7 +184,7 @@ class _Split(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         # The matrix is not saved, since a checkpoint's recomputation knows of no feedback.
         ctx.op, ctx.matrix = op, None if matrix is None else matrix.detach()
-        ctx.kept = Kept(wiring.parameters) if wiring.parameters else None
+        ctx.deferred = DeferredGradients(wiring.parameters) if wiring.parameters else None
         ctx.watchers = ()  # may gain checks, which act as prehooks would
         ctx.save_for_backward(input, weight)
         ctx.set_materialize_grads(False)
@@ -200,11 +200,11 @@ class _Split(torch.autograd.Function):
         for check in ctx.watchers:
             check((g,))
         _, _, *wanted, matrix_wanted = ctx.needs_input_grad
-        if (kept := ctx.kept) is not None and kept.owner is not None:
-            kept.keep(g)
-            wanted = [wanted[0] and kept.input_wanted, False, False]
-        elif kept is not None:
-            h = kept.take()
+        if (deferred := ctx.deferred) is not None and deferred.owner is not None:
+            deferred.keep(g)
+            wanted = [wanted[0] and deferred.input_wanted, False, False]
+        elif deferred is not None:
+            h = deferred.take()
         both = sum_of(g, h)
         if both is None:
             return (None,) * 6

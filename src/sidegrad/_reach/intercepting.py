@@ -1,8 +1,9 @@
 """Prepare the calls inside a selected module for its nested pass.
 
-Conv and linear calls take their own route, so that `merging.py` can serve them. And each call gets
-its parameters through a node of its own. A pass that asks for a parameter itself has autograd
-search the whole graph for other uses; one that asks for such a node ends where the module begins.
+Conv and linear calls take their own route, so that `merging.py` can merge their weight gradients.
+And each call gets its parameters through a node of its own. A pass that asks for a parameter itself
+has autograd search the whole graph for other uses; one that asks for such a node ends where the
+module begins.
 """
 
 from collections.abc import Callable
@@ -83,7 +84,7 @@ def _suits(input: Any = None, weight: Any = None, *rest: Any) -> bool:
 
 
 class _Lift(torch.autograd.Function):
-    """Aliases of the first `count` tensors. The others get no gradient; they only lie below it."""
+    """Aliases of the first `count` tensors. The others are inputs only for the order of nodes."""
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,7 +1,7 @@
 """Let the conv and linear layers in a selected module take one weight gradient for both passes.
 
 The module's nested pass would compute each weight gradient from h, and the user's pass again from
-g. So in the first a layer keeps h, and in the second it adds that to g.
+g. So in the first pass a layer only stores h, and in the second it adds that to g.
 """
 
 from collections.abc import Container, Iterable
@@ -12,7 +12,7 @@ from torch import Tensor
 from sidegrad._torch.private import backward_id
 
 
-class Kept:
+class DeferredGradients:
     """Gradients are kept by backward pass, since other nested passes may come by in between."""
 
     owner: int | None = None  # during a nested pass: the pass around it, which takes what is kept
@@ -35,17 +35,17 @@ class Merging:
     def __init__(self, nodes: Iterable[Any], targets: set[int], outside: Container[Any]) -> None:
         self.before = []
         for node in nodes:
-            if isinstance(kept := getattr(node, "kept", None), Kept):
-                self.before.append((kept, kept.owner, kept.input_wanted))
-                kept.owner = backward_id() if kept.parameters <= targets else None
-                kept.input_wanted = node.next_functions[0] not in outside
+            if isinstance(deferred := getattr(node, "deferred", None), DeferredGradients):
+                self.before.append((deferred, deferred.owner, deferred.input_wanted))
+                deferred.owner = backward_id() if deferred.parameters <= targets else None
+                deferred.input_wanted = node.next_functions[0] not in outside
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: Any) -> None:
-        for kept, owner, input_wanted in self.before:
-            kept.owner, kept.input_wanted = owner, input_wanted
+        for deferred, owner, input_wanted in self.before:
+            deferred.owner, deferred.input_wanted = owner, input_wanted
 
 
 def sum_of(a: Tensor | None, b: Tensor | None) -> Tensor | None:

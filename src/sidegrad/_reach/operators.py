@@ -16,7 +16,7 @@ def per_axis(size: Any, rank: int) -> list[int]:
     return sizes * rank if len(sizes) == 1 else sizes
 
 
-class Linear:
+class LinearOp:
     """`grads` gives the input's gradient from `g`, and those of weight and bias from `both`."""
 
     forward = staticmethod(F.linear)
@@ -32,7 +32,7 @@ class Linear:
 
 
 @dataclass
-class Conv:
+class ConvOp:
     rank: int
     stride: list[int]
     padding: Size | str
@@ -73,4 +73,4 @@ def _backward(grad: Tensor, shared: tuple[Any, ...], wanted: list[bool]) -> list
     return [found if asked else None for found, asked in zip(grads, wanted, strict=True)]
 
 
-Op = Linear | Conv
+Op = LinearOp | ConvOp

@@ -51,7 +51,10 @@ def _attention(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """We project, and torch attends with identities for weights. So all options stay torch's."""
+    """Apply the projections here, and call torch's attention with identity weights.
+
+    That leaves all other options to torch.
+    """
     weight = projection_weight(layer)
     matrix = weight if backward_weight is None else backward_weight(weight)
 

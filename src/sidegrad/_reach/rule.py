@@ -11,10 +11,10 @@ from torch import Tensor
 from sidegrad._text import add_context, describe, label
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.randomness import private_generator
-from sidegrad._torch.sizing import SIZE_FIRST, Late, has_no_size
+from sidegrad._torch.sizing import SIZE_FIRST, LazyModule, has_no_size
 
 
-class Rule(Late):
+class Rule(LazyModule):
     """The base of feedback rules. Define `matrix`, and `initialize` if the rule has state.
 
     Each layer gets its own copy. Buffers and parameters move and are saved with the wrapper. Where
@@ -58,7 +58,7 @@ class Rule(Late):
 
     def _checked(self, sends_back: bool, weight: Tensor) -> Tensor:
         self._size(weight.shape, weight)
-        if not sends_back and not list(self.parameters()):  # nothing would come of it
+        if not sends_back and not list(self.parameters()):  # no gradient is sent back
             return weight
         matrix = self.matrix(weight.detach())
         if not isinstance(matrix, Tensor) or matrix.shape != weight.shape:

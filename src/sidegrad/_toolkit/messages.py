@@ -1,4 +1,4 @@
-"""Payloads that travel from layer to layer during backward.
+"""Payloads that are passed from layer to layer during backward.
 
 Seeding reads the graph once, and gives each custom Function's node a box that lists the nearest
 boxes after it. Autograd runs a node only after those, so their payloads are ready by then.
@@ -75,7 +75,7 @@ class Message:
         if default is _NOTHING:
             raise RuntimeError(
                 f"{ctx.name()} expects a message, and this backward carries none. Seed one with "
-                "sidegrad.Message(output, payload) before backward, or pass a default."
+                "sg.Message(output, payload) before backward, or pass a default."
             )
         return default
 
@@ -89,7 +89,7 @@ class Message:
         """After backward, the payload at `input`; by default, what the earliest layers sent."""
         post = self._post
         if post.backward is None:
-            raise RuntimeError("The message has not travelled yet. Read it after backward.")
+            raise RuntimeError("The message has not been sent yet. Read it after backward.")
         if input is None:
             senders = [post.seed, *(box for box in post.boxes if box.payload is not _NOTHING)]
             heard = {other for box in senders for other in _senders(box.sources)}
@@ -137,7 +137,7 @@ class _Post:
         if self.merge is None:
             raise RuntimeError(
                 f"Messages from {' and '.join(box.name for box in senders)} meet at {reader}. Say "
-                "how to combine them, as in sidegrad.Message(output, payload, merge=sum)."
+                "how to combine them, as in sg.Message(output, payload, merge=sum)."
             )
         return self.merge([box.payload for box in senders])
 
@@ -148,7 +148,7 @@ class _Box:
         self.payload = _NOTHING
 
 
-@uncompiled("Messages travel outside compiled graphs. Use fullgraph=False.")
+@uncompiled("Messages are passed outside compiled graphs. Use fullgraph=False.")
 def _box_of(ctx: Any) -> _Box | None:
     if backward_id() is None:
         raise RuntimeError("Messages are received and sent only inside a Function's backward.")

@@ -22,7 +22,7 @@ from sidegrad._toolkit.coupling import Coupling, Stream, joined, split
 from sidegrad._torch.extra_passes import in_a_backward
 from sidegrad._torch.precision import autocast_dtype
 from sidegrad._torch.private import is_observed, version
-from sidegrad._torch.replay import Moment, RandomState
+from sidegrad._torch.replay import ForwardState, RandomState
 
 Saved = list[tuple[Tensor, int]]  # each with its version when it was saved
 Known = tuple[int, Stream]  # the number of a layer, and its input
@@ -33,14 +33,14 @@ class Tape:
 
     def __init__(self, check: bool) -> None:
         self.check = check
-        self.entries: list[_Entry] = []
+        self.entries: list[_LayerRun] = []
         self.last: Known  # the furthest that forward has come
         self.cursor: Known | None = None  # the furthest back that backward has come
         self.rebuilt: tuple[int, Saved] = (-1, [])
 
     def run(self, layer: nn.Module, input: Stream) -> Stream:
         number = len(self.entries)
-        entry = _Entry(number, layer, input)
+        entry = _LayerRun(number, layer, input)
         self.entries.append(entry)
         self.last = (number, _detached(input))
         with saved_tensors_hooks(entry.note, partial(self._saved, number)):
@@ -73,7 +73,7 @@ class Tape:
         return self.entries[number].rerun(stream) if saved is None else saved
 
 
-class _Entry:
+class _LayerRun:
     """One run of one layer."""
 
     def __init__(self, number: int, layer: nn.Module, input: Stream) -> None:
@@ -83,7 +83,7 @@ class _Entry:
         self.coupling = type(layer) is Coupling and not is_observed(layer)
         self.device, self.autocast = input[0].device, autocast_dtype(input[0])
         self.needs_grad = (input[0].requires_grad, input[-1].requires_grad)  # of each half
-        self.moment = Moment(layer, [self.device])
+        self.moment = ForwardState(layer, [self.device])
         self.versions = [(p, version(p)) for p in layer.parameters() if not is_lazy(p)]
         self.forms: list[tuple[torch.Size, torch.dtype]] = []  # of the saved tensors
         self.finished = False

@@ -1,1 +1,1 @@
-"""What the rest needs of torch: graphs, extra passes, trees, precision and late sizes."""
+"""What the rest needs of torch: graphs, extra passes, trees, precision and lazy parameters."""

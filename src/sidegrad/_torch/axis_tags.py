@@ -1,8 +1,8 @@
 """Follow the batch and channel axes through a model's operators.
 
-Widths collide, but the operator that made a tensor tells: a conv puts the channels on axis 1, a
-linear map or a layer norm puts them last, and other operators carry that along. What is known is a
-tag on the tensor, which holds plain numbers.
+Sizes are ambiguous, but the operator that made a tensor is not: a conv puts the channels on axis 1,
+a linear map or a layer norm puts them last, and other operators carry that along. What is known is
+a tag on the tensor, which holds plain numbers.
 """
 
 import math
@@ -48,7 +48,7 @@ def set_tag(tensor: Tensor, tag: Tag | None) -> None:
 def mark_output(
     tensor: Tensor, sequence_first: bool, input: Tensor | None, layer: str = ""
 ) -> None:
-    """A module has returned `tensor`, so no default may stand for what is not known of it.
+    """Tag a module's output, so that its unknown axes raise and do not get a default.
 
     It has the batch axis of `input`, if that is given. `layer` is given if its objective takes an
     unknown batch axis to be the first; a later operator may yet show that to be wrong.
@@ -111,7 +111,7 @@ def _follow_assumption(name: str, args: Any, inputs: list[Tensor], results: list
     elif hasattr(inputs[0], _ASSUMED) and (is_attention or args[-1] is not True):
         raise ValueError(
             f"The output of {layers[0]} goes on to a layer with batch_first=False, so its first "
-            "axis is time, but its objective has taken that for the samples. Give it "
+            "axis is time, but its objective has taken that for the samples. Give attach "
             "pick=lambda output: output.transpose(0, 1)."
         )
 

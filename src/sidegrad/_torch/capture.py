@@ -22,4 +22,6 @@ def can_capture(beside: Tensor) -> bool:
 
 def refuse_capture(beside: Tensor, what: str, fix: str) -> None:
     if is_capturing(beside):
-        raise RuntimeError(f"{what}, which each replay of a CUDA graph would find frozen. {fix}")
+        raise RuntimeError(
+            f"{what}, which would keep the same value in every replay of a CUDA graph. {fix}"
+        )

@@ -17,13 +17,13 @@ import torch._inductor.config
 from torch import nn
 
 F = TypeVar("F", bound=Callable[..., Any])
-Compiler = Any  # what waits to compile the next Python frame; None if nothing does
+Compiler = Any  # Dynamo's callback for the next Python frame; None outside torch.compile
 
 COMPILED = "CompiledFunctionBackward"  # the class name of a compiled graph's node
 
 _frames: Any = torch._C._dynamo.eval_frame
 
-# Eager use needs none of these, and must outlive a torch that renames one.
+# Eager mode needs none of these, and must keep working if torch renames one.
 _NEEDED = "set_eval_frame", "set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy"
 CAN_COMPILE = all(hasattr(_frames, name) for name in _NEEDED)
 
@@ -42,12 +42,12 @@ def break_graph(advice: str) -> None:
 
 
 def entry_point(function: F) -> F:
-    """Let a caller's graph hold `function`, but give it no graph of its own."""
+    """`function` may be traced into its caller's graph, but is never compiled by itself."""
     return _skipped(function, "DEFAULT")
 
 
 def traced_or_eager(function: F) -> F:
-    """The same, and give none to anything that it calls. This costs no time in a call."""
+    """The same, also for all that it calls. This costs no time in a call."""
     return _skipped(function, "SKIP")
 
 
@@ -59,7 +59,7 @@ def _skipped(function: F, below: str) -> F:
 
 
 def resumed(compiler: Compiler, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `function` with `compiler` waiting again."""
+    """Call `function` with the compiler switched on again."""
     if compiler is None:
         return function(*args, **kwargs)
     before = set_compiler(compiler)
@@ -136,7 +136,7 @@ def works_in_place(module: nn.Module) -> bool:
 
 
 def undivided() -> AbstractContextManager[Any]:
-    """Keep DDP from dividing what is compiled meanwhile."""
+    """Keep DDP's graph optimizer from splitting what is compiled meanwhile."""
     if torch.nn.parallel.DistributedDataParallel._active_ddp_module is None:
         return nullcontext()
     return _switched_off(torch._dynamo.config, "optimize_ddp")
@@ -161,6 +161,6 @@ def _switched_off(config: Any, name: str) -> Iterator[None]:
 
 
 def allow_repeats(node: Any) -> None:
-    """Tell torch that a compiled node was made so. It would take the setting of a later time."""
+    """Mark a node that was compiled under `repeatable`. torch would read the current setting."""
     if (metadata := node._forward_cls.metadata).bw_donated_idxs is None:
         metadata.bw_donated_idxs = []

@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 
 from sidegrad._torch.graph import Edge, walk
 from sidegrad._torch.private import backward_id, gradient_hooks, run_backward, saving_is_hooked
-from sidegrad._torch.sparing import spare
+from sidegrad._torch.sparing import protect_saved
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ class ExtraPass:
 
     def __init__(self, nodes: Iterable[Node], ends: Iterable[Edge], second: bool = False) -> None:
         self.thread, self.before = threading.get_ident(), _thread.second_pass
-        self.undo = [spare(nodes)]
+        self.undo = [protect_saved(nodes)]
         for node, slot in ends:
             if node.next_functions:  # a leaf's node leads nowhere, and other graphs share it
                 self.undo.append(node.register_prehook(partial(self._stop, node, slot)).remove)
@@ -86,7 +86,7 @@ class ExtraPass:
         if threading.get_ident() != self.thread:
             return None
         # The pass runs on, with no gradient, to an earlier use of its parameters.
-        self.undo.append(spare(walk([node])))
+        self.undo.append(protect_saved(walk([node])))
         return tuple(None if i == slot else grad for i, grad in enumerate(grads))
 
     def __enter__(self) -> None:

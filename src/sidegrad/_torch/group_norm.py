@@ -21,7 +21,7 @@ GROUP_NORM = "NativeGroupNormBackward0"  # the class name of its node
 _MENDED = "sidegrad.mended"  # in a node's metadata
 
 
-def mend(nodes: Iterable[Node]) -> None:
+def fix_group_norms(nodes: Iterable[Node]) -> None:
     """Make the GroupNorms among `nodes` safe in any backward pass."""
     for node in nodes:
         if type(node).__name__ == GROUP_NORM and _MENDED not in graph.notes(node):

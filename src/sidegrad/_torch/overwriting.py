@@ -22,7 +22,7 @@ torch.library.custom_op("sidegrad::kept", _copy, mutates_args=()).register_fake(
 
 
 def keep_overwritten_inputs() -> None:
-    """Mend the graph that is being traced, as far as it has come."""
+    """Fix the graph that is being traced, as far as it has come."""
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
         from torch._dynamo.comptime import comptime
 

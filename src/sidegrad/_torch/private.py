@@ -402,7 +402,7 @@ class NoDataParallel(nn.Module):
 
 
 class ChecksDistribution(nn.Module):
-    """A module that gets a say when DistributedDataParallel is about to wrap it."""
+    """A module that can raise when DistributedDataParallel is about to wrap it."""
 
     def _before_ddp(self) -> None:
         """Raise if this module is not ready."""
@@ -427,7 +427,7 @@ class ChecksDistribution(nn.Module):
 
 
 class Converts(nn.Module):
-    """A module that has a say in how `.to()` and its like convert each tensor below it."""
+    """A module that can change how `.to()` and its like convert each tensor below it."""
 
     def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
         return convert(tensor)

@@ -14,12 +14,12 @@ def private_generator(purpose: int, seed: int | None = None) -> torch.Generator:
 
 
 def generator_on(beside: Tensor, generator: torch.Generator) -> torch.Generator | None:
-    """A generator for one draw on a device. A host's `generator` seeds it, and keeps the state."""
+    """A generator for one draw on a device. The CPU `generator` seeds it, and keeps the state."""
     device = beside.device
     if device.type == "cpu" or generator.device.type != "cpu":
         return generator
-    fix = "Capture no step with sampled_anchors, PatchInfoNCE or MaskedGeneration."
-    refuse_capture(beside, "The objective draws a seed on the host", fix)
+    fix = "Do not capture a step that uses sampled_anchors, PatchInfoNCE or MaskedGeneration."
+    refuse_capture(beside, "The objective draws a seed on the CPU", fix)
     seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
     return None if device.type == "meta" else torch.Generator(device).manual_seed(seed)
 
@@ -39,7 +39,7 @@ def xavier_uniform(shape: tuple[int, ...], generator: torch.Generator) -> Tensor
     return uniform(shape, 3**0.5 * xavier_scale(shape), generator)
 
 
-class Draws(nn.Module):
+class StoredGenerator(nn.Module):
     """Holds a generator whose state is part of `state_dict`."""
 
     def __init__(self) -> None:

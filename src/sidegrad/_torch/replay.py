@@ -26,7 +26,7 @@ class RandomState:
             _module_of(device).set_rng_state(state, device)
 
 
-class Moment:
+class ForwardState:
     """What a forward reads and may change: the module's buffers, and the random state."""
 
     def __init__(self, module: nn.Module, devices: Iterable[torch.device]) -> None:

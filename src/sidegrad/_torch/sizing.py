@@ -1,4 +1,4 @@
-"""Parameters and buffers that get their size late: from a layer's shape, or from a stored state.
+"""Lazy parameters and buffers, which get their size from a layer's shape, or from a stored state.
 
 They are torch's lazy tensors, which keep their identity, so an optimizer may be built first. Ours
 can also be copied, converted, stored and averaged, and an error names their layer.
@@ -15,7 +15,10 @@ from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_l
 from sidegrad._text import add_context
 from sidegrad._torch.private import Converts, without_subclass
 
-SIZE_FIRST = "A head or feedback matrix has no size yet. Call net.initialize before compiling."
+SIZE_FIRST = (
+    "A head or feedback matrix is not initialized yet. Call net.initialize(x, local_target=y) "
+    "before you compile."
+)
 INITIALIZE = "Call net.initialize(x, local_target=y)"
 
 
@@ -43,7 +46,9 @@ class _Unsized:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[misc]
         except (ValueError, RuntimeError) as error:
             owner = own[0].owner if own else cls.owner
-            add_context(error, f"{owner} has no size yet. {INITIALIZE} before you copy or use it.")
+            add_context(
+                error, f"{owner} is not initialized yet. {INITIALIZE} before you copy or use it."
+            )
             raise
 
     def materialize(self, *args: Any, **kwargs: Any) -> None:
@@ -115,7 +120,7 @@ def converted(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
     return tensor
 
 
-class Late(Converts):
+class LazyModule(Converts):
     """A module whose tensors, or its children's, may have no size yet. They are stored as empty."""
 
     _settles_in_first_call = True  # a trial leaves its private attributes as it has made them

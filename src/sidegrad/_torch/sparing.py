@@ -1,4 +1,4 @@
-"""Keep an extra backward pass from ruining what the user's pass needs.
+"""Keep an extra backward pass from overwriting what the user's pass needs.
 
 Fused kernels write their results over the tensors that they saved, and over the incoming gradient,
 where torch's version counter cannot see it. In an extra pass, other people's Functions get copies.
@@ -14,11 +14,11 @@ from torch.autograd.graph import Node
 
 from sidegrad._torch.private import function_of, transforms_active
 
-# torch's own guard their saved tensors by themselves.
+# torch's own Functions protect their saved tensors.
 _TRUSTED = ("sidegrad.", "torch.")
 
 
-def spare(nodes: Iterable[Node]) -> Callable[[], None]:
+def protect_saved(nodes: Iterable[Node]) -> Callable[[], None]:
     """Have the custom Functions among `nodes` work on copies. Returns what undoes that."""
     foreign: list[tuple[Any, type]] = [
         (node, type(node))

@@ -39,7 +39,10 @@ def follow_side_effects() -> None:
 
 
 def changing(number: float) -> Tensor | None:
-    """A number that torch traces as a variable, as a tensor. Most operators would freeze it."""
+    """A number that torch traces as a variable, as a tensor.
+
+    Most operators would make it a constant.
+    """
     if not torch.compiler.is_dynamo_compiling():
         return None
     from torch.fx.experimental.symbolic_shapes import has_static_value

@@ -110,7 +110,7 @@ def _can_change(node: Any) -> bool:
 
 
 def _identity(node: Any) -> int | None:
-    """The compiler would tie its graph to the very object whose `id` is taken."""
+    """torch.compile would guard on the identity of an object whose `id` is read."""
     return None if torch.compiler.is_dynamo_compiling() else id(node)
 
 

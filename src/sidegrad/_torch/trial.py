@@ -1,4 +1,4 @@
-"""Run a net and leave no trace, except that what had no size gets one."""
+"""Run a net with no side effects, except that lazy parameters are initialized."""
 
 import copy
 import random

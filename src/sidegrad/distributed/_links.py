@@ -52,7 +52,7 @@ class Links:
         if len(packed) > _HEADER_BYTES:
             raise ValueError(
                 f"A batch holds {len(packed):,} bytes besides its tensors, and at most "
-                f"{_HEADER_BYTES:,} can go along. Pass its targets as tensors."
+                f"{_HEADER_BYTES:,} can be sent. Pass its targets as tensors."
             )
         header = torch.frombuffer(bytearray(packed.ljust(_HEADER_BYTES)), dtype=torch.uint8)
         # Copies, since their owner may write to the tensors while they are under way.

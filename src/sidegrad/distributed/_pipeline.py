@@ -1,4 +1,4 @@
-"""One rank's share of a net whose blocks step at their cuts."""
+"""One rank's part of a net whose isolated blocks have their own optimizers."""
 
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -188,20 +188,21 @@ def _parts(
     for name, cut in cuts.items():
         if not name or name not in dict(chain):
             raise ValueError(
-                f"{label(name)} is a cut, but no layer of a chain of nn.Sequentials, so the model "
-                "cannot be divided there. Put its parts into an nn.Sequential, and cut after those."
+                f"{label(name)} is isolated, but not all of its parents are nn.Sequentials, so "
+                "the model cannot be divided there. Put the model's parts into an nn.Sequential, "
+                "and isolate those."
             )
         if cut.optimizer is None or cut.window > 1:
             raise ValueError(
-                f"{label(name)} must step by itself, since no gradient comes back. Give it "
-                "reach=sidegrad.Isolated(optimizer=...), with a window of 1."
+                f"{label(name)} needs its own optimizer, since no gradient comes back from the "
+                "next rank. Pass reach=sg.Isolated(optimizer=...), with a window of 1."
             )
     for name, objective in net.objectives.items():
         inner = objective.modules() if isinstance(objective, nn.Module) else ()
         if any(vars(part).get("gather") for part in inner):
             raise ValueError(
                 f"The objective of {label(name)} gathers from all ranks, but only one rank has "
-                "that layer. Leave out gather."
+                "that layer. Pass gather=False."
             )
     if other := next((s for s in net.local_sources if not isinstance(s, LocalTarget)), None):
         raise ValueError(
@@ -222,5 +223,7 @@ def _parts(
         heads = [(s.name, net.objectives.get(s.name)) for s in net._sites if s.module in modules]
         for name, holder in (*part, *heads):
             if any(owners.setdefault(id(tensor), rank) != rank for tensor in state_of(holder)):
-                raise ValueError(f"{label(name)} shares a tensor with another rank. Untie the two.")
+                raise ValueError(
+                    f"{label(name)} shares a tensor with another rank. Give each its own copy."
+                )
     return parts

@@ -18,7 +18,7 @@ from sidegrad._text import describe
 from sidegrad._torch import graph, trees
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.cutting import cut
-from sidegrad._torch.group_norm import mend
+from sidegrad._torch.group_norm import fix_group_norms
 from sidegrad._torch.precision import autocast_off, carriers
 from sidegrad._torch.randomness import xavier_uniform
 from sidegrad._torch.sizing import SIZE_FIRST, fill, has_no_size, unsized_buffer
@@ -26,7 +26,7 @@ from sidegrad._torch.tracing import while_tracing
 
 
 class _Projection(Stage):
-    """Cuts a step's activations from what follows, and gives them their gradient at its end."""
+    """Detaches a step's activations, and gives them their gradient at its end."""
 
     def __init__(self) -> None:
         self.activations: list[tuple[Site, Direct, Tensor]] = []
@@ -44,7 +44,7 @@ class _Projection(Stage):
         self._mend(run.local)
         if site.reach == "isolated" and self.activations:
             raise RuntimeError(
-                f"{self.activations[0][0].label} takes Direct feedback from the task, but runs "
+                f"{self.activations[0][0].label} gets Direct feedback from the task, but runs "
                 f"before the cut after {site.label}, which keeps the task's gradient out. Use "
                 "another rule there, or the objective DRTP."
             )
@@ -83,7 +83,7 @@ class _Projection(Stage):
 
     def _mend(self, tensor: Tensor | None) -> None:
         if tensor is not None and not is_dynamo_compiling():
-            mend(nodes := graph.walk([tensor.grad_fn], stop=self.mended))
+            fix_group_norms(nodes := graph.walk([tensor.grad_fn], stop=self.mended))
             self.mended.update(nodes)
 
 

@@ -20,8 +20,9 @@ def check_head(head: object, channel_dim: int | None, name: str = "head") -> Non
         raise TypeError(f"{name} must be a module such as nn.Flatten(), found {head!r}.")
     if head is not None and channel_dim is not None:
         raise ValueError(
-            f"channel_dim configures the default {name}, and your {name} gets the output as it "
-            "is. Pass only one of the two."
+            f"channel_dim applies only to the default {name}, and your {name} gets the output "
+            f"unchanged. Remove channel_dim here. For a {name} from sg.heads, pass it there: "
+            f"sg.heads.MLP(10, channel_dim={channel_dim})."
         )
 
 
@@ -59,7 +60,10 @@ class Headed(nn.Module):
 
 
 class PoolsFirst(Headed):
-    """One that sees the output through its head alone. If that pools first, so can the engine."""
+    """An objective that reads the output only through its head.
+
+    If the head starts by pooling, the engine pools in forward, and saves only the result.
+    """
 
     @property
     def shrink_local(self) -> Callable[[Tensor, Any], tuple[Tensor, Any]]:
@@ -83,8 +87,8 @@ def through_head(head: Head, output: Tensor, mask: Any) -> tuple[Tensor, Tensor 
         return run_head(head, output, mask=flags), valid
     if flags.shape != output.shape[:1]:
         raise TypeError(
-            f"There is a mask of shape {tuple(flags.shape)}, but the head takes none, and would "
-            "read the padding. Give the head's forward a keyword `mask`, or use the default head; "
-            "if nothing is padded, pass mask=False."
+            f"There is a mask of shape {tuple(flags.shape)}, but the head has no parameter "
+            "`mask`, and would read the padding. Add mask=None to the head's forward and use it "
+            "there, or use the default head. If nothing is padded, pass mask=False to attach."
         )
     return run_head(head, zeroed(output, flags.view(-1, *[1] * (output.ndim - 1)))), valid

@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from sidegrad._layout import Axial, channels_first
+from sidegrad._layout import WithAxes, channels_first
 from sidegrad._masks import over_positions, valid_in, zeroed
 from sidegrad._resizing import interpolated, nearest, pooled
 from sidegrad._torch.precision import for_weight
 from sidegrad._torch.sizing import INITIALIZE, has_no_size
-from sidegrad.heads._layer import Layer, Pointwise, head_maps, shrunk
+from sidegrad.heads._layer import LazyLayer, Pointwise, head_maps, shrunk
 
 _GRID = 3
 _MOST_FEATURES = 4096
@@ -19,7 +19,7 @@ _HIDDEN_CHANNELS = 12
 WIDTH = 128
 
 
-class PooledProjection(Layer, Axial):
+class PooledProjection(LazyLayer, WithAxes):
     """Average each position axis down to 3 cells, then project linearly to `width` features.
 
     It takes fewer cells where 3 would give more than 4,096 features. A stored head keeps its size.
@@ -91,14 +91,14 @@ def _take_stored_cells(head: Any, state: dict[str, Any], prefix: str, *_: Any) -
         head.weight.data, head.weight.grad = head.weight.new_empty(stored.shape), None  # type: ignore[union-attr]
 
 
-class ConvProjection(Axial):
+class ConvProjection(WithAxes):
     """InfoPro's head: conv, BatchNorm, ReLU, global average, and an MLP of 128 and 128 units."""
 
     def __init__(self, channel_dim: int | None) -> None:
         super().__init__()
         self.channel_dim = channel_dim
-        self.conv, self.norm = Layer(3, bias=False), Layer(0, constant=1)
-        self.hidden, self.last = Layer(4, WIDTH), Layer(5, WIDTH)
+        self.conv, self.norm = LazyLayer(3, bias=False), LazyLayer(0, constant=1)
+        self.hidden, self.last = LazyLayer(4, WIDTH), LazyLayer(5, WIDTH)
 
     def initialize_parameters(self, output: Tensor) -> None:
         maps = head_maps(output, self._channel_dim(output))
@@ -135,7 +135,8 @@ class Logits(PooledProjection):
             self.leave_unused(maps)
         else:
             inputs = maps.shape[1] if goal.ndim > 2 else self.features(maps)
-            is_mean = maps.ndim > goal.ndim and inputs == maps.shape[1]  # a third axis tells that
+            # Stored as a third axis of the weight.
+            is_mean = maps.ndim > goal.ndim and inputs == maps.shape[1]
             self.size((goal.shape[1], inputs, *[1] * is_mean), maps)
 
     def logits(self, maps: Tensor, mask: Any) -> Tensor:
@@ -151,11 +152,15 @@ class Logits(PooledProjection):
         return ""
 
 
-class Decoder(Axial):
+class Decoder(WithAxes):
     def __init__(self, channel_dim: int | None) -> None:
         super().__init__()
         self.channel_dim = channel_dim
-        self.first, self.norm, self.last = Layer(8, bias=False), Layer(0, constant=1), Layer(9)
+        self.first, self.norm, self.last = (
+            LazyLayer(8, bias=False),
+            LazyLayer(0, constant=1),
+            LazyLayer(9),
+        )
 
     def size(self, output: Tensor, images: Tensor) -> None:
         maps = head_maps(output, self._channel_dim(output))

@@ -35,7 +35,7 @@ def from_later_layers(
     tensor to one tensor. The depth falls to half towards the output, and a head ends in a linear
     map to `outputs`.
 
-    `form="copies"` serves any layers, with depth 2 by default. Each but the last gets a head of
+    `form="copies"` works for any layers, with depth 2 by default. Each but the last gets a head of
     fresh copies. Where layers are left out, a resizing and a linear map make the shapes fit.
 
     `form="auglocal"` is that of Ma et al. 2024, for conv nets, with depth 3 by default. A head has

@@ -13,7 +13,7 @@ from sidegrad._resizing import MOST_AXES, averaged, keeping_only_shapes, pooled
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32, for_weight
 from sidegrad._torch.randomness import private_generator, uniform
-from sidegrad._torch.sizing import SIZE_FIRST, Late, UnsizedParameter, fill, has_no_size
+from sidegrad._torch.sizing import SIZE_FIRST, LazyModule, UnsizedParameter, fill, has_no_size
 
 _LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 
@@ -43,8 +43,8 @@ def shrunk(output: Tensor, channel_dim: int | None, cells: int, mask: Any) -> tu
     return small if channel_dim in (None, 1) else small.movedim(1, channel_dim), any_valid(valid)
 
 
-class Layer(Late):
-    """The weight and bias of one layer of a head. `stream` tells its random values from others'.
+class LazyLayer(LazyModule):
+    """The weight and bias of one layer of a head. `stream` seeds its initial values.
 
     `rows` is the number of its outputs, if that does not depend on the input.
     """
@@ -92,7 +92,7 @@ class Layer(Late):
         return layer(for_weight(input, self.weight), self.weight, self.bias, **options)
 
     def normalise(self, input: Tensor, valid: Tensor | None = None) -> Tensor:
-        """BatchNorm on the batch's own statistics. A head serves training, and needs no others."""
+        """BatchNorm with no running statistics, for the heads that are used only in training."""
         if valid is None:
             return F.batch_norm(input, None, None, self.weight, self.bias, training=True)
         axes, shape = [0, *range(2, input.ndim)], (-1, *[1] * (input.ndim - 2))
@@ -128,7 +128,7 @@ def pointwise(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return found.view(*found.shape[:2], *input.shape[2:])
 
 
-class Pointwise(Layer):
+class Pointwise(LazyLayer):
     """A linear map of the channels at each position."""
 
     def __init__(self, rows: int | None = None, stream: int = 11) -> None:

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad import _checks
-from sidegrad._layout import Axial
+from sidegrad._layout import WithAxes
 from sidegrad._masks import any_valid, flags_of, valid_in, zeroed
 from sidegrad._resizing import averaged, pooled
 from sidegrad._torch.sizing import has_no_size
-from sidegrad.heads._layer import Layer, Pointwise, head_maps, pointwise, shrunk
+from sidegrad.heads._layer import LazyLayer, Pointwise, head_maps, pointwise, shrunk
 from sidegrad.heads._norm import KINDS, Kind, Norm
 
 _MOST_HALVINGS = 6  # from 256 cells to 4
 
 
-class MLP(Axial):
+class MLP(WithAxes):
     """Pool each position axis to `cells`, then linear layers with ReLUs, to (samples, `outputs`).
 
     `norm` comes before each ReLU. "batch" is BatchNorm, with running statistics for eval mode.
@@ -141,7 +141,7 @@ class Conv(MLP):
         super().__init__(outputs, hidden, norm=norm, cells=cells, channel_dim=channel_dim)
         self.channels = None if channels is None else _checks.count(channels, "channels")
         numbers = range(_checks.count(convs, "convs"))
-        self.convs = nn.ModuleList(Layer(100 + i, self.channels, bias=False) for i in numbers)
+        self.convs = nn.ModuleList(LazyLayer(100 + i, self.channels, bias=False) for i in numbers)
         self.norms = nn.ModuleList(Norm(norm, self.channels) for _ in numbers)
 
     def _features(self, maps: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -158,9 +158,9 @@ class _Downsampling(MLP):
     def forward(self, output: Tensor, mask: Any = None) -> Tensor:
         if mask is not None and (shape := flags_of(mask).shape) != output.shape[:1]:
             raise TypeError(
-                f"There is a mask of shape {tuple(shape)}, but {type(self).__name__} can mask only "
-                "whole samples, and would read the padding. Use sg.heads.Conv or the default head; "
-                "if nothing is padded, pass mask=False."
+                f"There is a mask of shape {tuple(shape)}, but {type(self).__name__} can mask "
+                "only whole samples, and would read the padding. Use sg.heads.Conv or the default "
+                "head. If nothing is padded, pass mask=False to attach."
             )
         return super().forward(output, mask)
 
@@ -194,7 +194,7 @@ class Pyramid(_Downsampling):
     ) -> None:
         super().__init__(outputs, hidden, norm=norm, cells=1, channel_dim=channel_dim)
         self.side, self.widest = _checks.count(side, "side"), _checks.count(widest, "widest")
-        self.convs = nn.ModuleList(Layer(200 + i, bias=False) for i in range(_MOST_HALVINGS))
+        self.convs = nn.ModuleList(LazyLayer(200 + i, bias=False) for i in range(_MOST_HALVINGS))
         self.norms = nn.ModuleList(Norm(norm) for _ in range(_MOST_HALVINGS))
 
     def _features(self, maps: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -245,7 +245,7 @@ class DGL(_Downsampling):
         self._build(widths, outputs, norm, scaled=True)
         self.channels = None if channels is None else _checks.count(channels, "channels")
         numbers = range(_checks.count(convs, "convs", least=0))
-        self.convs = nn.ModuleList(Layer(300 + i, self.channels, bias=False) for i in numbers)
+        self.convs = nn.ModuleList(LazyLayer(300 + i, self.channels, bias=False) for i in numbers)
         self.norms = nn.ModuleList(Norm(norm, self.channels) for _ in numbers)
 
     def _features(self, maps: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -11,7 +11,7 @@ from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.sizing import (
     SIZE_FIRST,
-    Late,
+    LazyModule,
     UnsizedParameter,
     fill,
     has_no_size,
@@ -24,7 +24,7 @@ KINDS: tuple[Kind, ...] = (None, "sample", "batch")  # a state_dict holds the in
 _EPS = 1e-5
 
 
-class Norm(Late):
+class Norm(LazyModule):
     """BatchNorm for "batch", GroupNorm with one group for "sample", or no normalisation.
 
     Its parameters do not depend on `kind`. So a head can take the kind of a stored state, and an

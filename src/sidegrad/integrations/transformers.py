@@ -40,8 +40,8 @@ class TrainerMixin:
         base: Any = self
         if base.is_deepspeed_enabled or base.is_fsdp_enabled or self.args.n_gpu > 1:
             raise ValueError(
-                "sidegrad's Trainer serves one process, or one for each device under DDP. Start it "
-                "with torchrun, and leave out deepspeed and fsdp."
+                "sidegrad's Trainer supports one process, or one for each device under DDP. Start "
+                "it with torchrun, and leave out deepspeed and fsdp."
             )
         if base.model is not model.model:
             raise ValueError(
@@ -60,9 +60,9 @@ class TrainerMixin:
             self.net.to(self.args.device)  # the Trainer would move only the model, and later
         if self.net.steps_in_forward and self.args.gradient_accumulation_steps > 1:
             raise ValueError(
-                f"{label(self.net.steps_in_forward[0])} has its own optimizer, which would step on "
-                "each accumulated batch. Set gradient_accumulation_steps=1, or leave out "
-                "Isolated's optimizer."
+                f"{label(self.net.steps_in_forward[0])} has its own optimizer, which would step "
+                "on each accumulated batch. Set gradient_accumulation_steps=1, or remove "
+                "optimizer= from sg.Isolated."
             )
         if self.net.steps_in_forward or any(map(is_lazy, state_of(self.net))):
             with torch.random.fork_rng([]):
@@ -100,7 +100,7 @@ class TrainerMixin:
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         base, inputs = self, dict(inputs)
         target = base._prepare_input(_take_target(inputs))  # type: ignore[attr-defined]
-        # The portions stand for the accumulation, so its own factor is 1.
+        # local_portions already divides for accumulation, so local_scale needs no factor.
         ours = {"local_target": target, "local_scale": (self.accelerator.scaler or 1.0, 1.0)}
         ours["local_portions"] = next(self._portions, {})
         if "labels" in inputs:  # the Trainer takes them away for a loss of its own

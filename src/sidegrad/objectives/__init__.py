@@ -1,4 +1,4 @@
-"""Built-in objectives. Any callable `(output, target) -> scalar` serves as well."""
+"""Built-in objectives. Any callable `(output, target) -> scalar` works as well."""
 
 from sidegrad.objectives._activity import Decorrelation, ForwardForward
 from sidegrad.objectives._channel_wise import ChannelWise

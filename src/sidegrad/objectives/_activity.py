@@ -9,7 +9,7 @@ from torch import Tensor
 from sidegrad import _checks
 from sidegrad._kernels.closed_forms import channel_products, is_plain, sum_of_squares
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
-from sidegrad._layout import Axial, samples_of
+from sidegrad._layout import WithAxes, samples_of
 from sidegrad._masks import valid_in, zeroed
 from sidegrad.objectives._classes import MeanOverSamples
 from sidegrad.objectives._levels import ForLevels
@@ -67,7 +67,7 @@ class ForwardForward(MeanOverSamples):
         return losses.where(kept, 0).sum() / kept.sum().clamp(min=1)
 
 
-class Decorrelation(ForLevels, Axial):
+class Decorrelation(ForLevels, WithAxes):
     """The mean squared correlation between different channels, over samples and positions.
 
     `variance` weights a second term, `mean relu(1 - deviation)` over channels, which keeps them

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor, labels_beside
-from sidegrad._layout import Axial
+from sidegrad._layout import WithAxes
 from sidegrad._masks import any_valid, flags_of
 from sidegrad._resizing import must_repeat
 from sidegrad._torch.copying import moved
@@ -16,7 +16,7 @@ from sidegrad._torch.tracing import changing
 from sidegrad.objectives._levels import ForLevels
 
 
-class Labelled(ForLevels, Axial):
+class Labelled(ForLevels, WithAxes):
     """An objective that takes one label per sample, and leaves out those of `ignore_index`."""
 
     def __init__(self, ignore_index: int) -> None:
@@ -59,7 +59,7 @@ def one_hot(labels: Tensor, classes: int, like: Tensor) -> Tensor:
 
 
 def two_logits(logits: Tensor) -> Tensor:
-    """One logit stands for the second of two classes."""
+    """Treat one logit as that of the second of two classes."""
     return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
 

@@ -18,7 +18,7 @@ from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.randomness import private_generator, xavier_uniform
-from sidegrad._torch.sizing import SIZE_FIRST, Late, fill, has_no_size, unsized_buffer
+from sidegrad._torch.sizing import SIZE_FIRST, LazyModule, fill, has_no_size, unsized_buffer
 from sidegrad.heads._calling import Head, Headed, PoolsFirst, check_head, size_head, through_head
 from sidegrad.heads._defaults import PooledProjection
 from sidegrad.heads._layer import Pointwise
@@ -275,7 +275,7 @@ class ChannelCompetition(MeanOverSamples):
         return f"classes={self.classes}"
 
 
-class DRTP(MeanOverSamples, Late):
+class DRTP(MeanOverSamples, LazyModule):
     """Direct random target projection (Frenkel et al. 2021), for an isolated block.
 
         loss = mean_i <output_i, Y_i B>
@@ -308,8 +308,9 @@ class DRTP(MeanOverSamples, Late):
         self.prepare_local(output, target)
         if mask is not None and flags_of(mask).ndim > 1:
             raise ValueError(
-                "DRTP has a column for each position, so the amount of padding would change its "
-                "gradient. Select a pooled layer, or pass mask=False if every batch has one length."
+                "DRTP's random matrix has a column for each position, so the amount of padding "
+                "would change its gradient. Select a pooled layer, or pass mask=False if every "
+                "batch has one length."
             )
         valid = self._valid_beside(output, mask)
         labels = self._kept(target, output, valid)

@@ -12,7 +12,7 @@ from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
 from sidegrad._layout import samples_of
 from sidegrad._masks import any_valid, valid_in, zeroed
 from sidegrad._runs import of_run
-from sidegrad._torch.randomness import Draws
+from sidegrad._torch.randomness import StoredGenerator
 from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head
 from sidegrad.heads._defaults import PooledProjection
 from sidegrad.objectives._classes import Labelled
@@ -43,7 +43,7 @@ class Contrastive(Gathering, Labelled):
         self.kernel = kernel
         self.last_kernel: str | None = None
         self._contrast()
-        self.draws = None if sampled_anchors is None else Draws()
+        self.draws = None if sampled_anchors is None else StoredGenerator()
 
     def _contrast(self, *form: Any) -> Contrast:
         shared = (self.temperature, self.sampled_anchors, self.max_anchors, self.kernel)
@@ -211,9 +211,9 @@ class FeatureMapContrast(Contrastive):
         self._contrast().anchors(maps.shape[0] * maps.shape[1])
         if maps.shape[2:].numel() == 1:
             raise ValueError(
-                f"FeatureMapContrast has a zero gradient on an output of shape "
-                f"{tuple(output.shape)}: a map of one position is only a sign once normalised. "
-                "Attach it to a layer with larger maps, or use SupCon."
+                "FeatureMapContrast has a zero gradient on an output of shape "
+                f"{tuple(output.shape)}: normalising a feature map of one element leaves only its "
+                "sign. Attach it to a layer with larger maps, or use SupCon."
             )
 
     def forward(self, output: Tensor, target: Any = None, *, mask: Any = None) -> Tensor:

@@ -222,8 +222,9 @@ def _at_size(logits: Tensor, labels: Tensor, valid: Tensor | None, axis: int) ->
         return logits
     if logits.ndim == 3 and (axis != 1 or max(ours[0], theirs[0]) % min(ours[0], theirs[0])):
         raise ValueError(
-            f"Expected a label for each of the {ours[0]} tokens, found {theirs[0]}. Drop any class "
-            "or virtual tokens with a function as pick, and do not shift or cut the labels."
+            f"Expected a label for each of the {ours[0]} tokens, found {theirs[0]}. Drop any "
+            "class or virtual tokens, as in pick=lambda output: output[:, 1:], and do not shift "
+            "or cut the labels."
         )
     refuse_transposed(ours, theirs)
     valid = None if valid is None else nearest(valid, ours)

@@ -24,7 +24,7 @@ class Hint(Matching, Headed):
 
     The default r is linear at each position. Each position axis is averaged down to the shorter of
     the two sides; against a vector, all positions are. Your own `head` keeps the output's layout.
-    `grid` says how tokens lie, after the first `prefix_tokens` are dropped.
+    `grid` is the shape of the tokens' map, after the first `prefix_tokens` are dropped.
 
     >>> import torch
     >>> Hint(head=torch.nn.Identity())(torch.ones(2, 3, 4, 4), torch.zeros(2, 3, 2, 2))

@@ -38,7 +38,9 @@ class ForwardGradient(WeightedSum):
 
     def _projected(self, output: Any) -> Any:
         if not isinstance(output, Tensor):
-            raise TypeError("ForwardGradient takes one tensor. Choose it with a single pick.")
+            raise TypeError(
+                "ForwardGradient takes one tensor. Choose it with a single pick, as in pick=0."
+            )
         if not output.requires_grad:
             return output
         like = at_least_float32(output.detach())

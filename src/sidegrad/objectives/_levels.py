@@ -24,7 +24,7 @@ from sidegrad._text import describe
 class ForLevels:
     """A built-in takes one tensor, so each of several gets a copy of it."""
 
-    has_target_per_level = False  # else one target, such as labels, may serve all
+    has_target_per_level = False  # else one target, such as labels, may be for all
 
     def for_several(self, picks: Sequence[Any]) -> nn.Module:
         return Levels(self, picks)
@@ -102,7 +102,7 @@ class Levels(nn.ModuleList):
             if level.has_target_per_level and theirs is target:
                 raise TypeError(
                     f"Expected a target for each of the picks {self.picks}, found "
-                    f"{describe(target)}. Give its source a tuple as its pick too."
+                    f"{describe(target)}. Give the Teacher or the Layer pick={self.picks!r} too."
                 )
             found.append((level, ours, theirs, self._mask(mask, ours, i)))
         return found

@@ -9,8 +9,8 @@ from sidegrad import _checks
 from sidegrad._kernels.closed_forms import mean_squared_error
 from sidegrad._masks import zeroed
 from sidegrad._torch.compiling import uncompiled
-from sidegrad._torch.randomness import Draws, generator_on
-from sidegrad.heads._layer import Connector, Layer, head_maps
+from sidegrad._torch.randomness import StoredGenerator, generator_on
+from sidegrad.heads._layer import Connector, LazyLayer, head_maps
 from sidegrad.objectives._matching import Matching
 
 
@@ -39,8 +39,8 @@ class MaskedGeneration(Matching):
     ) -> None:
         super().__init__(channel_dim, target_channel_dim)
         self.ratio = _checks.fraction(ratio, "ratio")
-        self.connector, self.first, self.last = Connector(), Layer(12), Layer(13)
-        self.draws = Draws()
+        self.connector, self.first, self.last = Connector(), LazyLayer(12), LazyLayer(13)
+        self.draws = StoredGenerator()
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         maps, goal = self._both_maps(output, target)
@@ -55,7 +55,9 @@ class MaskedGeneration(Matching):
         hidden = self.first.transform(found.where(shown, 0)).relu_()
         return mean_squared_error(self.last.transform(zeroed(hidden, valid)), goal, valid)
 
-    @uncompiled("MaskedGeneration draws outside compiled graphs. Use fullgraph=False.")
+    @uncompiled(
+        "MaskedGeneration draws its random numbers outside compiled graphs. Use fullgraph=False."
+    )
     def _draw(self, maps: Tensor) -> Tensor:
         generator, shape = generator_on(maps, self.draws.generator), (len(maps), 1, *maps.shape[2:])
         return (

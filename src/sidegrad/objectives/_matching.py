@@ -6,8 +6,8 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._layout import (
-    Axial,
     Grid,
+    WithAxes,
     channels_first,
     checked_grid,
     on_one_grid,
@@ -22,7 +22,7 @@ from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._levels import ForLevels
 
 
-class Matching(ForLevels, Axial):
+class Matching(ForLevels, WithAxes):
     has_target_per_level = True
     _per_position = True  # whether the latest target made the loss a mean over positions
 
@@ -54,7 +54,7 @@ class Matching(ForLevels, Axial):
         if not isinstance(target, Tensor) or not target.is_floating_point() or target.ndim < 2:
             raise TypeError(
                 "Expected a batch of floating-point features as the target, found "
-                f"{describe(target)}. Pass target=sidegrad.targets.Teacher(model) or Layer(name) "
+                f"{describe(target)}. Pass target=sg.targets.Teacher(model) or Layer(name) "
                 "to attach, with a pick if that layer returns more than a tensor."
             )
         target = self.arrange_local(target, "raw_target")

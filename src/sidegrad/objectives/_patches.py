@@ -8,16 +8,16 @@ from einops import rearrange
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._layout import Axial
+from sidegrad._layout import WithAxes
 from sidegrad._masks import valid_in, zeroed
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_off, for_weight
-from sidegrad._torch.randomness import Draws, generator_on
-from sidegrad.heads._layer import Layer
+from sidegrad._torch.randomness import StoredGenerator, generator_on
+from sidegrad.heads._layer import LazyLayer
 from sidegrad.objectives._levels import ForLevels
 
 
-class PatchInfoNCE(ForLevels, Axial):
+class PatchInfoNCE(ForLevels, WithAxes):
     """The loss of Greedy InfoMax (Löwe et al. 2019). It needs no target.
 
     For k = 1..`steps`, the vector z at each position scores `<z, W_k z'>` against the vector z'
@@ -44,7 +44,7 @@ class PatchInfoNCE(ForLevels, Axial):
         self.skip = _checks.count(skip, "skip", least=0)
         self.hinge, self.channel_dim = hinge, channel_dim
         self.predictors = _Predictors(self.steps)
-        self.draws = Draws()
+        self.draws = StoredGenerator()
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         maps = self._maps(output)
@@ -89,7 +89,9 @@ class PatchInfoNCE(ForLevels, Axial):
             each = F.cross_entropy(joined, own.new_zeros(len(joined)), reduction="none")
         return (each * torch.cat(weights)).sum() / self.steps
 
-    @uncompiled("PatchInfoNCE draws outside compiled graphs. Use fullgraph=False.")
+    @uncompiled(
+        "PatchInfoNCE draws its random numbers outside compiled graphs. Use fullgraph=False."
+    )
     def _draw(self, rows: int, like: Tensor, wide: bool) -> Tensor:
         generator = generator_on(like, self.draws.generator)
         shape = (rows, self.negatives)
@@ -109,7 +111,7 @@ def _mixed(seeds: Tensor, ranks: Tensor) -> Tensor:
     return bits >> 4
 
 
-class _Predictors(Layer):
+class _Predictors(LazyLayer):
     """The W_k, stacked along the rows."""
 
     def __init__(self, steps: int) -> None:

@@ -89,7 +89,7 @@ class PixelContrast(Contrastive):
         if len(ours) == 1 and ours != theirs and (self._channel_dim(maps) or 1) != 1:
             raise ValueError(
                 f"Expected a label for each of the {ours[0]} tokens, found {theirs[0]}. Drop any "
-                "class or virtual tokens with a function as pick."
+                "class or virtual tokens, as in pick=lambda output: output[:, 1:]."
             )
         refuse_transposed(ours, theirs)
         return labels

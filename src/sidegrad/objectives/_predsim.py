@@ -15,7 +15,7 @@ from sidegrad._layout import channels_first
 from sidegrad._masks import any_valid, valid_in, valid_mean, zeroed
 from sidegrad._resizing import pooled
 from sidegrad._torch.precision import at_least_float32, autocast_off
-from sidegrad.heads._layer import Layer, head_maps
+from sidegrad.heads._layer import LazyLayer, head_maps
 from sidegrad.objectives._classes import Labelled, cross_entropy, one_hot
 
 _MOST_POOLED_FEATURES = 4096
@@ -50,8 +50,8 @@ class PredSim(Labelled):
         self.mode = _checks.one_of(mode, ("predsim", "sim", "pred", "unsupervised"), "mode")
         self.classes = 0 if mode == "unsupervised" else _checks.count(classes, "classes")
         self.beta, self.channel_dim = _checks.fraction(beta, "beta"), channel_dim
-        self.transform = None if mode == "pred" else Layer(7, bias=False)
-        self.classifier = Layer(0, self.classes, constant=0) if "pred" in mode else None
+        self.transform = None if mode == "pred" else LazyLayer(7, bias=False)
+        self.classifier = LazyLayer(0, self.classes, constant=0) if "pred" in mode else None
         self.declines = () if mode == "unsupervised" else ("layer_input",)
 
     def prepare_local(self, output: Tensor, target: Any) -> None:

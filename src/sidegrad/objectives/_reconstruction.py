@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL
-from sidegrad._layout import Axial, samples_of
+from sidegrad._layout import WithAxes, samples_of
 from sidegrad._masks import valid_mean, zeroed
 from sidegrad._text import describe
 from sidegrad._torch.precision import at_least_float32, autocast_off
@@ -18,7 +18,7 @@ from sidegrad.objectives._levels import ForLevels
 from sidegrad.objectives._sum import WeightedSum
 
 
-class Reconstruction(ForLevels, Axial):
+class Reconstruction(ForLevels, WithAxes):
     """Decode the target, a batch of images, from the output: `loss(decoder(output), target)`.
 
     "bce" needs images within [0, 1], and "mse" takes any. The default decoder resizes the maps to

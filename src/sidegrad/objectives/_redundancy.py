@@ -10,7 +10,7 @@ from torch import Tensor
 from sidegrad import _checks
 from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._kernels.losses import check_embeddings
-from sidegrad._layout import Axial
+from sidegrad._layout import WithAxes
 from sidegrad._masks import any_valid, valid_mean, zeroed
 from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head
@@ -20,7 +20,7 @@ from sidegrad.objectives._levels import ForLevels
 from sidegrad.objectives._views import HasViews, runs_in, through_head_by_run
 
 
-class _Redundancy(HasViews, Gathering, ForLevels, Axial, PoolsFirst):
+class _Redundancy(HasViews, Gathering, ForLevels, WithAxes, PoolsFirst):
     def __init__(
         self, head: Head | None, views: int | None, channel_dim: int | None, gather: bool | int
     ) -> None:

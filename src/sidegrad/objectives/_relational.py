@@ -82,11 +82,11 @@ def _all_angles(ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:
         or transforms_active()
     ):
         return _angles(ours, theirs, kept, slice(None))
-    return _InChunks.apply(ours, theirs, kept)  # type: ignore[no-any-return]
+    return _AnglesInChunks.apply(ours, theirs, kept)  # type: ignore[no-any-return]
 
 
-class _InChunks(torch.autograd.Function):
-    """Nothing outlives a chunk, so that no small tensor keeps the heap from reusing its memory."""
+class _AnglesInChunks(torch.autograd.Function):
+    """Nothing outlives a chunk, so malloc can reuse its memory for the next."""
 
     @staticmethod
     def forward(ctx: Any, ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:

@@ -62,7 +62,10 @@ class SoftTargets(Matching, Headed):
         self._note(dense)
         self._settle(output)
         if self.shift and (output.ndim != 3 or not dense):
-            raise ValueError(f"shift needs logits for each token, found {tuple(target.shape)}.")
+            raise ValueError(
+                f"shift needs logits for each token, found {tuple(target.shape)}. For logits of "
+                "whole samples, pass shift=0."
+            )
         if dense or isinstance(self.head, Logits):
             goal, maps = self._goal(output, target), self._tokens(output, None)[0]
         if isinstance(self.head, Logits):
@@ -99,7 +102,8 @@ class SoftTargets(Matching, Headed):
         if (rows.shape[1:] if weight is None else weight.shape[:1]) != goal.shape[1:]:
             raise ValueError(
                 f"Expected the head to return logits like the target's {tuple(target.shape)}, "
-                f"found {tuple(rows.shape[1:] if weight is None else weight.shape[:1])} for each."
+                f"found {tuple(rows.shape[1:] if weight is None else weight.shape[:1])} for each. "
+                "Change the head's number of outputs, or pass no head."
             )
         if goal.shape[1] == 1:
             rows = rows if weight is None else torch.nn.functional.linear(rows, weight, bias)

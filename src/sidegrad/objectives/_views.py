@@ -38,7 +38,7 @@ class HasViews:
         if sizes[0] % (views := self.views or 2):
             raise ValueError(
                 f"Expected {views} views of each sample, found a batch of {sizes[0]}. Call "
-                "net(sidegrad.Views(first, second)), or net(torch.cat([first, second]))."
+                "net(sg.Views(first, second)), or net(torch.cat([first, second]))."
             )
         return views
 
@@ -49,7 +49,7 @@ def runs_in(output: Any) -> list[Tensor]:
     if not runs or not all(isinstance(run, Tensor) for run in runs):
         raise TypeError(
             f"Expected one tensor from each run of the layer, found {describe(runs and runs[0])}. "
-            "Choose it with a single pick."
+            "Choose it with a single pick, as in pick=0."
         )
     return runs
 

@@ -33,9 +33,9 @@ class Argument(Source):
         named = [n for n, kind in kinds.items() if kind <= P.POSITIONAL_OR_KEYWORD]
         key = self.name
         if isinstance(key, int) and (key < len(named) or P.VAR_POSITIONAL in kinds.values()):
-            return _Argument(named[key] if key < len(named) else None, key)
+            return _BoundArgument(named[key] if key < len(named) else None, key)
         if isinstance(key, str) and (key in kinds or P.VAR_KEYWORD in kinds.values()):
-            return _Argument(key, named.index(key) if key in named else None)
+            return _BoundArgument(key, named.index(key) if key in named else None)
         raise ValueError(
             f"{label(name)} takes the argument {key!r}, which the model's forward lacks. It has: "
             f"{', '.join(kinds) or 'none'}."
@@ -43,7 +43,7 @@ class Argument(Source):
 
 
 @dataclass(frozen=True)
-class _Argument(Source):
+class _BoundArgument(Source):
     keyword: str | None
     position: int | None
 

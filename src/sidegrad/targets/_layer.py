@@ -13,7 +13,7 @@ class Layer(Source):
     """The detached output of another module of the model, which may run earlier or later.
 
     `""` is the model itself. `pick` chooses from an output that is not a tensor. If the module
-    runs as often as the selected layer, each run serves the run of the same number.
+    runs as often as the selected layer, run k gets its output k.
 
     >>> import torch, sidegrad as sg
     >>> model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
@@ -28,14 +28,14 @@ class Layer(Source):
 
     def bind(self, name: str, model: nn.Module) -> Source:
         module_of(model, self.name, f"{label(name)} takes its target from {label(self.name)}")
-        return _Layer(self.name, self.pick)
+        return _BoundLayer(self.name, self.pick)
 
     def __str__(self) -> str:
         return label(self.name)
 
 
 @dataclass(frozen=True)
-class _Layer(Source):
+class _BoundLayer(Source):
     layer: str = ""
     pick: Pick | None = None
 

@@ -19,9 +19,9 @@ def refuse_other_sizes(user: str, model: nn.Module, teacher: nn.Module) -> None:
             sizes = [(set(t.min_size), t.max_size, t.fixed_size) for t in (ours, theirs)]
             if sizes[0] != sizes[1] or (len(set(ours.min_size)) > 1 and not ours.fixed_size):
                 raise ValueError(
-                    f"The teacher of {user} would resize each image in another way than the model "
-                    "does. Give its backbone the model's images: Teacher(teacher.backbone, "
-                    f'"fpn", inputs=Layer("{name}", pick=lambda output: output[0].tensors)).'
+                    f"The teacher of {user} would resize each image differently from the model. "
+                    'Give its backbone the model\'s images: Teacher(teacher.backbone, "fpn", '
+                    f'inputs=Layer("{name}", pick=lambda output: output[0].tensors)).'
                 )
 
 

@@ -32,7 +32,7 @@ class Teacher(Source):
     """The output of a module of another model, which runs once for each view, without grad.
 
     `layer` is a name, or a mapping from our names to the teacher's; the default is the same name.
-    If that module runs as often as the selected layer, each run serves the run of the same number.
+    If that module runs as often as the selected layer, run k gets its output k.
 
         inputs=None           the teacher gets the call's arguments
         inputs=f              `f(*args, **kwargs)`: a tuple of arguments, keywords, or one argument
@@ -42,7 +42,7 @@ class Teacher(Source):
         swap_views=True       each of two `Views` gets the output for the other one, as in BYOL
 
     It gets copies of its inputs, and stops after the last layer that is needed. It is never
-    copied, trained or saved. An `AveragedModel` serves as a moving average, with the names of the
+    copied, trained or saved. An `AveragedModel` works as a moving average, with the names of the
     model inside it.
 
     >>> import sidegrad as sg
@@ -141,7 +141,7 @@ class _Taught(Source):
         if self._swaps_views and call.views != 2:
             raise ValueError(
                 f"The teacher of {call.user(self)} has swap_views=True, which needs two views, "
-                f"found {call.views}. Call net(sidegrad.Views(a, b))."
+                f"found {call.views}. Call net(sg.Views(a, b))."
             )
         peers = [
             source
@@ -162,7 +162,7 @@ class _Taught(Source):
             for source, found in zip(peers, seen, strict=True)
         ]
         with nullcontext() if is_dynamo_compiling() else self.shared.lock:
-            # No exception may cross a module while torch traces. Its later passes drop the rest.
+            # torch cannot trace an exception that leaves a module. Dead code is removed later.
             if not is_dynamo_compiling():
                 stops, counts = self.shared.hooks(self.inner, [each.theirs for each in peers])
                 hooks += [(module, partial(_in_thread, _thread(), hook)) for module, hook in stops]
@@ -211,7 +211,10 @@ class _Taught(Source):
         if isinstance(self.inputs, LocalTarget):
             given = trees.map_tensors(copy_on_write, self.inputs.value(call), copies_all=True)
             if given is None:
-                raise TypeError("The teacher's input is local_target, and this call has none.")
+                raise TypeError(
+                    "The teacher's input is local_target, and this call has none. Call net(x, "
+                    "local_target=...)."
+                )
         else:
             args, kwargs = trees.map_tensors(copy_on_write, (call.args, call.kwargs), True)
             if self.inputs is None:

@@ -22,7 +22,7 @@ PUSHED, PULLED = tl.constexpr(0), tl.constexpr(2)
 POSITIVES, SUM_LINES = tl.constexpr(4), tl.constexpr(5)
 BIAS, INVERSE, FACTOR, STATE_LINES = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6), 7
 
-# One build serves every number of rows.
+# One build works for every number of rows.
 ANY_VALUE = ["given", "anchors", "stop", "parts"]
 kernel = triton.jit(do_not_specialize=ANY_VALUE)
 

@@ -1,0 +1,1 @@
+"""Each built-in objective, beside its formula by hand."""

@@ -1,0 +1,1 @@
+"""What the benchmarks share: timing, memory, and hooks as a peer."""

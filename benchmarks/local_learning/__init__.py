@@ -1,0 +1,1 @@
+"""Isolated blocks, feedback rules and reversible layers."""

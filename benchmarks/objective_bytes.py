@@ -1,6 +1,0 @@
-"""The bytes that `objectives.py` counts on the stand-in device, for `run.py`."""
-
-import objectives
-
-if __name__ == "__main__":
-    objectives.main()

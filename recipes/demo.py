@@ -77,7 +77,7 @@ def train(method, images, labels, args):
 def teach(train_set, test_set, args):
     """Return lines with the accuracy from 3 labelled digits of each class, by way of teaching."""
     shape, steps = {"strides": (1, 2, 1, 1), "side": 8}, 15 * args.epochs
-    moves = {"pixels": 1, "mirror": False}
+    moves = {"pixels": 1, "flips": False}
     torch.manual_seed(args.seed)
     teacher = sg.attach(few_labels.conv_net(32, **shape).to(args.device))
     teacher = few_labels.fit(teacher, train_set, steps, **moves)

@@ -73,9 +73,9 @@ def test_the_routers(load):
     seen, valid = hooked(gates), inputs["attention_mask"].flatten() == 1
     loss = plain(**inputs).loss
     for gate, (hidden, (_, _, chosen)) in zip(gates, seen, strict=True):
-        chances = F.linear(hidden.detach().reshape(-1, 16)[valid], gate.weight).softmax(1).mean(0)
+        probs = F.linear(hidden.detach().reshape(-1, 16)[valid], gate.weight).softmax(1).mean(0)
         load = chosen[valid].flatten().bincount(minlength=4) / chosen[valid].numel()
-        loss = loss + 10 * 4 * load @ chances
+        loss = loss + 10 * 4 * load @ probs
     loss.backward()
     assert_same_gradients(net.parameters(), plain.parameters())
 

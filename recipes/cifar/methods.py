@@ -55,7 +55,7 @@ def batch_norm_and_linear(classes):
 
 def supervised(job, loss, reach):
     """Deep supervision (Lee et al. 2015): a loss on each block but the last, beside the task's."""
-    head = heads.DGL(job.classes if loss is o.CrossEntropy else 128)
+    head = heads.MLP(job.classes if loss is o.CrossEntropy else 128)
     return sg.attach(job.model, {tuple(job.blocks[:-1]): loss(head=head)}, weight=0.3, reach=reach)
 
 
@@ -118,7 +118,7 @@ HEADS = {
     "supcon": lambda job: isolated(job, o.SupCon()),
     "supcon-mlp": lambda job: isolated(job, o.SupCon(head=heads.MLP(128))),
     "supcon-dgl": lambda job: isolated(job, o.SupCon(head=heads.DGL(128))),
-    "infopro-dgl": lambda job: infopro(job, heads.DGL(128)),
+    "infopro-mlp": lambda job: infopro(job, heads.MLP(128)),
 }
 ADDED = {
     f"{name}-{reach}": partial(supervised, loss=loss, reach=reach)

@@ -78,7 +78,7 @@ class Study(studies.Study):
         return best, scores
 
     def baseline(self, name, build):
-        """The rate that suits the plain model serves every method."""
+        """Every method uses the plain model's best learning rate."""
         print("| Method | Option | Validation (%) | Test (%) |\n| --- | --- | --- | --- |")
         self.rate, scores = self.report(name, lambda _: sg.attach(build()), RATES, is_rate=True)
         return scores

@@ -46,7 +46,7 @@ def some_of(data, per_class, seed):
     return images[chosen], labels[chosen]
 
 
-def fit(net, data, steps, rate=0.004, *, batch=BATCH, views=2, pixels=2, mirror=True):
+def fit(net, data, steps, rate=0.004, *, batch=BATCH, views=2, pixels=2, flips=True):
     """AdamW on a one-cycle schedule. Returns the bare model."""
     images, labels = data
     optimizer = torch.optim.AdamW(net.parameters(), rate)
@@ -54,7 +54,7 @@ def fit(net, data, steps, rate=0.004, *, batch=BATCH, views=2, pixels=2, mirror=
     net.train()
     for _ in range(steps):
         chosen = torch.randperm(len(labels), device="cpu")[:batch].repeat(views).to(labels.device)
-        x, y = loop.jittered(images[chosen], pixels, mirror), labels[chosen]
+        x, y = loop.jittered(images[chosen], pixels, flips), labels[chosen]
         optimizer.zero_grad()
         F.cross_entropy(net(x, local_target=y), y).backward()
         optimizer.step()

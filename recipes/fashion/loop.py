@@ -89,13 +89,13 @@ def staircase(optimizer, total, shares, factor):
     return torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones, factor)
 
 
-def jittered(images, pixels, mirror=True):
-    """Shift each image by up to `pixels` each way, and mirror half of them."""
+def jittered(images, pixels, flips=True):
+    """A random crop after padding by `pixels`, and a horizontal flip of half of the images."""
     count, _, height, width = images.shape
     background = images.amin((1, 2, 3), keepdim=True)
     padded = F.pad(images - background, [pixels] * 4) + background
     down, right = torch.randint(2 * pixels + 1, (2, count, 1, 1))
     columns = torch.arange(width)
-    columns = columns.where(torch.rand(count, 1, 1) < (0.5 if mirror else 1), columns.flip(0))
+    columns = columns.where(torch.rand(count, 1, 1) < (0.5 if flips else 1), columns.flip(0))
     rows = torch.arange(height)[:, None]
     return padded[torch.arange(count)[:, None, None], 0, rows + down, columns + right][:, None]

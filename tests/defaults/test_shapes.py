@@ -189,7 +189,7 @@ def test_the_calls_own_mask(name, convert, named, local):
     torch.testing.assert_close(local(net, x, **options), model(x).square().mean())
 
 
-def test_each_side_of_a_translator_gets_its_own_mask():
+def test_each_side_of_an_encoder_decoder_gets_its_own_mask():
     model, seen = nn.Transformer(4, 2, 1, 1, 4, batch_first=True), {}
 
     def noting(side):

@@ -159,8 +159,8 @@ def test_fused_logits(fused, soft, dtype):
     exact = [t.double().requires_grad_() for t in inputs]
     scores = F.linear(*exact)[kept]
     if soft:
-        chances = (teacher[kept].double() / 2).softmax(1)
-        right = F.kl_div((scores / 2).log_softmax(1), chances, reduction="batchmean")
+        softened = (teacher[kept].double() / 2).softmax(1)
+        right = F.kl_div((scores / 2).log_softmax(1), softened, reduction="batchmean")
     else:
         right = F.cross_entropy(scores, labels[kept])
     inputs = [t.requires_grad_() for t in inputs]

@@ -18,10 +18,10 @@ def assert_same(ours, right, *leaves):
 
 @pytest.mark.parametrize("form", [torch.clone, torch.Tensor.tolist, lambda t: t.cpu().numpy()])
 def test_probabilities_and_multi_hot_labels(form):
-    logits, chances = torch.randn(5, 3, requires_grad=True), torch.rand(5, 3).softmax(1)
-    ours = o.CrossEntropy(head=nn.Identity(), label_smoothing=0.1)(logits, form(chances))
-    assert_same(ours, F.cross_entropy(logits, chances, label_smoothing=0.1), logits)
-    hot, several = (chances > 0.3).long(), o.CrossEntropy(head=nn.Identity(), multilabel=True)
+    logits, probs = torch.randn(5, 3, requires_grad=True), torch.rand(5, 3).softmax(1)
+    ours = o.CrossEntropy(head=nn.Identity(), label_smoothing=0.1)(logits, form(probs))
+    assert_same(ours, F.cross_entropy(logits, probs, label_smoothing=0.1), logits)
+    hot, several = (probs > 0.3).long(), o.CrossEntropy(head=nn.Identity(), multilabel=True)
     right = F.binary_cross_entropy_with_logits(logits, hot.double(), reduction="none")
     assert_same(several(logits, form(hot)), right.mean(), logits)
     right = F.binary_cross_entropy_with_logits(logits[1:], hot[1:].double())

@@ -66,7 +66,7 @@ class PooledProjection(LazyLayer, WithAxes):
         maps = head_maps(output, self._channel_dim(output))
         features = pooled(maps, [self._cells(maps)] * (maps.ndim - 2), valid_in(maps, mask))
         self._size_for(features.shape[1], output)
-        weight = self.weight
+        weight: Tensor = self.weight
         weight = weight if weight.ndim == 2 else weight.flatten(1)
         return F.linear(for_weight(features, weight), weight, self.bias)
 

@@ -100,10 +100,10 @@ class _BatchNorm(nn.BatchNorm1d):
     def forward(
         self, maps: Tensor, valid: Tensor | None = None, weight: Any = None, bias: Any = None
     ) -> Tensor:
-        running: Any = self.running_mean, self.running_var
+        running: tuple[Any, Any] = self.running_mean, self.running_var
         momentum = self._count_batch(maps) if self.training else 0.0
         if valid is None:
-            return F.batch_norm(maps, *running, weight, bias, self.training, momentum, self.eps)  # type: ignore[call-arg]
+            return F.batch_norm(maps, *running, weight, bias, self.training, momentum, self.eps)
         if not self.training:
             return F.batch_norm(zeroed(maps, valid), *running, eps=self.eps)
         maps, mean, variance = _standardised(maps, valid, [0, *range(2, maps.ndim)])

@@ -93,10 +93,12 @@ class Hebbian(nn.Module):
             return (pulls.detach() * weight.square().sum(axes) / 2 - pulls).sum() / count
         fixed = weight.detach()
         descent = (fixed * (products * fixed).sum(axes, keepdim=True)).sub_(products)
-        size = descent.abs().amax() if self.normalize else count
         factors = (torch.linalg.vector_norm(fixed, dim=axes, keepdim=True) - 1).abs()
-        factors = factors**self.norm_power / (size.where(size > 0, 1) if self.normalize else size)
-        return (descent.mul_(factors) * weight).sum()
+        if self.normalize:
+            largest = descent.abs().amax()
+            count = largest.where(largest > 0, 1)
+        factors = factors**self.norm_power / count
+        return (descent.mul_(factors) * weight).sum()  # whose gradient is the rescaled update
 
     def _activity(self, u: Tensor) -> Tensor:
         if self.rule == "oja":

@@ -68,6 +68,14 @@ def device(request):
         yield place
 
 
+@pytest.fixture(autouse=True)
+def _own_graphs():
+    """All wrappers share one `forward`, so earlier tests would use up its recompile limit."""
+    yield
+    if torch._dynamo.convert_frame.input_codes.seen:
+        torch.compiler.reset()
+
+
 @pytest.fixture
 def accelerator(device):
     if device.type == "cpu":

@@ -112,3 +112,7 @@ def assert_matches_oracle(
     torch.testing.assert_close(grads_of(net, x), grads, **close)
     torch.testing.assert_close(net.losses, losses, **close)
     return net
+
+
+def batch_norm(x, weight, bias):
+    return nn.functional.batch_norm(x, None, None, weight, bias, training=True)

@@ -55,7 +55,7 @@ def batch_norm_and_linear(classes):
 
 def supervised(job, loss, reach):
     """Deep supervision (Lee et al. 2015): a loss on each block but the last, beside the task's."""
-    head = heads.MLP(job.classes if loss is o.CrossEntropy else 128)
+    head = heads.MLP(job.classes if loss is o.CrossEntropy else 128, norm="batch")
     return sg.attach(job.model, {tuple(job.blocks[:-1]): loss(head=head)}, weight=0.3, reach=reach)
 
 
@@ -110,15 +110,15 @@ HEADS = {
     "default-head": lambda job: isolated(job, o.CrossEntropy(job.classes)),
     "batch-norm-linear": partial(classifying, head=batch_norm_and_linear),
     "mlp": partial(classifying, head=heads.MLP),
+    "mlp-batch": partial(classifying, head=heads.MLP, norm="batch"),
     "mlp-sample": partial(classifying, head=heads.MLP, norm="sample"),
-    "mlp-none": partial(classifying, head=heads.MLP, norm=None),
     "conv": partial(classifying, head=heads.Conv),
     "conv-sample": partial(classifying, head=heads.Conv, norm="sample"),
     "pyramid-sample": partial(classifying, head=heads.Pyramid, norm="sample"),
     "supcon": lambda job: isolated(job, o.SupCon()),
-    "supcon-mlp": lambda job: isolated(job, o.SupCon(head=heads.MLP(128))),
+    "supcon-mlp": lambda job: isolated(job, o.SupCon(head=heads.MLP(128, norm="batch"))),
     "supcon-dgl": lambda job: isolated(job, o.SupCon(head=heads.DGL(128))),
-    "infopro-mlp": lambda job: infopro(job, heads.MLP(128)),
+    "infopro-mlp": lambda job: infopro(job, heads.MLP(128, norm="batch")),
 }
 ADDED = {
     f"{name}-{reach}": partial(supervised, loss=loss, reach=reach)

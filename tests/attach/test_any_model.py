@@ -33,7 +33,7 @@ def test_keys(key, expected):
 
 @pytest.mark.parametrize(
     ("key", "message"),
-    [(re.compile("layers.1x"), "in full"), (lin(1), "another copy"), ((), "a tuple of 0")],
+    [(re.compile("layers.1x"), "in full"), (lin(1), "a copy of the model"), ((), "a tuple of 0")],
 )
 def test_keys_that_match_nothing(key, message):
     with pytest.raises((TypeError, ValueError), match=message):

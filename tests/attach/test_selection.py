@@ -57,7 +57,7 @@ def test_a_module_with_two_names_is_one_layer():
         net(one()).backward()
         assert list(net.losses.values()) == [4.5 + 40.5]
         net.remove()
-    with pytest.raises(ValueError, match="both claim"):
+    with pytest.raises(ValueError, match="both select"):
         sg.attach(nn.Sequential(layer, layer), {"0": wavy, "1": wavy})
 
 
@@ -89,7 +89,7 @@ def test_copies_keep_sharing_the_parts_of_the_model_that_they_hold():
     [
         ({"layer1.conv": wavy}, {}, ValueError, r'matches no module. Nearest.*"layer1.0.conv1"'),
         ({nn.GRU: wavy}, {}, ValueError, "GRU matches no module. Types present: Conv2d"),
-        ({nn.Linear: wavy, "f*": wavy}, {}, ValueError, r'Linear and "f\*" both claim layer "fc"'),
+        ({nn.Linear: wavy, "f*": wavy}, {}, ValueError, r'Linear and "f\*" both select layer "fc"'),
         ({0: wavy}, {}, TypeError, "a name, a glob, a module type"),
         ({"fc": 0.1}, {}, TypeError, 'layer "fc": expected an objective, found float'),
         ({"fc": sg.objectives.SupCon}, {}, TypeError, r"Pass SupCon\(\)"),
@@ -100,7 +100,7 @@ def test_copies_keep_sharing_the_parts_of_the_model_that_they_hold():
         ({"fc": wavy}, {"weight": {"layer1": 1}}, ValueError, "no layer with an objective"),
         ({"fc": wavy}, {"reach": "up"}, ValueError, '"fc" must be "layer" or "upstream"'),
         ({"fc": wavy}, {"pick": 0.5}, TypeError, "an index, a key or a function"),
-        ({"fc": wavy}, {"feedback": {"fc": 1}}, TypeError, "a rule from sidegrad.feedback"),
+        ({"fc": wavy}, {"feedback": {"fc": 1}}, TypeError, "a rule from sg.feedback"),
     ],
 )
 def test_a_failed_attach_leaves_the_model_as_it_was(objectives, options, error, message):
@@ -119,7 +119,7 @@ def test_second_attach():
     net = sg.attach(model, {"1": half_square})
     with pytest.raises(ValueError, match=r'layer "1" is already attached. Call \.remove\(\)'):
         sg.attach(model, {"*": wavy})
-    with pytest.raises(ValueError, match="wrapper already"):
+    with pytest.raises(ValueError, match="already a sidegrad wrapper"):
         sg.attach(net, wavy)
     assert "forward" not in vars(model[0])
     sg.attach(net.remove(), {"1": half_square})(one()).backward()

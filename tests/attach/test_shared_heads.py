@@ -61,5 +61,8 @@ def test_a_head_that_holds_later_isolated_layers(way):
 def test_direct_feedback_in_a_head_is_refused(way):
     m, x = three_layers()
     net = sg.attach(m, {"1": CrossEntropy(head=m[2])}, feedback={"2": sg.feedback.Direct()})
-    with pytest.raises(RuntimeError, match=r'(?s)"2" takes Direct.*a layer of its own.*layer "1"'):
+    with pytest.raises(
+        RuntimeError,
+        match=r'(?s)"2" is also used in a head, but its Direct.*a layer of its own.*layer "1"',
+    ):
         loss_of(net, way, x, local_target=LABELS).backward()

@@ -95,7 +95,9 @@ def test_an_average_of_a_head_that_has_no_size_names_the_layer_and_the_fix():
     net = sg.attach(nn.Sequential(nn.Linear(3, 3)), {"0": CrossEntropy(2)}, weight=0)
     average = AveragedModel(net)
     average.update_parameters(net)
-    with pytest.raises(ValueError, match=r'head of layer "0" has no size yet.*net\.initialize'):
+    with pytest.raises(
+        ValueError, match=r'head of layer "0" is not initialized yet.*net\.initialize'
+    ):
         average.update_parameters(net)
 
 

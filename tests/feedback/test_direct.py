@@ -76,5 +76,5 @@ def test_errors_name_the_layer_and_the_fix():
         with pytest.raises(error, match=message):
             sg.attach(Wired(wiring, f=toy()), feedback={"f.1": Direct()})(one())
     net = sg.attach(toy(), {"1": half_square}, reach="isolated", feedback={"1": Direct()})
-    with pytest.raises(RuntimeError, match=r'layer "1" takes Direct feedback.*DRTP'):
+    with pytest.raises(RuntimeError, match=r'layer "1" gets Direct feedback.*DRTP'):
         net(one())

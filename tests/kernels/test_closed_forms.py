@@ -33,7 +33,7 @@ PAIRS = {
     "cosine": (c.cosine_distances, lambda x, y: 1 - F.cosine_similarity(x, y)[:, None]),
     "divergence": (c.softmax_divergences, divergence),
     "samples": (
-        lambda x, _: c.centred_products(x.flatten(1)),
+        lambda x, _: c.centred_products(x.flatten(1), x.dtype),
         lambda x, _: (z := (x - x.mean(0)).flatten(1)) @ z.T,
     ),
     "channels": (covariance, lambda x, _: rows_of(x).T.cov() * (len(rows_of(x)) - 1)),

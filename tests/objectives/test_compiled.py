@@ -41,7 +41,10 @@ def test_one_graph_serves_every_batch_size(name):
 @pytest.mark.parametrize("name", DRAWING)
 def test_objectives_that_draw_need_a_graph_break(name):
     net = sized(name)
-    with pytest.raises(RuntimeError, match=r"draws outside compiled graphs\. Use fullgraph=False"):
+    with pytest.raises(
+        RuntimeError,
+        match=r"draws its random numbers outside compiled graphs\. Use fullgraph=False",
+    ):
         step(torch.compile(net, backend="eager", fullgraph=True), 4)
     torch.compiler.reset()
     objective, maps, labels = net.objectives["0"], torch.rand(4, 3, 5, 5), torch.arange(4) % 2

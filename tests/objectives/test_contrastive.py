@@ -159,7 +159,7 @@ def test_a_sized_head_refuses_another_width():
         (lambda: FeatureMapContrast(positives="channel"), '"sample" or "class"'),
         (lambda: FeatureMapContrast(reduction="none"), '"mean" or "sum"'),
         (lambda: SupCon(head=nn.Flatten), r"nn\.Flatten\(\)"),
-        (lambda: SupCon(head=nn.Flatten(), channel_dim=1), "only one"),
+        (lambda: SupCon(head=nn.Flatten(), channel_dim=1), "only to the default head"),
     ],
 )
 def test_bad_options(make, message):

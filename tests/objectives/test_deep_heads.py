@@ -10,6 +10,7 @@ from torch import nn
 
 import sidegrad as sg
 from sidegrad import objectives as o
+from tests.steps import batch_norm
 
 
 @pytest.mark.usefixtures("float64")
@@ -24,13 +25,10 @@ def test_a_pyramid_sizes_itself_and_is_the_plain_stack(side, widths, compiled):
     assert [len(conv.weight) for conv in head.convs if conv.weight.requires_grad] == widths
     maps = plain(x)
     for conv, norm, _ in zip(head.convs, head.norms, widths, strict=False):
-        maps = F.group_norm(
-            F.conv2d(maps, conv.weight, None, 2, 1), 1, norm.weight, norm.bias
-        ).relu()
+        maps = batch_norm(F.conv2d(maps, conv.weight, None, 2, 1), norm.weight, norm.bias).relu()
     first, last = head.layers
-    logits = F.linear(
-        F.linear(maps.mean((2, 3)), first.weight, first.bias).relu(), last.weight, last.bias
-    )
+    hidden = batch_norm(F.linear(maps.mean((2, 3)), first.weight), None, first.bias).relu()
+    logits = F.linear(hidden, last.weight, last.bias)
     expected = torch.autograd.grad(F.cross_entropy(logits, y), plain[0].weight)[0]
     torch.testing.assert_close(model[0].weight.grad, expected)
 

@@ -105,6 +105,28 @@ def test_masked_samples_stay_out_of_the_statistics(name):
     torch.testing.assert_close(head.state_dict(), twin.state_dict())
 
 
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("kind", [heads.MLP, heads.Conv])
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize(
+    "name", ["DenseCrossEntropy", "PixelContrast", "Hint", "ChannelWise", "SoftTargets", "decoder"]
+)
+def test_padding_stays_out_of_the_norms_of_a_head_at_each_position(name, axis, kind, norm):
+    head = kind(3, 5, norm=norm, cells=None, channel_dim=axis)
+    maps, goal = torch.randn(4, 2, 8).movedim(1, axis), torch.rand(4, 3, 8).movedim(1, axis)
+    if name == "decoder":
+        objective = o.Reconstruction(decoder=head)
+    else:
+        objective = getattr(o, name)(head=head, channel_dim=axis)
+    if name in ("DenseCrossEntropy", "PixelContrast"):
+        goal = goal.argmax(axis)
+    positions = 2 if axis == 1 else 1
+    short = [t.narrow(min(positions, t.ndim - 1), 0, 5) for t in (maps, goal)]
+    found = objective(maps, goal, mask=(torch.arange(8) < 5).expand(4, 8))
+    torch.testing.assert_close(found, objective(*short))
+
+
 @pytest.mark.parametrize("name", HEADS)
 def test_a_batch_of_one_names_the_layer_and_a_fix_that_works(name, way):
     net, x, y = attached(name, "batch")

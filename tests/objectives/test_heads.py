@@ -9,7 +9,7 @@ from torch import nn
 import sidegrad as sg
 from sidegrad import heads
 from sidegrad import objectives as o
-from tests.steps import assert_matches_oracle, conv_block
+from tests.steps import assert_matches_oracle, batch_norm, conv_block
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.device]
 
@@ -18,11 +18,13 @@ def test_the_conv_head_is_the_layers_that_it_names():
     head, maps = heads.Conv(3, [5], convs=2, channels=6, cells=2), torch.randn(4, 2, 5, 5)
     found, x = head(maps), maps
     for conv, norm in zip(head.convs, head.norms, strict=True):
-        x = F.group_norm(F.conv2d(x, conv.weight, padding=1), 1, norm.weight, norm.bias).relu()
+        x = batch_norm(F.conv2d(x, conv.weight, padding=1), norm.weight, norm.bias).relu()
     first, last = head.layers
-    x = F.linear(F.adaptive_avg_pool2d(x, 2).flatten(1), first.weight, first.bias).relu()
+    x = batch_norm(
+        F.linear(F.adaptive_avg_pool2d(x, 2).flatten(1), first.weight), None, first.bias
+    ).relu()
     torch.testing.assert_close(found, F.linear(x, last.weight, last.bias))
-    torch.testing.assert_close(head(maps[:1]), found[:1])
+    torch.testing.assert_close(head.eval()(maps[:1]), head(maps)[:1])
 
 
 @pytest.mark.parametrize("kind", [heads.MLP, heads.Conv])

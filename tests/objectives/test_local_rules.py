@@ -88,7 +88,7 @@ def test_hebbian_refuses_another_module_and_a_share():
     x = torch.randn(2, 3)
     with pytest.raises(TypeError, match=r"(?s)found Sequential.*the model itself"):
         sg.attach(nn.Sequential(nn.Linear(3, 3)), o.Hebbian())(x)
-    with pytest.raises(ValueError, match=r'layer "0" has a Share.*Give it a number'):
+    with pytest.raises(ValueError, match=r'layer "0" has a Share.*Pass weight=1'):
         sg.attach(nn.Sequential(nn.Linear(3, 3)), {"0": o.Hebbian()}, weight=sg.Share(1))(x)
 
 

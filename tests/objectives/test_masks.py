@@ -147,7 +147,7 @@ def test_masks_that_cannot_serve():
     output, mask = torch.ones(4, 6, 5), torch.ones(4, 6)
     with pytest.raises(ValueError, match=r"mask of shape \(4, 5\).*channel_dim"):
         o.SupCon(channel_dim=1)(output, labels(()), mask=mask)
-    with pytest.raises(TypeError, match="the head takes none"):
+    with pytest.raises(TypeError, match="the head has no parameter `mask`"):
         o.SupCon(head=nn.Flatten())(output, labels(()), mask=mask)
-    with pytest.raises(TypeError, match="objective takes none"):
+    with pytest.raises(TypeError, match="objective has no parameter `mask`"):
         sg.attach(nn.Linear(2, 2), o.WeightedSum((1, o.SupCon()), (1, nn.MSELoss())), mask=0)

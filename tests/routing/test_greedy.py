@@ -98,12 +98,14 @@ def test_an_error_before_the_block_restores_the_modes():
 
 def test_refusals():
     net, x, _ = isolated("layer")
-    with pytest.raises(ValueError, match=r'"blocks.0" is none. Give it reach="isolated"'):
+    with pytest.raises(
+        ValueError, match=r'"blocks.0" is not isolated. Attach it with reach="isolated"'
+    ):
         net.train_only("blocks.0")
     with pytest.raises(ValueError, match=r"found 'block.0'. Nearest names: \"blocks.0\""):
         net.cut_at("block.0")
     net = sg.attach(net.remove(), {"blocks.0": o.CrossEntropy(3), "last": nn.MSELoss()})
-    with pytest.raises(RuntimeError, match=r"yet to see an output.*initialize"):
+    with pytest.raises(RuntimeError, match=r"not initialized yet.*initialize"):
         net.cut_at("blocks.0")
     with pytest.raises(TypeError, match="no method predict"):
         net.cut_at("last")

@@ -93,7 +93,7 @@ def test_forward_mode_works_on_layers_and_is_refused_on_blocks():
         return torch.func.jacfwd(lambda x: loss_of(net, "returned", x))(one())
 
     assert derivative("1") == 6
-    with pytest.raises(NotImplementedError, match=r"the model itself: forward-mode.*reverse"):
+    with pytest.raises(NotImplementedError, match=r"the model itself: .*forward-mode.*reverse"):
         derivative("")
 
 

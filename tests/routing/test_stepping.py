@@ -100,7 +100,7 @@ def test_refusals_come_before_any_step(case, device):
         (model.b if case == "tied" else model.c).weight = model.a.weight
     net = sg.attach(model, {"[ab]": half_square}, reach=sg.Isolated(optimizer=SGD))
     scale = torch.amp.GradScaler(device.type) if case == "scaler" else None
-    with pytest.raises(RuntimeError, match=r'layer "[ab]".*Leave out Isolated\'s optimizer'):
+    with pytest.raises(RuntimeError, match=r'layer "[ab]".*remove optimizer='):
         net(one(), local_scale=scale)
     assert model.a.weight == 2
 

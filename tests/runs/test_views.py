@@ -168,7 +168,7 @@ def test_two_calls_with_one_run_each_are_refused_unless_the_views_are_stated(kin
         return total
 
     layer, stacks = nn.Linear(3, 3), torch.randn(2, 8, 3)
-    with pytest.raises(RuntimeError, match=r"the model itself.*sidegrad\.Views.*views=2"):
+    with pytest.raises(RuntimeError, match=r"the model itself.*sg\.Views.*views=2"):
         loss().backward()
     layer.zero_grad()
     loss(views=2).backward()

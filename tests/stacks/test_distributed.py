@@ -142,7 +142,9 @@ def a_batch_beyond_the_stated_size():
 def parts_with_no_size():
     for options in ({"objectives": {"1": SupCon()}}, {"feedback": {"1": sg.feedback.Direct()}}):
         net = sg.attach(toy(), **options)
-        with pytest.raises(RuntimeError, match=r'layer "1" has no size yet.*once before you wrap'):
+        with pytest.raises(
+            RuntimeError, match=r'layer "1" is not initialized yet.*once before you wrap'
+        ):
             DistributedDataParallel(net)
         net(torch.ones(2, 1), local_target=[0, 0])
         DistributedDataParallel(net)
@@ -205,7 +207,7 @@ def ranks_skip_different_layers(reach, way, **options):
 
 
 def wrapping_in_the_wrong_order():
-    with pytest.raises(TypeError, match="Attach to the bare model"):
+    with pytest.raises(TypeError, match="Attach first, and then wrap"):
         sg.attach(DistributedDataParallel(toy()), {"module.1": half_square})
     model = nn.Sequential(toy())
     net = sg.attach(model, {"0": half_square})

@@ -122,12 +122,12 @@ def refusals():
     tied, hidden = build(), Wired(lambda self, x: self.f(x), f=nn.Linear(1, 1))
     tied.model[3][0].weight = tied.model[0][0][0].weight
     for net, options, message in (
-        (build("isolated"), {}, 'layer "0.0" must step by itself'),
+        (build("isolated"), {}, 'layer "0.0" needs its own optimizer'),
         (build(sg.Isolated(2, optimizer=ADAM)), {}, "a window of 1"),
         (build(target=sg.targets.Argument(0)), {}, "sees only local_target"),
         (build(), {"blocks": [5, 0]}, "at least one of the 5 isolated blocks"),
         (tied, {}, 'layer "3" shares a tensor with another rank'),
-        (sg.attach(hidden, {"f": half_square}, reach="isolated"), {}, "chain of nn.Sequentials"),
+        (sg.attach(hidden, {"f": half_square}, reach="isolated"), {}, "parents are nn.Sequentials"),
     ):
         keys = list(net.state_dict())
         with pytest.raises(ValueError, match=message):

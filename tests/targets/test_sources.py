@@ -104,8 +104,8 @@ def test_sources_that_cannot_serve(way):
         ({"target": Teacher(toy(), {"9": "0"})}, ValueError, 'names our layer "9"'),
         ({"target": Argument("y")}, ValueError, "'y', which the model's forward lacks.*input"),
         ({"target": lin(1)}, TypeError, r"is a module\. For a teacher, pass .*Teacher"),
-        ({"target": torch.ones(1)}, TypeError, "pass values in the call, as local_target"),
-        ({"mask": Argument(0)}, TypeError, "has a mask, but its objective takes none"),
+        ({"target": torch.ones(1)}, TypeError, "in the call: net.x, local_target=y"),
+        ({"mask": Argument(0)}, TypeError, "has a mask, but its objective has no parameter `mask`"),
     ],
 )
 def test_attach_refuses_and_changes_nothing(options, error, message):

@@ -300,7 +300,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
             raise RuntimeError(
                 f"{label(name)} has its own optimizer, which does not support "
                 "DistributedDataParallel: it steps before the gradients are averaged. "
-                f"{ONE_OPTIMIZER}"
+                f"Instead, {ONE_OPTIMIZER}"
             )
         for kind, parts in (("head", self.objectives), ("feedback matrix", self.feedback)):
             for name, part in parts.items():

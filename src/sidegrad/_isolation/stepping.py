@@ -14,7 +14,7 @@ from sidegrad._toolkit.growing import add_new_parameters
 from sidegrad._torch import private
 from sidegrad._torch.precision import autocast_dtype
 
-ONE_OPTIMIZER = "Remove optimizer= from sg.Isolated, and use one optimizer for all blocks."
+ONE_OPTIMIZER = "remove optimizer= from sg.Isolated, and use one optimizer for all blocks."
 
 
 class Stepping:
@@ -39,14 +39,14 @@ class Stepping:
                 raise RuntimeError(
                     f"{label(name)} runs more than once, and its own optimizer steps after each "
                     "run. With window > 1, a later backward would then use the changed weights. "
-                    f"Use window=1. Or: {ONE_OPTIMIZER}"
+                    f"Use window=1. Or {ONE_OPTIMIZER}"
                 )
             if first != name and (stepping := self.names & {first, name}):
                 other = "what follows the last cut" if name is None else f"that of {label(name)}"
                 raise RuntimeError(
                     f"The block of {label(first)} shares a parameter of shape "
                     f"{tuple(parameter.shape)} with {other}, so the optimizer of "
-                    f"{label(min(stepping))} would step it too early, or twice. {ONE_OPTIMIZER}"
+                    f"{label(min(stepping))} would step it too early, or twice. Instead, {ONE_OPTIMIZER}"
                 )
 
     def check(self, name: str, output: Tensor) -> None:
@@ -107,7 +107,7 @@ class Stepping:
 
     def _refusal(self, name: str, what: str) -> RuntimeError:
         return RuntimeError(
-            f"{label(name)} has its own optimizer, which does not support {what}. Or: "
+            f"{label(name)} has its own optimizer, which does not support {what}. Or "
             f"{ONE_OPTIMIZER}"
         )
 

@@ -11,6 +11,7 @@ from sidegrad._torch.precision import autocast_dtype, type_for
 from sidegrad._torch.private import is_observed
 from sidegrad.heads._defaults import ConvProjection, PooledProjection
 from sidegrad.heads._layer import Pointwise
+from sidegrad.heads._mlp import MLP
 
 Head = Callable[[Tensor], Tensor]
 
@@ -37,6 +38,16 @@ def run_head(head: Any, output: Tensor, **mask: Any) -> Tensor:
     is_ours = type(head).__module__.startswith("sidegrad.heads")
     casts = not is_ours and autocast_dtype(output) is None
     return head(type_for(head, output) if casts else output, **mask)  # type: ignore[no-any-return]
+
+
+def run_dense_head(head: Any, output: Tensor, mask: Any) -> Tensor:
+    """Run a head that keeps the positions. Ours get the mask, to keep padding out of their norms.
+
+    Any other head does not, since its parameter `mask` may be an attention mask.
+    """
+    if mask is not None and isinstance(head, MLP):
+        return run_head(head, output, mask=mask)
+    return run_head(head, output)
 
 
 def split_head(head: Any) -> tuple[list[Any], Any]:

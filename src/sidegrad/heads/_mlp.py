@@ -37,7 +37,7 @@ class MLP(WithAxes):
         outputs: int,
         hidden: Sequence[int] = (256,),
         *,
-        norm: Kind = "batch",
+        norm: Kind = None,
         cells: int | None = 3,
         channel_dim: int | None = None,
     ) -> None:
@@ -120,7 +120,8 @@ def _take_stored_kinds(head: MLP, state: dict[str, Any], prefix: str, *_: Any) -
 class Conv(MLP):
     """`convs` times a conv of kernel 3, a norm and a ReLU, and then the `MLP`.
 
-    The convs have `channels`, by default as many as the layer. `norm` is as in `MLP`.
+    The convs have `channels`, by default as many as the layer. `norm` has the values of
+    `MLP`'s, and is BatchNorm by default.
 
     >>> import torch
     >>> Conv(10)(torch.ones(4, 8, 5, 5)).shape

@@ -15,7 +15,7 @@ from sidegrad._resizing import MOST_AXES, interpolated, nearest, refuse_transpos
 from sidegrad._text import describe
 from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32, for_weight
-from sidegrad.heads._calling import Head, Headed, check_head, run_head, split_head
+from sidegrad.heads._calling import Head, Headed, check_head, run_dense_head, split_head
 from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._classes import (
     ClassWeighted,
@@ -74,12 +74,12 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
     def prepare_local(self, output: Tensor, target: Any) -> None:
         self._labels(self._sized(output), target, self._axis(output))
 
-    def predict(self, output: Tensor) -> Tensor:
+    def predict(self, output: Tensor, mask: Any = None) -> Tensor:
         """The logits, in the output's layout and size."""
         maps, axis = self._sized(output), self._axis(output)
         if isinstance(self.head, Pointwise):
             return self.head.transform(maps).movedim(1, axis)
-        return run_head(self.head, output)
+        return run_dense_head(self.head, output, mask)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         maps, axis = self._sized(output), self._axis(output)
@@ -110,7 +110,7 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
             return self._loss(self._logits(output, axis, labels, valid), labels, kept)
         labels = labels.where(kept, IGNORED_LABEL)
         for layer in trunk:
-            output = run_head(layer, output)
+            output = run_dense_head(layer, output, valid)
         rows = for_weight(output, linear.weight)
         if output.shape[1:-1] != labels.shape[2:]:
             logits = F.linear(rows, linear.weight, linear.bias).movedim(-1, 1)
@@ -173,7 +173,7 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
         return maps
 
     def _logits(self, output: Tensor, axis: int, labels: Tensor, valid: Tensor | None) -> Tensor:
-        return _at_size(self.predict(output).movedim(axis, 1), labels, valid, axis)
+        return _at_size(self.predict(output, valid).movedim(axis, 1), labels, valid, axis)
 
     def _labels(self, maps: Tensor, target: Any, axis: int) -> Tensor:
         labels = None if target is None else as_tensor(target)

@@ -17,7 +17,7 @@ from sidegrad._layout import (
 from sidegrad._masks import count_of, over_positions, valid_in, zeroed
 from sidegrad._resizing import averaged, nearest
 from sidegrad._text import describe
-from sidegrad.heads._calling import run_head
+from sidegrad.heads._calling import run_dense_head
 from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._levels import ForLevels
 
@@ -122,7 +122,7 @@ class Matching(ForLevels, WithAxes):
         maps = zeroed(maps, valid)
         if not isinstance(head, Pointwise):
             axis = self._channel_dim(output) or 1
-            maps = run_head(head, maps.movedim(1, axis))
+            maps = run_dense_head(head, maps.movedim(1, axis), valid)
             maps = maps.movedim(axis, 1) if maps.ndim > 2 else maps
             if valid is not None and valid.ndim == maps.ndim > 3:  # the head may resize
                 valid = nearest(valid, maps.shape[2:])

@@ -10,7 +10,7 @@ from sidegrad._masks import valid_in, zeroed
 from sidegrad._resizing import nearest, refuse_transposed
 from sidegrad._text import describe
 from sidegrad._torch.copying import moved
-from sidegrad.heads._calling import Head, check_head, run_head
+from sidegrad.heads._calling import Head, check_head, run_dense_head
 from sidegrad.heads._defaults import WIDTH
 from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._contrastive import Contrastive
@@ -59,12 +59,12 @@ class PixelContrast(Contrastive):
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
         maps, axis = self._maps(output), self._channel_dim(output) or 1
-        maps = zeroed(maps, valid_in(maps, mask))
+        maps = zeroed(maps, valid := valid_in(maps, mask))
         if isinstance(self.head, Pointwise):
             rows = self.head.rows_of(maps)
             size = maps.shape[2:]
         else:
-            maps = run_head(self.head, maps.movedim(1, axis)).movedim(axis, 1)
+            maps = run_dense_head(self.head, maps.movedim(1, axis), valid).movedim(axis, 1)
             rows, size = maps.movedim(1, -1).flatten(0, -2), maps.shape[2:]
         labels = whole_numbers(moved(self._label_map(maps, target), maps.device))
         labels = nearest(labels, size)

@@ -11,7 +11,7 @@ from sidegrad._layout import WithAxes, samples_of
 from sidegrad._masks import valid_mean, zeroed
 from sidegrad._text import describe
 from sidegrad._torch.precision import at_least_float32, autocast_off
-from sidegrad.heads._calling import Head, check_head, run_head
+from sidegrad.heads._calling import Head, check_head, run_dense_head
 from sidegrad.heads._defaults import ConvProjection, Decoder, for_images
 from sidegrad.objectives._contrastive import SupCon
 from sidegrad.objectives._levels import ForLevels
@@ -61,7 +61,7 @@ class Reconstruction(ForLevels, WithAxes):
             decoded = decoded.sigmoid() if self.loss == "bce" else decoded
         else:
             valid = self._valid_beside(output, mask)
-            decoded = at_least_float32(run_head(self.decoder, zeroed(output, valid)))
+            decoded = at_least_float32(run_dense_head(self.decoder, zeroed(output, valid), mask))
             if valid is not None and valid.shape[1] == 1:  # else the channels come last
                 valid = for_images(valid, target)
         if decoded.shape != target.shape:

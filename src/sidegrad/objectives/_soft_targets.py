@@ -13,7 +13,14 @@ from sidegrad._layout import Grid, on_one_grid
 from sidegrad._masks import advanced, any_valid, count_of, flags_of, valid_mean, zeroed
 from sidegrad._torch.precision import for_weight
 from sidegrad._torch.sizing import has_no_size
-from sidegrad.heads._calling import Head, Headed, check_head, run_head, split_head, through_head
+from sidegrad.heads._calling import (
+    Head,
+    Headed,
+    check_head,
+    run_dense_head,
+    split_head,
+    through_head,
+)
 from sidegrad.heads._defaults import Logits
 from sidegrad.objectives._classes import two_logits
 from sidegrad.objectives._matching import Matching
@@ -79,7 +86,7 @@ class SoftTargets(Matching, Headed):
             logits = self.head.logits(self._maps(output), mask)
             return logits.movedim(1, self._channel_dim(output) or 1) if logits.ndim > 2 else logits
         if self._per_position:
-            return run_head(self.head, output)
+            return run_dense_head(self.head, output, mask)
         return through_head(self.head, output, mask)[0]
 
     def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
@@ -131,7 +138,7 @@ class SoftTargets(Matching, Headed):
             if trunk and not all(type(layer) is torch.nn.Identity for layer in trunk):
                 maps = zeroed(maps, valid).movedim(1, axis)
                 for layer in trunk:
-                    maps = run_head(layer, maps)
+                    maps = run_dense_head(layer, maps, valid)
                 maps = maps.movedim(axis, 1)
         elif not has_no_size(self.head.weight) and self.head.weight.numel():
             linear = self.head

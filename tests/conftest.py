@@ -46,6 +46,29 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Tracing takes seconds, so `make test` and the stand-in run each test's first compiled case.
+
+    Its other compiled cases are exhaustive tests, and also run on a real GPU.
+    """
+    seen, on_stand_in = set(), config.getoption("--device") == standin.NAME
+    for item in filter(_is_compiled_case, items):
+        if (test := item.nodeid.partition("[")[0]) in seen:
+            item.add_marker("exhaustive")
+            if on_stand_in:
+                item.add_marker(pytest.mark.skip("the stand-in runs one compiled case of a test"))
+        seen.add(test)
+
+
+def _is_compiled_case(item):
+    case = getattr(item, "callspec", None)
+    if case is None or item.get_closest_marker("peers"):
+        return False
+    is_named = "compiled" in case.id or case.params.get("compiled") is True
+    return is_named or item.get_closest_marker("compiles") is not None
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks all that torch and transformers have imported
 

@@ -88,7 +88,7 @@ def test_what_a_replay_would_freeze_is_refused(case, way, device, monkeypatch):
         net.weights = torch.tensor(0.5, device="cpu")
     step(net, way, x, labels)
     monkeypatch.setattr(torch.get_device_module(device), "is_current_stream_capturing", lambda: 1)
-    with pytest.raises(RuntimeError, match=r'(?s)(?=.*layer ").*would find frozen'):
+    with pytest.raises(RuntimeError, match=r'(?s)(?=.*layer ").*the same value in every replay'):
         step(net, way, x, labels)
 
 

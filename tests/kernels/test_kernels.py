@@ -65,6 +65,7 @@ def test_many_tiles(kernel, count, features, sampled, device):
 
 @pytest.mark.parametrize("kernel", choice.KERNELS[:4], indirect=True)
 @pytest.mark.parametrize(("t", "sampled"), [(0.1, None), (0.01, 70)])
+@pytest.mark.exhaustive
 def test_wide_rows_whose_scores_do_not_all_fit(kernel, t, sampled, monkeypatch):
     module = "triton.launch" if kernel == "triton" else "native"
     monkeypatch.setattr(f"sidegrad._kernels.{module}.scores_to_keep", lambda _: 5 * 64 * 64)

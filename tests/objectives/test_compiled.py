@@ -39,6 +39,7 @@ def test_one_graph_serves_every_batch_size(name):
 
 
 @pytest.mark.parametrize("name", DRAWING)
+@pytest.mark.compiles
 def test_objectives_that_draw_need_a_graph_break(name):
     net = sized(name)
     with pytest.raises(

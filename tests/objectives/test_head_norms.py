@@ -116,7 +116,7 @@ def test_padding_stays_out_of_the_norms_of_a_head_at_each_position(name, axis, k
     head = kind(3, 5, norm=norm, cells=None, channel_dim=axis)
     maps, goal = torch.randn(4, 2, 8).movedim(1, axis), torch.rand(4, 3, 8).movedim(1, axis)
     if name == "decoder":
-        objective = o.Reconstruction(decoder=head)
+        objective = o.Reconstruction(decoder=head, loss="mse")
     else:
         objective = getattr(o, name)(head=head, channel_dim=axis)
     if name in ("DenseCrossEntropy", "PixelContrast"):
@@ -155,6 +155,7 @@ def test_convert_sync_batchnorm_keeps_what_a_head_computes():
 
 
 @pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.compiles
 def test_a_compiled_step_updates_the_statistics_once(norm):
     net, x, y = attached("DGL", norm)
     twin = copy.deepcopy(net)

@@ -24,6 +24,7 @@ def lab(recipe, folder):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.exhaustive
 def test_each_method_gives_a_row_and_a_plot(lab, method):
     printed = lab("--methods", method, "--views", 2)
     (table,) = Path("out/cifar").glob("*/table.md")

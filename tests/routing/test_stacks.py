@@ -88,6 +88,7 @@ def compiler():
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(("way", "reach"), [("injected", "layer"), ("returned", "upstream")])
+@pytest.mark.compiles
 def test_compiled(compiler, way, reach):
     objectives, x = {"0": wavy, "1": Probe(27), "2": Probe(32)}, torch.randn(4, 3, 5, 5)
 
@@ -99,6 +100,7 @@ def test_compiled(compiler, way, reach):
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize(("way", "reach"), [("injected", "layer"), ("returned", "upstream")])
+@pytest.mark.compiles
 def test_conv_and_linear_compile_whole(compiler, way, reach):
     x, labels = torch.randn(4, 3, 5, 5), torch.tensor([0, 1, 0, 1])
     objectives = {"0": sg.objectives.SupCon(), "2": sg.objectives.FeatureMapContrast(), "3": wavy}
@@ -113,6 +115,7 @@ def test_conv_and_linear_compile_whole(compiler, way, reach):
 
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
 @pytest.mark.parametrize("scale", ["number", "tensor", "scaler"])
+@pytest.mark.compiles
 def test_injection_under_fullgraph_happens_once_through_any_outputs(compiler, used, scale, device):
     model = Wired(lambda self, x: [(y := self.f(x)) * 0, y * 0], f=toy())
     net = sg.attach(model, {"f.1": half_square})
@@ -130,6 +133,7 @@ def test_injection_under_fullgraph_happens_once_through_any_outputs(compiler, us
 
 @pytest.mark.parametrize("compiled", ["inside", "outside"])
 @pytest.mark.parametrize("name", ["f.0.0", "f.0"])
+@pytest.mark.compiles
 def test_checkpoint_and_compile_together(compiler, way, compiled, name):
     inner = Wired(lambda self, x: getattr(self, "0")(x).sin(), **{"0": conv_block()[:2]})
     model = Wired(lambda self, x: checkpoint(self.f, x, use_reentrant=False), f=inner).double()

@@ -117,6 +117,7 @@ def test_attached_after_compiling(model, way, backend):
     assert toy_grads(model) == (3, 14)
 
 
+@pytest.mark.compiles
 def test_compiled_with_a_weight_schedule(model, way):
     torch.compiler.reset()
     net = sg.attach(model, {"1": half_square})

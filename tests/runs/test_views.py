@@ -84,6 +84,7 @@ def test_a_view_that_the_task_does_not_use_still_gets_its_gradient(reach):
     ("kind", "reach"),
     [(o.NTXent, "layer"), (o.VICReg, "upstream"), (o.SupCon, "isolated"), (o.BarlowTwins, "layer")],
 )
+@pytest.mark.compiles
 def test_compiled(kind, reach):
     counter = Counting()
 

@@ -12,7 +12,7 @@ import sidegrad as sg
 from tests.compiling import Counting
 from tests.steps import Probe, Wired, assert_matches_oracle, loss_of, task, wavy
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.compiles]
 DEPTH = 10  # torch keeps 8 graphs for one function
 
 

@@ -13,7 +13,7 @@ from tests.stacks.routes import ROUTES, WAYS, assert_same_gradients, batch, buil
 
 pytestmark = pytest.mark.exhaustive
 FIXES = "use_reentrant=False|fullgraph=False|return_local_loss=True|Use DistributedDataParallel"
-FIXES += "|a number as its weight"
+FIXES += "|a Python float as this layer.s weight"
 ELSEWHERE = [*distributed_stacks.STACKS, resuming.NAME]
 
 

@@ -133,7 +133,7 @@ def refusals():
         with pytest.raises(ValueError, match=message):
             Pipeline(net, **options)
         assert list(net.state_dict()) == keys
-    with pytest.raises(RuntimeError, match=r'layer "0\.0" has an optimizer that steps in forward'):
+    with pytest.raises(RuntimeError, match=r'layer "0\.0" has its own optimizer'):
         DistributedDataParallel(build())
 
 

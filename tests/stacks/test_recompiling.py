@@ -13,7 +13,7 @@ from sidegrad import objectives as o
 from tests.compiling import Counting
 from tests.steps import Wired, loss_of, task, wavy
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.compiles]
 
 
 def small():
@@ -68,6 +68,7 @@ def test_stages_that_are_checkpointed_layer_by_layer(compiled):
 
 
 @pytest.mark.parametrize("start", [0.0, 0.25])
+@pytest.mark.exhaustive
 def test_ten_seeds_with_a_schedule_a_short_batch_and_validation(start):
     counter, graphs = Counting(), []
     for seed in range(10):

@@ -360,7 +360,7 @@ def test_the_hook_holds_no_net_and_goes_with_the_last(monkeypatch):
     assert len(_global_optimizer_pre_hooks) == before + 1
     reference = weakref.ref(first.model)
     del first
-    one().requires_grad_().sum().backward()  # a device's autograd thread may still hold the last pass
+    one().requires_grad_().sum().backward()  # autograd's device thread may hold the last pass
     gc.collect()
     assert (reference(), len(_global_optimizer_pre_hooks)) == (None, before + 1)
     second.remove()

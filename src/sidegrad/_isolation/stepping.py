@@ -46,7 +46,8 @@ class Stepping:
                 raise RuntimeError(
                     f"The block of {label(first)} shares a parameter of shape "
                     f"{tuple(parameter.shape)} with {other}, so the optimizer of "
-                    f"{label(min(stepping))} would step it too early, or twice. Instead, {ONE_OPTIMIZER}"
+                    f"{label(min(stepping))} would step it too early, or twice. "
+                    f"Instead, {ONE_OPTIMIZER}"
                 )
 
     def check(self, name: str, output: Tensor) -> None:

@@ -85,6 +85,7 @@ def test_extreme_lengths_and_scores(kernel, scale, sign):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("features", [20, 140])
+@pytest.mark.exhaustive
 def test_half_precision_accumulates_in_float32(kernel, dtype, features):
     rows, labels = torch.randn(90, features).to(dtype), torch.randint(5, (90,))
     labels[0], rows[1] = -100, 0

@@ -43,6 +43,7 @@ def trials(launch, monkeypatch):
     return tried
 
 
+@pytest.mark.exhaustive
 def test_tuning_leaves_no_trace_and_serves_a_range_of_rows(launch, trials, monkeypatch):
     monkeypatch.setattr(launch, "scores_to_keep", lambda _: 0)
     for count in (140, 260):  # padded, both lie between 256 and 511

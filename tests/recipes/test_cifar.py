@@ -47,6 +47,7 @@ def test_the_other_nets_with_few_labels(lab, model):
 
 
 @pytest.mark.parametrize("method", ["backprop", "pyramid"])
+@pytest.mark.exhaustive
 def test_a_gpu_without_bfloat16_trains_in_float16_with_a_scaler(lab, method, monkeypatch):
     monkeypatch.setattr(
         torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation
@@ -94,6 +95,7 @@ def test_a_method_brings_its_own_optimizer_and_step(lab):
 
 
 @pytest.mark.parametrize("method", ["pyramid", "mine.py:build"])
+@pytest.mark.exhaustive
 def test_a_run_that_is_stopped_resumes_to_the_same_state(lab, monkeypatch, method):
     ends, accuracy = [], training.Run.accuracy
 

@@ -13,6 +13,7 @@ def percentages(text):
     return list(map(float, re.findall(r"([\d.]+)%", text)))
 
 
+@pytest.mark.exhaustive
 def test_simclr_learns_features(example):
     before, after = percentages(example("simclr.py", "--steps", 60))
     assert after > before + 5

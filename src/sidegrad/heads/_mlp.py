@@ -176,7 +176,7 @@ class Pyramid(_Downsampling):
 
     Each conv doubles the channels, up to `widest`, and is followed by a norm and a ReLU. So an
     early layer gets a deep head, and a late one a shallow head. The first output fixes the depth.
-    `norm` is as in `MLP`. A stride cannot skip padding, so a mask may only name whole samples.
+    `norm` is as in `Conv`. A stride cannot skip padding, so a mask may only name whole samples.
 
     >>> import torch
     >>> Pyramid(10)(torch.ones(4, 8, 32, 32)).shape
@@ -219,7 +219,7 @@ class DGL(_Downsampling):
 
     It averages the maps to a quarter of each side, but to no fewer than 2 cells. Then come `convs`
     convs of kernel 1, an average to 2 cells an axis, and the `hidden` linear layers. Each layer has
-    a norm and a ReLU. `norm` is as in `MLP`, and a mask may only name whole samples.
+    a norm and a ReLU. `norm` is as in `Conv`, and a mask may only name whole samples.
 
     The defaults are the published ones: the convs have as many `channels` as the layer, and three
     hidden layers are as wide as their input.

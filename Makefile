@@ -12,13 +12,17 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python $(IN_PARALLEL)
 # Compiling only the modules that are imported halves the time to install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo recipe test test-all test-peers lint docs site bench cuda
+.PHONY: demo recipe compress test test-all test-peers lint docs site bench cuda
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m recipes digits $(ARGS)
 
 recipe: $(VENV)/.demo
 	$(BIN)/python -m recipes $(ARGS)
+
+# timm brings torchvision, and so needs the larger environment.
+compress: $(PEERS_VENV)/.installed
+	$(PEERS_VENV)/bin/python -m recipes compress $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "not exhaustive and not peers" $(ARGS)

@@ -2,6 +2,7 @@
 
 cifar10 MODEL, cifar100 MODEL    the laboratory, as in: cifar10 resnet32 --methods auglocal
 cifar10 PAPER                    a published result: dgl, softhebb or mono-forward
+compress cifar10, or cifar100    repair a compressed pretrained net; it needs timm
 fashion-mnist JOB                distilling, transformer, without-teacher, founding,
                                  isolated-supcon, lenet-feedback, predsim-mlp,
                                  self-supervised or forward-forward
@@ -25,6 +26,8 @@ def main():
             module, words = "fashion.few_label_studies", 1
         case ["fashion-mnist", job] if job in SCRIPTS:
             module, words = f"fashion.{job.replace('-', '_')}", 2
+        case ["compress", *_]:
+            module, words = "compress.study", 1
         case ["digits", *_]:
             module, words = "demo", 1
         case ["-h" | "--help"]:

@@ -20,13 +20,14 @@ class Split(NamedTuple):
     labels: torch.Tensor
 
 
-def add_flags(parser):
+def add_flags(parser, bfloat16=True):
     """Where the images are, and where and in which type they are trained on."""
     add, device = parser.add_argument, "cuda" if torch.cuda.is_available() else "cpu"
     add("--data", type=Path, default=Path("data"), help="torchvision's, or with train/ and test/")
     add("--download", action="store_true", help="by torchvision")
     add("--device", choices=("cpu", "cuda"), default=device, help="where all of it runs")
-    add("--bfloat16", action="store_true", help="autocast; faster on a CPU that has this type")
+    if bfloat16:
+        add("--bfloat16", action="store_true", help="autocast; faster on a CPU that has this type")
 
 
 def load(name, folder, download, device):

@@ -34,6 +34,20 @@ def half_type(device):
     )
 
 
+def peak_megabytes(function, device):
+    """The most that the tensors of `function` add to those that were there."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        function()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return torch.tensor([0, *changes]).cumsum(0).max().item() / 1e6
+
+
 class Run:
     """The step reads `picked` and `rate`, which the loop fills in place, so a replay sees them."""
 
@@ -168,16 +182,7 @@ class Run:
         self.optimizer.zero_grad()
         batch = self.draw()
         measured = partial(self.method.step or Run.backward, self, *batch)
-        if self.rate.is_cuda:
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            measured()
-            return (torch.cuda.max_memory_allocated() - before) / 1e6
-        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-            measured()
-        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-        changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
-        return torch.tensor([0, *changes]).cumsum(0).max().item() / 1e6
+        return peak_megabytes(measured, self.args.device)
 
     def _replayed(self):
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -1,0 +1,1 @@
+"""Repair a compressed net from a few unlabelled images."""

@@ -22,8 +22,9 @@ def as_features(labels):
 
 def distilling():
     kinds = objectives.Hint, objectives.AttentionTransfer, objectives.Relational
-    terms = [(1, kind(channel_dim=1), as_features) for kind in (*kinds, objectives.SoftTargets)]
-    return objectives.WeightedSum(*terms)
+    soft = objectives.SoftTargets(head=heads.MLP(2, (), cells=None, channel_dim=1), channel_dim=1)
+    terms = [*(kind(channel_dim=1) for kind in kinds), soft]
+    return objectives.WeightedSum(*((1, term, as_features) for term in terms))
 
 
 def dense():

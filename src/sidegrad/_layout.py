@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sidegrad import _checks
 from sidegrad._masks import valid_in
 from sidegrad._resizing import MOST_AXES, refuse_transposed
-from sidegrad._torch.axis_tags import Tag, tag_of
+from sidegrad._torch.axis_tags import added_tokens, tag_of
 from sidegrad._torch.tracing import while_tracing
 
 Grid = Sequence[int] | None
@@ -81,12 +81,17 @@ class WithAxes(nn.Module):
     def _axes(self, tensor: Tensor, role: str) -> tuple[int | None, int | None] | None:
         if torch.compiler.is_dynamo_compiling():
             while_tracing(_note_axes, self, tensor, role)
-        elif (tag := tag_of(tensor)) is not None:
-            self._note_axes(tag, tensor.ndim, role)
+        else:
+            self._note_axes(tensor, role)
         return getattr(self, f"_{role}_axes_{tensor.ndim}", None)
 
-    def _note_axes(self, tag: Tag, rank: int, role: str) -> None:
+    def _note_axes(self, tensor: Tensor, role: str) -> None:
         """An attribute for each, since the compiler would not see a change to a dict."""
+        if (tag := tag_of(tensor)) is None:
+            return
+        rank = tensor.ndim
+        if rank == 3 and tag[1] == 2:
+            vars(self).setdefault(f"_{role}_added_tokens", added_tokens(tensor))
         vars(self).setdefault(f"_{role}_axes_{rank}", (None, 1) if rank < 3 else tag[:2])
         vars(self)[f"_{role}_is_tracked"] = True
 
@@ -95,8 +100,7 @@ class WithAxes(nn.Module):
 
 
 def _note_axes(part: Callable[[], WithAxes], tensor: Callable[[], Tensor], role: Any) -> None:
-    if (tag := tag_of(given := tensor())) is not None:
-        part()._note_axes(tag, given.ndim, role())
+    part()._note_axes(tensor(), role())
 
 
 def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:

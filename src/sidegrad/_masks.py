@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidegrad._resizing import nearest, refuse_transposed
+from sidegrad._resizing import nearest, refuse_stretched, stride_between
 from sidegrad._text import describe
 from sidegrad._torch.copying import moved
 from sidegrad._torch.private import check
@@ -45,13 +45,24 @@ def valid_in(maps: Tensor, mask: Any) -> Tensor | None:
         mask = mask.view(-1, *[1] * (maps.ndim - 2)).expand(shape)
     is_image = mask.ndim == len(shape) > 2 and len(mask) == len(maps)
     if mask.shape != shape and not is_image:
+        if mask.ndim == len(shape) == 2 and len(mask) == len(maps):
+            _refuse_strided(shape[1], mask.shape[1])
         raise ValueError(
             f"Expected a mask of shape {shape}, the output's samples and positions, found "
             f"{describe(mask)}. True means valid. Give attach a mask for this layer, as in "
             'mask=sg.targets.Argument("name"), or mask=False for none. Check channel_dim too.'
         )
-    refuse_transposed(shape[1:], mask.shape[1:])
+    refuse_stretched(shape[1:], mask.shape[1:], "mask")
     return nearest(moved(mask, maps.device)[:, None], shape[1:])
+
+
+def _refuse_strided(ours: int, theirs: int) -> None:
+    if theirs > ours and (stride := stride_between(ours, theirs) or 1) > 1:
+        raise ValueError(
+            f"The mask has {theirs} positions, and the output {ours}. A mask of a sequence is "
+            f"never resized. If the model has a stride of {stride} up to this layer, take as many: "
+            f"mask=sg.targets.Argument(name, pick=lambda mask: mask[:, ::{stride}][:, :{ours}])."
+        )
 
 
 def padding_for(mask: Tensor, outputs: list[Tensor], layer: str) -> Tensor | None:
@@ -69,7 +80,8 @@ def padding_for(mask: Tensor, outputs: list[Tensor], layer: str) -> Tensor | Non
                 f"The call's padding mask of shape {tuple(mask.shape)} does not fit the output of "
                 f"{layer}, of shape {tuple(shape)}, so its objective would read the padding. Give "
                 'attach a mask for this layer, as in mask=sg.targets.Argument("name"), or '
-                "mask=False if it has no padding."
+                "mask=False if it has no padding. After a stride of s, add pick=lambda mask: "
+                "mask[:, ::s] to that Argument."
             )
         has_positions = True
     return mask if has_positions else None

@@ -143,3 +143,42 @@ def _pooling_matrix(length: int, cells: int, like: Tensor) -> Tensor:
 
 def _interpolating_matrix(length: int, cells: int, like: Tensor) -> Tensor:
     return _interpolate(torch.eye(length, dtype=like.dtype, device=like.device)[None], [cells])[0]
+
+
+def stride_between(ours: int, theirs: int) -> int | None:
+    """The integer that divides the longer size into the shorter, to within a position."""
+    short, long = min(ours, theirs), max(ours, theirs)
+    least = max(long // max(short, 1), 1)
+    return next((s for s in (least, least + 1) if abs(long - s * short) <= s), None)
+
+
+def refuse_stretched(
+    ours: Sequence[int], theirs: Sequence[int], what: str, are_tokens: bool = False
+) -> None:
+    """Refuse to resize between two sizes unless a stride explains them.
+
+    After a conv without padding, a map covers only the middle of the image. Stretching it would
+    pair each position with another one's label.
+    """
+    if tuple(ours) == tuple(theirs):
+        return
+    strides = [stride_between(a, b) for a, b in zip(ours, theirs, strict=True)]
+    if are_tokens and theirs[0] > ours[0] and (strides[0] or 1) > 1:
+        raise ValueError(
+            f"Expected {what} for each of the {ours[0]} frames or tokens, found {theirs[0]}. If "
+            f"the model has a stride of {strides[0]} before this layer, take as many, as in "
+            f"{what}[:, ::{strides[0]}][:, :{ours[0]}]."
+        )
+    if are_tokens or strides == [1]:
+        raise ValueError(
+            f"Expected {what} for each of the {ours[0]} tokens, found {theirs[0]}. Drop any class "
+            "or virtual tokens, as in pick=lambda output: output[:, 1:], and do not shift the "
+            f"{what}. After a conv without padding, crop them."
+        )
+    refuse_transposed(ours, theirs)
+    if None in strides:
+        raise ValueError(
+            f"No stride gives the positions {tuple(ours)} from those of the {what}, "
+            f"{tuple(theirs)}. After a conv without padding, crop the {what} to the middle. If "
+            f"the map covers the whole image, resize the {what} with F.interpolate."
+        )

@@ -150,7 +150,7 @@ def test_tokens_are_never_resized(length):
     output = torch.randn(2, 12, 5)
     with pytest.raises(ValueError, match="do not fit"):
         o.SoftTargets(channel_dim=-1)(output, torch.randn(2, length, 5))
-    with pytest.raises(ValueError, match="a label for each of the 12 tokens"):
+    with pytest.raises(ValueError, match=r"labels for each of the 12 .*tokens"):
         o.DenseCrossEntropy(5, channel_dim=-1)(output, torch.zeros(2, length).long())
 
 
@@ -184,7 +184,11 @@ def test_the_calls_own_mask(name, convert, named, local):
     valid, expected = (torch.arange(5) < 3).expand(2, 5), model(x)[:, :3].square().mean()
     net = sg.attach(model, o.Hint(head=SAME), mask=Argument(name) if named else None)
     options = {"local_target": torch.zeros(2, 5, 3), name: convert(valid)}
-    torch.testing.assert_close(local(net, x, **options), expected)
+    if named or name != "attention_mask":
+        torch.testing.assert_close(local(net, x, **options), expected)
+    else:
+        with pytest.raises(ValueError, match=r"may be true for valid.*mask="):
+            local(net, x, **options)
     net = sg.attach(net.remove(), o.Hint(head=SAME), mask=False)
     torch.testing.assert_close(local(net, x, **options), model(x).square().mean())
 

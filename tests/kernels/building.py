@@ -29,6 +29,6 @@ for values, more in (
         print(built.metadata.shared)
 
 values = dict.fromkeys(["logits", "goals"], narrow["rows"]) | {"labels": narrow["labels"]}
-values |= dict.fromkeys(["scale", "boost", "rounding"], 0.5)
+values |= dict.fromkeys(["scale", "boost"], 0.5)
 values |= {"losses": narrow["state"], "classes": 50_257, "SOFT": True, "BLOCK": logits.BLOCK}
 print(instructions.build(logits.replace_by_errors, values, target, num_warps=16).metadata.shared)

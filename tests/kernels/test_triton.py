@@ -177,7 +177,7 @@ def test_fused_logits(fused, soft, dtype):
 
 def test_fused_logits_that_equal_the_teachers_give_exactly_nothing(fused):
     rows = torch.randn(5, 33, requires_grad=True)
-    teacher = rows.detach() * (1 + 2**-23)
+    teacher = rows.detach().clone()
     loss = logits.mean_logit_loss(rows, None, None, torch.zeros(5).long(), teacher, 3.0)
     assert fused[-2:] == [4, 1]
     assert loss == 0

@@ -70,3 +70,9 @@ def note_padding(objective: object) -> None:
     for part in objective.modules() if isinstance(objective, nn.Module) else ():
         if hasattr(part, "mask_is_padding"):
             part.mask_is_padding = True  # type: ignore[assignment]
+
+
+def note_share(objective: object, has_share: bool) -> None:
+    for part in objective.modules() if isinstance(objective, nn.Module) else ():
+        if hasattr(part, "has_share"):
+            part.has_share = has_share  # type: ignore[assignment]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from sidegrad._api.heads import note_share
 from sidegrad._engine.scale import checked_factor
 from sidegrad._engine.share import Share
 from sidegrad._engine.site import Site
@@ -78,6 +79,7 @@ class Weights(Mapping[str, Weight]):
             size = weight.fraction if isinstance(weight, Share) else weight
             self._sites[name].weight = weight if isinstance(size, Tensor) or size != 0 else None
             self._make_tensors(self._sites[name])
+            note_share(self._sites[name].objective, isinstance(weight, Share))
 
     def _make_tensors(self, site: Site) -> None:
         """For a compiled graph, which can write only to a tensor that was there before it."""

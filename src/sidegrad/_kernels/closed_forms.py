@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from sidegrad._kernels.rows import ROUNDINGS, beyond_rounding, divergences, unit_rows
+from sidegrad._kernels.rows import divergences, tempered, unit_rows
 from sidegrad._masks import valid_mean, zeroed
 from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import transforms_active
@@ -95,16 +96,15 @@ def squared_deviations(x: Tensor, dim: int) -> Tensor:
 
 
 def mean_squared_error(found: Tensor, goal: Tensor, valid: Tensor | None) -> Tensor:
-    """A position whose channels differ only by rounding counts as equal. `goal` is a constant."""
+    """`goal` is a constant."""
 
     def formula(found: Tensor, goal: Tensor) -> Tensor:
         found = at_least_float32(found)
-        return beyond_rounding(found, goal.to(found.dtype)).square().sum(1, keepdim=True)
+        return (found - goal.to(found.dtype)).square().sum(1, keepdim=True)
 
     def fused(found: Tensor, goal: Tensor) -> Fused:
         errors = _difference(found, goal)
-        differs = _differs(errors, _largest(goal, 1))
-        return _squares(errors, 1) * differs, _scaled, [errors, 2 * differs]
+        return _squares(errors, 1), _scaled, [errors]
 
     rows = _computed(formula, fused, zeroed(found, valid), zeroed(goal.detach(), valid))
     return valid_mean(rows, valid) / max(found.shape[1], 1)
@@ -124,29 +124,21 @@ def _difference(found: Tensor, goal: Tensor) -> Tensor:
     return found.addcmul(goal, found.new_full((1,), -1, dtype=dtype))
 
 
-def _differs(errors: Tensor, size: Tensor, dim: int = 1) -> Tensor:
-    """The rows that are not `is_rounding`."""
-    return ~(
-        _largest(errors, dim) < ROUNDINGS * torch.finfo(errors.dtype).eps * size.to(errors.dtype)
-    )
-
-
 def cosine_distances(found: Tensor, goal: Tensor) -> Tensor:
-    """1 - cos along axis 1. Parallel rows get exactly zero gradient. `goal` is a constant."""
+    """1 - cos along axis 1. Equal rows get exactly zero gradient. `goal` is a constant."""
 
     def formula(found: Tensor, goal: Tensor) -> Tensor:
         found = unit_rows(at_least_float32(found))
         goal = unit_rows(goal.to(found.dtype))
         missing = 1 - (found.detach().any(1, True).to(goal) + goal.any(1, True)) / 2
-        return beyond_rounding(found, goal).square().sum(1, True) / 2 + missing
+        return (found - goal).square().sum(1, True) / 2 + missing
 
     def fused(found: Tensor, goal: Tensor) -> Fused:
         dtype = torch.promote_types(found.dtype, torch.float32)
-        (ours, inverse, largest), (theirs, other, peak) = (_units(t, dtype) for t in (found, goal))
+        (ours, inverse, largest), (theirs, _, peak) = (_units(t, dtype) for t in (found, goal))
         errors, both = theirs.neg_().add_(ours), (largest != 0) & (peak != 0)
-        differs = _differs(errors, other) & both
-        distances = _squares(errors, 1) * (differs * 0.5)
-        factor = (inverse / largest).where(differs, 0)
+        distances = _squares(errors, 1) * (both * 0.5)
+        factor = (inverse / largest).where(both, 0)
         return distances + ~both, gradient, [errors, ours, distances, factor]
 
     def gradient(
@@ -170,22 +162,37 @@ def softmax_divergences(logits: Tensor, goal: Tensor, temperature: float = 1.0) 
     dtype = torch.promote_types(logits.dtype, torch.float32)
 
     def formula(*pair: Tensor) -> Tensor:
-        ours, theirs = (t.to(dtype) / temperature for t in pair)
+        ours, theirs = (tempered(t.to(dtype), temperature, -1) for t in pair)
         return divergences(ours, theirs, -1)
 
     def fused(logits: Tensor, goal: Tensor) -> Fused:
-        differs = _differs(_difference(logits, goal), _largest(goal, -1), -1)
-        logs, gaps = (
-            (t if temperature == 1 else t.to(dtype) / temperature).log_softmax(-1, dtype)
-            for t in (logits, goal)
-        )
+        logs, gaps = (_log_softmax(t, temperature, dtype) for t in (logits, goal))
         wanted = gaps.exp()
         terms = gaps.sub_(logs).mul_(wanted).nansum(-1, keepdim=True)  # 0 log 0 is 0
         errors = logs.exp_().sub_(wanted)
-        value = (terms + errors.sum(-1, keepdim=True)) * differs
-        return value, _scaled, [errors, differs.to(dtype) / temperature]
+        value = terms + errors.sum(-1, keepdim=True)
+        return value, partial(_scaled, factor=1 / temperature), [errors]
 
     return _computed(formula, fused, logits, goal.detach())
+
+
+def _log_softmax(logits: Tensor, temperature: float, dtype: torch.dtype) -> Tensor:
+    if temperature < 1:  # a logit that rules out a class may be the lowest float
+        return tempered(logits.to(dtype), temperature, -1).log_softmax(-1)
+    return (logits if temperature == 1 else logits.to(dtype) / temperature).log_softmax(-1, dtype)
+
+
+def binary_divergences(logits: Tensor, goal: Tensor, temperature: float) -> Tensor:
+    """KL(sigmoid(goal), sigmoid(logits)) of each element, at `temperature`."""
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    largest = torch.finfo(dtype).max
+    pair = [(t.to(dtype) / temperature).clamp(-largest, largest) for t in (logits, goal.detach())]
+    total = 0
+    for ours, theirs in (pair, [-t for t in pair]):
+        logs, wanted = F.logsigmoid(ours), F.logsigmoid(theirs)
+        shares = wanted.exp()  # the last term makes the gradient of equal logits exactly zero
+        total += shares * (wanted - logs) + (logs.exp() - shares)
+    return total  # type: ignore[return-value]
 
 
 def centred_products(rows: Tensor, dtype: torch.dtype) -> Tensor:

@@ -41,10 +41,13 @@ class Contrast:
         if self.sampled_anchors is not None:
             _checks.count(self.sampled_anchors, "sampled_anchors")
 
+    def allows(self, rows: int) -> bool:
+        return min(rows, self.sampled_anchors or rows) * rows <= self.max_anchors**2
+
     def anchors(self, rows: int) -> int:
         """How many of `rows` rows are anchors. Refuses work beyond the limit."""
         anchors = rows if self.sampled_anchors is None else min(rows, self.sampled_anchors)
-        if anchors * rows > self.max_anchors**2:
+        if not self.allows(rows):
             fits = min(4096, max(1, self.max_anchors**2 // rows))
             raise ValueError(
                 f"The contrastive loss is limited to the work of max_anchors={self.max_anchors:,} "

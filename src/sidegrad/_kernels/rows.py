@@ -7,8 +7,6 @@ from torch import Tensor
 from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._torch.precision import at_least_float32
 
-ROUNDINGS = 8
-
 
 def unit_rows(rows: Tensor) -> Tensor:
     """Scale rows to length 1. A zero row stays zero and gets a zero gradient."""
@@ -30,28 +28,20 @@ def scores_at_once(rows: Tensor) -> int:
     return 8 * 320**2 if rows.is_cpu else 2**24
 
 
-def is_rounding(found: Tensor, goal: Tensor, dim: int = 1) -> Tensor:
-    """Which rows differ by no more than a few roundings. A share would magnify their gradient."""
-    if not goal.shape[dim]:
-        return goal.any(dim, keepdim=True)
-    found, goal = (t.detach().nan_to_num(torch.nan, 0, 0) for t in (found, goal))
-    gap, size = (t.abs().amax(dim, keepdim=True) for t in (found - goal, goal))
-    return gap <= ROUNDINGS * torch.finfo(goal.dtype).eps * size
-
-
-def beyond_rounding(found: Tensor, goal: Tensor) -> Tensor:
-    """`found - goal`, with the value zero in the rows where that is only rounding."""
-    errors = found - goal
-    return errors - errors.detach().where(is_rounding(found, goal), 0)
+def tempered(logits: Tensor, temperature: float, dim: int) -> Tensor:
+    """Logits with the same softmax as `logits / temperature`, which could overflow."""
+    if not logits.shape[dim]:
+        return logits
+    return (logits - logits.detach().amax(dim, keepdim=True)) / temperature
 
 
 def divergences(logits: Tensor, goal: Tensor, dim: int = 1) -> Tensor:
     """Each row's KL(softmax(goal), softmax(logits)). Equal rows give exactly zero gradient."""
     logs, wanted = logits.log_softmax(dim), goal.log_softmax(dim)
     # A class that the teacher rules out adds nothing, even where the student rules it out too.
-    gaps = (wanted - logs).where(wanted > -torch.inf, 0)
-    terms = (wanted.exp() * gaps + (logs.exp() - wanted.exp())).sum(dim, keepdim=True)
-    return terms.where(~is_rounding(logits, goal, dim), 0)
+    shares = wanted.exp()
+    gaps = (wanted - logs).where(shares > 0, 0)
+    return (shares * gaps + (logs.exp() - shares)).sum(dim, keepdim=True)
 
 
 def logit_errors(
@@ -66,5 +56,4 @@ def logit_errors(
         return loss, logs.exp_().mul_(factor).scatter_add_(1, labels[:, None].clamp(min=0), -factor)
     logs, goal = logs.div_(temperature), teacher.where(kept, 0).to(logs.dtype).div_(temperature)
     loss = divergences(logs, goal).where(kept, 0).sum()
-    factor *= ~is_rounding(logs, goal)
     return loss, logs.softmax(1).sub_(goal.softmax(1)).mul_(factor)

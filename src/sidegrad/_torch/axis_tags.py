@@ -22,6 +22,7 @@ _ATTRIBUTE = "_axis_tag"
 _ASSUMED = (
     "_axis_assumed"  # the layer whose batch was taken to be first, with no move of axes since
 )
+_JOINED = "_axis_joined"  # the number of tokens after a `cat`, and how many of them it added
 _FIRST = {"batch_norm", "group_norm", "instance_norm", "convolution", "deform_conv2d"}
 _FIRST |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 _LAST = {"linear", "bilinear", "addmm", "embedding", "layer_norm", "rms_norm"}
@@ -43,6 +44,18 @@ def tag_of(tensor: Tensor) -> Tag | None:
 def set_tag(tensor: Tensor, tag: Tag | None) -> None:
     if tag is not None and not isinstance(tensor, nn.Parameter):
         setattr(tensor, _ATTRIBUTE, tag)
+
+
+def added_tokens(tensor: Tensor) -> int:
+    """How many of its tokens, such as class tokens, were joined to the others by `cat`."""
+    total, added = getattr(tensor, _JOINED, (0, 0))
+    return added if tensor.ndim == 3 and total in tensor.shape[:2] else 0
+
+
+def copy_tags(source: Tensor, result: Tensor) -> None:
+    set_tag(result, tag_of(source))
+    if hasattr(source, _JOINED):
+        setattr(result, _JOINED, getattr(source, _JOINED))
 
 
 def mark_output(
@@ -91,6 +104,7 @@ def note(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any, ag
         values = [*args, *kwargs.values()]
         inputs = _dense(t for v in values for t in (v if isinstance(v, tuple | list) else [v]))
         _follow_assumption(name, args, inputs, results)
+        _follow_joining(name, inputs, results)
         for i, tensor in enumerate(results):
             if name == "multi_head_attention_forward" and tensor.ndim > 2:
                 set_tag(tensor, (0, None, age) if i else (1, 2, age))  # the weights come second
@@ -114,6 +128,21 @@ def _follow_assumption(name: str, args: Any, inputs: list[Tensor], results: list
             "axis is time, but its objective has taken that for the samples. Give attach "
             "pick=lambda output: output.transpose(0, 1)."
         )
+
+
+def _follow_joining(name: str, inputs: list[Tensor], results: list[Tensor]) -> None:
+    joined = next((getattr(t, _JOINED) for t in inputs if hasattr(t, _JOINED)), None)
+    if name in ("cat", "concat", "concatenate") and all(t.ndim == 3 for t in inputs):
+        total, parts = _sizes(results[0].shape), [_sizes(t.shape) for t in inputs]
+        for axis in (0, 1):
+            longest = max(part[axis] for part in parts)
+            if 2 * longest > total[axis] > longest and axis != (tag_of(results[0]) or UNKNOWN)[1]:
+                before = joined[1] if joined is not None and joined[0] == longest else 0
+                joined = total[axis], total[axis] - longest + before
+    if joined is not None:
+        for tensor in results:
+            if not isinstance(tensor, nn.Parameter):
+                setattr(tensor, _JOINED, joined)
 
 
 def _dense(values: Iterable[Any]) -> list[Tensor]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
-from sidegrad._text import add_context
 from sidegrad._torch.private import Converts, without_subclass
 
 SIZE_FIRST = (
@@ -46,10 +45,10 @@ class _Unsized:
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[misc]
         except (ValueError, RuntimeError) as error:
             owner = own[0].owner if own else cls.owner
-            add_context(
-                error, f"{owner} is not initialized yet. {INITIALIZE} before you copy or use it."
-            )
-            raise
+            raise type(error)(
+                f"{owner} is not initialized yet. {INITIALIZE} before you use it, or copy the net "
+                "for a moving average."
+            ) from None
 
     def materialize(self, *args: Any, **kwargs: Any) -> None:
         vars(self).pop("owner", None)
@@ -153,9 +152,13 @@ def _rebuilt(kind: Any, requires_grad: bool, like: Tensor, attributes: dict[str,
 
 
 def _copy_into(tensor: Any, values: Tensor, device: torch.device | None = None) -> Any:
+    """The values come before the class changes, so an interrupt leaves it unsized or whole."""
     with torch.inference_mode(False), torch.no_grad():
-        tensor.materialize(values.shape, device)
-        return tensor.copy_(values)
+        tensor.data = values.to(device or tensor.device, tensor.dtype, copy=True)
+        tensor.__class__ = tensor.cls_to_become
+    vars(tensor).pop("owner", None)
+    vars(tensor).pop("rank", None)
+    return tensor
 
 
 def _store(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

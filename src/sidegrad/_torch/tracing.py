@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidegrad._torch.axis_tags import UNKNOWN, mark_output, note, set_tag, tag_of
+from sidegrad._torch.axis_tags import UNKNOWN, copy_tags, mark_output, note, set_tag, tag_of
 
 _WRITERS = ("setitem", "iadd", "isub", "imul", "itruediv", "ipow")
 
@@ -188,7 +188,7 @@ def _real(tracker: Any) -> Any:
         form = tracker.as_proxy().node.meta["example_value"]
         shape = [size if isinstance(size, int) else size.node.hint for size in form.shape]
         zeros = torch.zeros((), dtype=form.dtype, device=form.device).expand(shape)
-        set_tag(zeros, tag_of(form))
+        copy_tags(form, zeros)
         return zeros
     if isinstance(tracker, variables.tensor.SymNodeVariable):
         return tracker.sym_num.node.hint

@@ -25,6 +25,7 @@ class PooledProjection(LazyLayer, WithAxes):
     It takes fewer cells where 3 would give more than 4,096 features. A stored head keeps its size.
     """
 
+    pools = True
     _sizes: tuple[int, ...] = ()  # the numbers of features that its layer's output can pool to
 
     def __init__(self, channel_dim: int | None, width: int = WIDTH) -> None:
@@ -127,6 +128,7 @@ class Logits(PooledProjection):
         """Its objective gives it the channels first."""
 
     is_settled, pairs_samples = True, False
+    _is_new_map = False  # whether it was drawn, and not loaded, to change the width alone
 
     def size_for_target(self, maps: Tensor, goal: Tensor) -> None:
         """An output with the target's classes needs no head. One that was stored stays in use."""
@@ -137,7 +139,21 @@ class Logits(PooledProjection):
             inputs = maps.shape[1] if goal.ndim > 2 else self.features(maps)
             # Stored as a third axis of the weight.
             is_mean = maps.ndim > goal.ndim and inputs == maps.shape[1]
+            if has_no_size(self.weight) and maps.ndim == goal.ndim:
+                self._is_new_map = True
             self.size((goal.shape[1], inputs, *[1] * is_mean), maps)
+
+    def refuse_model_output(self, layer: str) -> None:
+        """The wrapper calls this if the layer's output is the model's."""
+        if self._is_new_map:
+            theirs, ours = self.weight.shape[:2]
+            raise ValueError(
+                f"{layer} gives the model's own {ours} logits, and its target has {theirs}. "
+                "SoftTargets will not map one to the other by a new layer. To compare the classes "
+                f"that both have, pass pick=lambda logits: logits[:, :{min(ours, theirs)}] to "
+                f"{'attach' if ours > theirs else 'the source of the target'}. If the output "
+                f"holds features, pass head=sg.heads.MLP({theirs}, ())."
+            )
 
     def logits(self, maps: Tensor, mask: Any) -> Tensor:
         if has_no_size(self.weight):

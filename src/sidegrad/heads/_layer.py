@@ -14,6 +14,7 @@ from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.precision import at_least_float32, for_weight
 from sidegrad._torch.randomness import private_generator, uniform
 from sidegrad._torch.sizing import SIZE_FIRST, LazyModule, UnsizedParameter, fill, has_no_size
+from sidegrad.heads._stored import Misfits, Shapes, chain_misfits
 
 _LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 
@@ -49,6 +50,8 @@ class LazyLayer(LazyModule):
     `rows` is the number of its outputs, if that does not depend on the input.
     """
 
+    pools = False  # whether it gets several cells of each channel
+
     def __init__(
         self,
         stream: int,
@@ -66,6 +69,9 @@ class LazyLayer(LazyModule):
     def _rows_for(self, shape: tuple[int, ...]) -> int | None:
         return self.rows
 
+    def stored_misfits(self, shapes: Shapes, channels: int | None) -> Misfits:
+        return chain_misfits([("", self)], shapes, channels, "" if self.pools else "none")
+
     def size(self, shape: tuple[int, ...], like: Tensor) -> None:
         """Give the weight `shape`, or check that it has it."""
         if has_no_size(self.weight):
@@ -79,7 +85,9 @@ class LazyLayer(LazyModule):
     def leave_unused(self, like: Tensor) -> None:
         if has_no_size(self.weight) or self.weight.requires_grad:
             self.size((0,), like)
-            self.requires_grad_(False)
+            for parameter in (self.bias, self.weight):
+                if parameter is not None:
+                    parameter.requires_grad_(False)
 
     def size_for(self, maps: Tensor, outputs: int, inputs: int | None = None) -> None:
         """Size a conv with kernels of 3 over the positions of `maps`; with none, a linear map."""
@@ -106,14 +114,17 @@ class LazyLayer(LazyModule):
     def _draw(self, shape: tuple[int, ...], like: Tensor) -> None:
         generator = private_generator(purpose=self.stream)
         bound = max(torch.Size(shape[1:]).numel(), 1) ** -0.5  # nn.Linear's distribution
-        for parameter, size, constant in (
-            (self.weight, shape, self.constant),
-            (self.bias, shape[:1], 0),
-        ):
-            if parameter is not None and self.constant is None:
-                fill(parameter, uniform(size, bound, generator), like)
-            elif parameter is not None:
-                fill(parameter, torch.full(size, constant or 0, device="cpu"), like)
+        weight, bias = self._first_values(shape, bound, generator)
+        if self.bias is not None and has_no_size(self.bias):
+            fill(self.bias, bias, like)
+        fill(self.weight, weight, like)  # last, since it says whether the layer has its size
+
+    def _first_values(
+        self, shape: tuple[int, ...], bound: float, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        if self.constant is None:
+            return uniform(shape, bound, generator), uniform(shape[:1], bound, generator)
+        return torch.full(shape, self.constant, device="cpu"), torch.zeros(shape[:1], device="cpu")
 
 
 def pointwise(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -141,6 +152,17 @@ class Pointwise(LazyLayer):
         """The result as (positions of all samples, outputs)."""
         rows = for_weight(maps, self.weight).movedim(1, -1).flatten(0, -2)
         return F.linear(rows, self.weight, self.bias)
+
+
+class Regressor(Pointwise):
+    """The same, which between equal widths starts as the identity."""
+
+    def _first_values(
+        self, shape: tuple[int, ...], bound: float, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        if shape[0] != shape[1]:
+            return super()._first_values(shape, bound, generator)
+        return torch.eye(shape[0], device="cpu"), torch.zeros(shape[0], device="cpu")
 
 
 class Connector(Pointwise):

@@ -13,6 +13,7 @@ from sidegrad._resizing import averaged, pooled
 from sidegrad._torch.sizing import has_no_size
 from sidegrad.heads._layer import LazyLayer, Pointwise, head_maps, pointwise, shrunk
 from sidegrad.heads._norm import KINDS, Kind, Norm
+from sidegrad.heads._stored import Misfits, Shapes, chain_misfits
 
 _MOST_HALVINGS = 6  # from 256 cells to 4
 
@@ -80,6 +81,19 @@ class MLP(WithAxes):
     def _features(self, maps: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The maps that are pooled, and which of their positions are valid."""
         return maps, valid
+
+    def stored_misfits(self, shapes: Shapes, channels: int | None) -> Misfits:
+        if "norm_kinds" not in shapes:
+            for key in (key for key in shapes if key.endswith("running_mean")):
+                yield key, "no running statistics, since the state has no norm_kinds,"
+        layers: list[tuple[str, nn.Module]] = []
+        for first, second in (("convs", "norms"), ("layers", "hidden_norms")):
+            norms = getattr(self, second, ())
+            for i, layer in enumerate(getattr(self, first, ())):
+                layers.append((f"{first}.{i}", layer))
+                if i < len(norms):
+                    layers.append((f"{second}.{i}", norms[i]))
+        yield from chain_misfits(layers, shapes, channels, "layers.0")
 
     @property
     def pools_first(self) -> bool:

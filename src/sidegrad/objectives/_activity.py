@@ -13,6 +13,7 @@ from sidegrad._layout import WithAxes, samples_of
 from sidegrad._masks import valid_in, zeroed
 from sidegrad.objectives._classes import MeanOverSamples
 from sidegrad.objectives._levels import ForLevels
+from sidegrad.objectives._rounding import constant_if
 
 
 class ForwardForward(MeanOverSamples):
@@ -98,8 +99,9 @@ class Decorrelation(ForLevels, WithAxes):
         same = torch.eye(channels, dtype=torch.bool, device=maps.device)
         squares = (products / lengths / lengths[:, None]).square().masked_fill(same, 0)
         loss = squares.sum() / max(channels * (channels - 1), 1)
+        count = maps[:, 0].numel()
+        loss = constant_if(loss, (count if valid is None else valid.sum()) <= 2)  # all are 1
         if self.variance:
-            count = maps[:, 0].numel()
             free = max(count - 1, 1) if valid is None else (valid.sum() - 1).clamp(min=1).to(maps)
             short = (1 - lengths * scales / free**0.5).relu().mean()
             loss = loss + self.variance * (short if valid is None else short * valid.any())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels.closed_forms import softmax_divergences
-from sidegrad._kernels.rows import divergences
+from sidegrad._kernels.rows import divergences, tempered
 from sidegrad._masks import count_of, valid_mean, zeroed
 from sidegrad.heads._calling import Head, Headed, check_head
 from sidegrad.heads._layer import Connector
@@ -60,11 +60,12 @@ class ChannelWise(Matching, Headed):
             valid, dtype = valid.flatten(2), torch.promote_types(ours.dtype, torch.float32)
             present = valid.any(2, keepdim=True)
             ours, theirs = (
-                (zeroed(t, valid).to(dtype) / self.temperature).where(valid | ~present, -torch.inf)
+                zeroed(t, valid).to(dtype).where(valid | ~present, -torch.inf)
                 for t in (ours, theirs)
             )
-            each = divergences(ours, theirs, dim=2)
-        return valid_mean(each, present) * self.temperature * self.temperature
+            each = divergences(*(tempered(t, self.temperature, 2) for t in (ours, theirs)), dim=2)
+        loss = valid_mean(each, present) * self.temperature * self.temperature
+        return self._beyond_rounding(loss, ours, theirs)
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}"

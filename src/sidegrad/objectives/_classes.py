@@ -10,10 +10,18 @@ from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor, labels_beside
 from sidegrad._layout import WithAxes
 from sidegrad._masks import any_valid, flags_of
 from sidegrad._resizing import must_repeat
+from sidegrad._torch.capture import is_capturing
 from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32
+from sidegrad._torch.private import check
 from sidegrad._torch.tracing import changing
 from sidegrad.objectives._levels import ForLevels
+
+_NO_PROBABILITIES = (
+    "Expected the target's probabilities to lie within [0, 1] and, unless multilabel=True, to sum "
+    "to one over the classes. If each class is a choice of its own, pass multilabel=True. Divide a "
+    "mask of 0 and 255 by 255. Mark what has no label with ignore_index, and not with zeros."
+)
 
 
 class Labelled(ForLevels, WithAxes):
@@ -69,6 +77,24 @@ def two_probabilities(probabilities: Tensor) -> Tensor:
         if probabilities.shape[1] == 1
         else probabilities
     )
+
+
+class TakesProbabilities:
+    """For an objective whose target may hold probabilities."""
+
+    multilabel: bool
+    _has_checked = False  # after that, a device asserts, and the host does not wait for it
+
+    def _check_probabilities(self, goal: Tensor, kept: Tensor) -> None:
+        """`goal` has its classes on axis 1, and is zero where it is not `kept`."""
+        slack = 1e-3 + (2 * torch.finfo(goal.dtype).eps if goal.is_floating_point() else 0)
+        goal = at_least_float32(goal.detach())
+        holds = ((goal >= -slack) & (goal <= 1 + slack)).all()
+        if not self.multilabel and goal.shape[1] > 1:
+            holds = holds & (((goal.sum(1, keepdim=True) - 1).abs() <= slack) | ~kept).all()
+        check(holds, _NO_PROBABILITIES, may_wait=not (self._has_checked or is_capturing(goal)))
+        if not self._has_checked and not torch.compiler.is_compiling():
+            self._has_checked = True
 
 
 class ClassWeighted(nn.Module):

@@ -25,6 +25,7 @@ from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._classes import (
     ClassWeighted,
     MeanOverSamples,
+    TakesProbabilities,
     cross_entropy,
     smoothed,
     two_logits,
@@ -32,7 +33,7 @@ from sidegrad.objectives._classes import (
 )
 
 
-class CrossEntropy(MeanOverSamples, ClassWeighted, PoolsFirst):
+class CrossEntropy(MeanOverSamples, TakesProbabilities, ClassWeighted, PoolsFirst):
     """A local classifier: `cross_entropy(head(output), target)`.
 
     Give `classes` for the default head, which pools each position axis to 3 cells and is linear.
@@ -89,15 +90,17 @@ class CrossEntropy(MeanOverSamples, ClassWeighted, PoolsFirst):
             return cross_entropy(logits, labels, self.label_smoothing, weights)
         _check_table(table, tuple(logits.shape))
         logits = at_least_float32(logits)
-        goal, present = moved(table, logits.device, logits.dtype), any_valid(valid)
+        goal, present = moved(table, logits.device), any_valid(valid)
+        goal = goal if goal.is_floating_point() else goal.to(logits.dtype)
         kept = (goal != self.ignore_index) & (goal != IGNORED_LABEL)
         kept = kept if present is None else kept & present[:, None]
+        kept = kept if self.multilabel else kept.all(1, keepdim=True)
+        self._check_probabilities(goal := zeroed(goal, kept), kept)
+        goal = goal.to(logits.dtype)
         if not self.multilabel:
-            kept = kept.all(1, keepdim=True)
-            pair = two_logits(logits), two_probabilities(zeroed(goal, kept))
+            pair = two_logits(logits), two_probabilities(goal)
             losses = smoothed(*pair, self.label_smoothing, weight=weights, reduction="none")
             return valid_mean(losses, kept[:, 0])
-        goal = zeroed(goal, kept)
         goal = goal + self.label_smoothing * (0.5 - goal)
         losses = F.binary_cross_entropy_with_logits(logits, goal, weights, reduction="none")
         return valid_mean(losses, kept)

@@ -17,10 +17,11 @@ from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head
 from sidegrad.heads._defaults import PooledProjection
 from sidegrad.objectives._classes import Labelled
 from sidegrad.objectives._gathering import Gathering, in_group
+from sidegrad.objectives._rounding import Shared, constant_if
 from sidegrad.objectives._views import HasViews, runs_in, through_head_by_run
 
 
-class Contrastive(Gathering, Labelled):
+class Contrastive(Shared, Gathering, Labelled):
     """The options that the contrastive objectives share."""
 
     follows_autocast = True  # the kernels take half precision, and add up in float32
@@ -54,10 +55,20 @@ class Contrastive(Gathering, Labelled):
         loss, kernel = contrast.loss(rows, labels, generator, bool(self.gather) and in_group())
         if not torch.compiler.is_compiling() and kernel != self.last_kernel:
             self.last_kernel = kernel
-        return loss
+        return constant_if(loss, _has_no_choice(contrast, labels)) if self.has_share else loss
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}"
+
+
+def _has_no_choice(contrast: Contrast, labels: Tensor) -> Tensor:
+    """Whether each anchor's numerator is its denominator, so that the loss is constant."""
+    kept = labels != IGNORED_LABEL
+    is_pair = kept.sum() <= 2
+    if not contrast.positives_inside_log or not len(labels):
+        return is_pair
+    largest = labels.where(kept, torch.iinfo(labels.dtype).min).max()
+    return is_pair | ((labels == largest) | ~kept).all()
 
 
 class SupCon(Contrastive, PoolsFirst):

@@ -11,7 +11,7 @@ from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor, whole_numbers
 from sidegrad._kernels.logits import mean_logit_loss
 from sidegrad._layout import channels_first
 from sidegrad._masks import advanced, count_of, flags_of, valid_in, valid_mean, zeroed
-from sidegrad._resizing import MOST_AXES, interpolated, nearest, refuse_transposed
+from sidegrad._resizing import MOST_AXES, interpolated, nearest, refuse_stretched
 from sidegrad._text import describe
 from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32, for_weight
@@ -20,26 +20,30 @@ from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._classes import (
     ClassWeighted,
     Labelled,
+    TakesProbabilities,
     cross_entropy,
     two_logits,
     two_probabilities,
 )
 
 
-class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
+class DenseCrossEntropy(Labelled, TakesProbabilities, ClassWeighted, Headed):
     """The mean cross-entropy over pixels or tokens. The target is (samples, *positions).
 
     Give `classes` for a linear head at each position, or a `head` of your own that keeps the
-    output's layout. Logits of another size than the labels are interpolated to it, but those
-    of tokens never are. One logit is a binary choice. With `shift=1`
+    output's layout. Logits whose size differs from the labels' by a stride are interpolated, but
+    those of tokens never are. One logit is a binary choice. With `shift=1`
     each token predicts the next one's label. A target of floats, laid out as the logits, holds
     probabilities; with one channel against several classes, it holds class ids.
+
+    With `multilabel`, the target is laid out as the logits, and each channel is a binary choice.
+    The loss is the mean binary cross-entropy over channels and positions.
 
     `class_weights` are the `weight` of torch's cross-entropy. `dice` is the weight of an added
 
         Dice loss = mean over samples and classes of 1 - 2 sum(p y) / (sum(p) + sum(y))
 
-    whose sums are over the valid positions. With one logit, it is that of the positive class.
+    whose sums are over the valid positions. For a binary choice, p is that of the positive class.
 
     If the channels come last, and the head is an `nn.Linear` or an `nn.Sequential` that ends in
     one, the logits are never held all at once.
@@ -56,6 +60,7 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
         classes: int | None = None,
         head: Head | None = None,
         *,
+        multilabel: bool = False,
         shift: int = 0,
         ignore_index: int = IGNORED_LABEL,
         channel_dim: int | None = None,
@@ -69,6 +74,7 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
         self.shift, self.channel_dim = _checks.count(shift, "shift", least=0), channel_dim
         self.head = Pointwise(_checks.count(classes, "classes")) if head is None else head
         self.dice, self.pairs_samples = _checks.finite(dice, "dice"), bool(shift or dice)
+        self.multilabel = multilabel
         self._set_class_weights(class_weights)
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
@@ -122,7 +128,9 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
         if target is None:
             return None
         labels = as_tensor(target)
-        if labels.is_floating_point() and labels.ndim > 2 and labels.shape[1] > 1:
+        if self.multilabel or (
+            labels.is_floating_point() and labels.ndim > 2 and labels.shape[1] > 1
+        ):
             return count_of(mask, per_position=True)
         labels = labels if labels.ndim > 2 and labels.shape[1] == 1 else labels[:, None]
         kept = self._labelled(labels if labels.is_floating_point() else labels.long())
@@ -136,9 +144,11 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
         """The positions that are not void."""
         kept = labels != IGNORED_LABEL
         kept = kept if self.ignore_index == IGNORED_LABEL else kept & (labels != self.ignore_index)
-        return kept if kept.shape[1] == 1 else kept.all(1, keepdim=True)
+        return kept if kept.shape[1] == 1 or self.multilabel else kept.all(1, keepdim=True)
 
     def _loss(self, logits: Tensor, labels: Tensor, kept: Tensor) -> Tensor:
+        if self.multilabel:
+            return self._binary_loss(logits, zeroed(labels, kept), kept)
         classes = logits.shape[1]
         weights = self._weights_for(logits, max(classes, 2))
         if labels.is_floating_point() and labels.shape[1] == 1 < classes:
@@ -151,12 +161,29 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
                 f"{describe(labels)}. For class ids, pass labels.long()."
             )
         else:
+            self._check_probabilities(zeroed(labels, kept), kept)
             terms = two_logits(logits).log_softmax(1) * two_probabilities(
                 zeroed(labels, kept).to(logits)
             )
             terms = terms if weights is None else terms * weights.view(-1, *[1] * (logits.ndim - 2))
             loss = valid_mean(-terms.sum(1, True), kept)
-        return loss + self.dice * _dice(logits, zeroed(labels, kept), kept) if self.dice else loss
+        if not self.dice:
+            return loss
+        found = logits.sigmoid() if classes == 1 else logits.softmax(1)
+        return loss + self.dice * _dice(found, zeroed(labels, kept), kept)
+
+    def _binary_loss(self, logits: Tensor, labels: Tensor, kept: Tensor) -> Tensor:
+        if labels.shape != logits.shape:
+            raise ValueError(
+                f"With multilabel=True, expected a target for each of the {logits.shape[1]} "
+                f"channels, found {labels.shape[1]}."
+            )
+        self._check_probabilities(labels, kept)
+        labels, weights = labels.to(logits), self._weights_for(logits, logits.shape[1])
+        weights = None if weights is None else weights.view(-1, *[1] * (logits.ndim - 2))
+        each = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="none")
+        loss = valid_mean(each, kept)
+        return loss + self.dice * _dice(logits.sigmoid(), labels, kept) if self.dice else loss
 
     def _axis(self, output: Tensor) -> int:
         axis = self._channel_dim(output)
@@ -177,6 +204,8 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
 
     def _labels(self, maps: Tensor, target: Any, axis: int) -> Tensor:
         labels = None if target is None else as_tensor(target)
+        if labels is not None and self.multilabel and not labels.is_floating_point():
+            labels = labels.float()
         if labels is not None and labels.ndim == maps.ndim and not labels.is_floating_point():
             labels = labels.squeeze(1)
         if labels is not None and labels.ndim == maps.ndim - 1 and labels.is_floating_point():
@@ -203,29 +232,28 @@ class DenseCrossEntropy(Labelled, ClassWeighted, Headed):
         return f"shift={self.shift}" if self.shift else ""
 
 
-def _dice(logits: Tensor, labels: Tensor, kept: Tensor) -> Tensor:
-    """`labels` are zero where they are not `kept`. A sample with none is left out."""
-    classes = logits.shape[1]
-    found = zeroed(logits.sigmoid() if classes == 1 else logits.softmax(1), kept)
+def _dice(found: Tensor, labels: Tensor, kept: Tensor) -> Tensor:
+    """`found` are probabilities. `labels` are zero where they are not `kept`.
+
+    A sample with nothing kept is left out.
+    """
+    classes, found = found.shape[1], zeroed(found, kept)
     if not labels.is_floating_point() and classes > 1:
         ids = torch.arange(classes, device=labels.device).view(-1, *[1] * (labels.ndim - 2))
         labels = (labels == ids) & kept
-    axes = tuple(range(2, logits.ndim))
-    found, labels = (t if axes else t[..., None] for t in (found, labels))
-    both, sizes = (found * labels).sum(axes or 2), found.sum(axes or 2) + labels.sum(axes or 2)
-    return valid_mean(1 - 2 * both / sizes.where(sizes > 0, 1), kept.flatten(1).any(1, True))
+    axes = tuple(range(2, found.ndim))
+    found, labels, kept = (t if axes else t[..., None] for t in (found, labels, kept))
+    both, wanted = (found * labels).sum(axes or 2), labels.sum(axes or 2)
+    # An absent class has the loss 1, and the gradient of its division could overflow.
+    sizes = (found.sum(axes or 2) + wanted).where(wanted > 0, 1)
+    sizes = sizes.clamp(min=4 * torch.finfo(sizes.dtype).tiny)
+    return valid_mean(1 - 2 * both / sizes, kept.flatten(2).any(2))
 
 
 def _at_size(logits: Tensor, labels: Tensor, valid: Tensor | None, axis: int) -> Tensor:
     logits, ours, theirs = at_least_float32(logits), logits.shape[2:], labels.shape[2:]
     if ours == theirs:
         return logits
-    if logits.ndim == 3 and (axis != 1 or max(ours[0], theirs[0]) % min(ours[0], theirs[0])):
-        raise ValueError(
-            f"Expected a label for each of the {ours[0]} tokens, found {theirs[0]}. Drop any "
-            "class or virtual tokens, as in pick=lambda output: output[:, 1:], and do not shift "
-            "or cut the labels."
-        )
-    refuse_transposed(ours, theirs)
+    refuse_stretched(ours, theirs, "labels", are_tokens=logits.ndim == 3 and axis != 1)
     valid = None if valid is None else nearest(valid, ours)
     return interpolated(logits, theirs, valid)

@@ -6,13 +6,14 @@ from torch import Tensor
 
 from sidegrad import _checks
 from sidegrad._kernels.closed_forms import cosine_distances, mean_squared_error, sum_of_squares
-from sidegrad._kernels.rows import beyond_rounding, unit_rows
-from sidegrad._layout import Grid, on_one_grid
+from sidegrad._kernels.rows import unit_rows
+from sidegrad._layout import Grid
 from sidegrad._masks import valid_in, valid_mean, zeroed
 from sidegrad._resizing import averaged
 from sidegrad._text import describe
+from sidegrad._torch.precision import at_least_float32
 from sidegrad.heads._calling import Head, Headed, check_head
-from sidegrad.heads._layer import Pointwise
+from sidegrad.heads._layer import Pointwise, Regressor
 from sidegrad.objectives._matching import Matching
 
 
@@ -22,8 +23,9 @@ class Hint(Matching, Headed):
         "mse"      mean((r(output) - target)^2)
         "cosine"   mean over positions of 1 - cos(r(output), target), as in REPA (Yu et al. 2025)
 
-    The default r is linear at each position. Each position axis is averaged down to the shorter of
-    the two sides; against a vector, all positions are. Your own `head` keeps the output's layout.
+    The default r is linear at each position, and between equal widths starts as the identity. Each
+    position axis is averaged down to the shorter of the two sides; against a vector, all positions
+    are. Your own `head` keeps the output's layout.
     `grid` is the shape of the tokens' map, after the first `prefix_tokens` are dropped.
 
     >>> import torch
@@ -49,22 +51,29 @@ class Hint(Matching, Headed):
         super().__init__(channel_dim, target_channel_dim, (grid, target_grid), prefixes)
         check_head(head, None)
         self.loss = _checks.one_of(loss, ("mse", "cosine"), "loss")
-        self.head = Pointwise() if head is None else head
+        self.head = Regressor() if head is None else head
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         goal, maps = self._goal(output, target), self._tokens(output, None)[0]
         self._note(maps.ndim > 2 and goal.ndim > 2)
         if isinstance(self.head, Pointwise):
             if maps.ndim > 2 and goal.ndim > 2:
-                on_one_grid(maps, goal, (self.grid, self.target_grid))
+                self._on_one_grid(maps, goal)
             self.head.size((goal.shape[1], maps.shape[1]), maps)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
         found, goal, valid = self._connected(output, target, mask, self.head)
         if self.loss == "mse":
-            return mean_squared_error(found, goal, valid)
-        return valid_mean(cosine_distances(found, zeroed(goal, valid)), valid)
+            loss = mean_squared_error(found, goal, valid)
+        else:
+            loss = valid_mean(cosine_distances(found, zeroed(goal, valid)), valid)
+        if not self.has_share:
+            return loss
+        found, goal = (zeroed(t.detach(), valid) for t in (found, goal))
+        if self.loss == "cosine":
+            found, goal = (unit_rows(at_least_float32(t)) for t in (found, goal))
+        return self._beyond_rounding(loss, found, goal)
 
     def extra_repr(self) -> str:
         return repr(self.loss)
@@ -101,7 +110,7 @@ class AttentionTransfer(Matching):
         goal, maps = self._goal(output, target), self._tokens(output, None)[0]
         self._note(output.ndim > 2)
         if output.ndim > 2:
-            on_one_grid(maps, goal, (self.grid, self.target_grid))
+            self._on_one_grid(maps, goal)
         elif goal.ndim != 2:
             raise ValueError(
                 f"The output is a batch of vectors, with no positions to match those of the target "
@@ -119,5 +128,5 @@ class AttentionTransfer(Matching):
         ours, theirs = (
             unit_rows(sum_of_squares(zeroed(t, valid), 1).flatten(1)) for t in (maps, goal)
         )
-        errors = beyond_rounding(ours, theirs).square()
-        return valid_mean(errors, None if valid is None else valid.flatten(1))
+        loss = valid_mean((ours - theirs).square(), None if valid is None else valid.flatten(1))
+        return self._beyond_rounding(loss, ours, theirs)

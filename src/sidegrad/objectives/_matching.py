@@ -20,9 +20,10 @@ from sidegrad._text import describe
 from sidegrad.heads._calling import run_dense_head
 from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._levels import ForLevels
+from sidegrad.objectives._rounding import Shared
 
 
-class Matching(ForLevels, WithAxes):
+class Matching(Shared, ForLevels, WithAxes):
     has_target_per_level = True
     _per_position = True  # whether the latest target made the loss a mean over positions
 
@@ -82,11 +83,27 @@ class Matching(ForLevels, WithAxes):
         maps = without_prefix(maps, prefix, "prefix_tokens")
         return maps, valid[:, :, prefix:] if prefix and valid is not None else valid
 
+    def _on_one_grid(self, maps: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens may fill a grid by chance, as 7 x 9 patches and a class token do one of 8 x 8."""
+        if maps.ndim != goal.ndim and min(maps.ndim, goal.ndim) == 3:
+            role, side = ("output", "") if maps.ndim == 3 else ("target", "target_")
+            added = getattr(self, f"_{role}_added_tokens", 0)
+            if (
+                getattr(self, f"{side}grid") is None
+                and getattr(self, f"{side}prefix_tokens") < added
+            ):
+                raise ValueError(
+                    f"The model has joined {added} tokens, such as a class token, to those of the "
+                    f"{role}, so they form no map. Pass {side}prefix_tokens={added}, and give "
+                    f"the shape of the rest as {side}grid=(h, w)."
+                )
+        return on_one_grid(maps, goal, (self.grid, self.target_grid))
+
     def _aligned(
         self, maps: Tensor, goal: Tensor, valid: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Both on one grid, with each position axis averaged down to the shorter side."""
-        maps, goal = on_one_grid(maps, goal, (self.grid, self.target_grid))
+        maps, goal = self._on_one_grid(maps, goal)
         if maps.shape[2:] == goal.shape[2:]:
             return (
                 maps,
@@ -112,7 +129,7 @@ class Matching(ForLevels, WithAxes):
                 f"Expected positions in the output and in the target, found {describe(output)} and "
                 f"{describe(target)}. For vectors, use Hint or SoftTargets."
             )
-        return on_one_grid(maps, goal, (self.grid, self.target_grid))
+        return self._on_one_grid(maps, goal)
 
     def _connected(
         self, output: Tensor, target: Any, mask: Any, head: Any

@@ -15,6 +15,7 @@ from sidegrad._torch.precision import at_least_float32, autocast_off, for_weight
 from sidegrad._torch.randomness import StoredGenerator, generator_on
 from sidegrad.heads._layer import LazyLayer
 from sidegrad.objectives._levels import ForLevels
+from sidegrad.objectives._rounding import constant_if
 
 
 class PatchInfoNCE(ForLevels, WithAxes):
@@ -87,7 +88,8 @@ class PatchInfoNCE(ForLevels, WithAxes):
             each = (1 - joined[:, 0]).relu() + (1 + joined[:, 1:]).relu().mean(1)
         else:
             each = F.cross_entropy(joined, own.new_zeros(len(joined)), reduction="none")
-        return (each * torch.cat(weights)).sum() / self.steps
+        has_one_pair = not self.hinge and len(joined) == 1  # which is its own negative
+        return constant_if((each * torch.cat(weights)).sum() / self.steps, has_one_pair)
 
     @uncompiled(
         "PatchInfoNCE draws its random numbers outside compiled graphs. Use fullgraph=False."

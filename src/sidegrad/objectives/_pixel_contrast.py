@@ -1,13 +1,15 @@
 """A contrastive loss over the pixels of a batch."""
 
+import copy
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from sidegrad._kernels.contrast import MAX_ANCHORS
 from sidegrad._kernels.labels import IGNORED_LABEL, as_tensor, whole_numbers
 from sidegrad._masks import valid_in, zeroed
-from sidegrad._resizing import nearest, refuse_transposed
+from sidegrad._resizing import nearest, refuse_stretched
 from sidegrad._text import describe
 from sidegrad._torch.copying import moved
 from sidegrad.heads._calling import Head, check_head, run_dense_head
@@ -51,10 +53,17 @@ class PixelContrast(Contrastive):
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
         maps = self._maps(output)
-        self._label_map(maps, target)
+        labels, contrast = self._label_map(maps, target), self._contrast()
         if isinstance(self.head, Pointwise):
-            self._contrast().anchors(maps[:, 0].numel())
+            self._check_size(output, maps.shape[2:], labels)
+            contrast.anchors(maps[:, 0].numel())
             self.head.size((WIDTH, maps.shape[1]), maps)
+        elif not contrast.allows(maps[:, 0].numel()) and (found := _form_of(self.head, output)):
+            contrast.anchors(found.numel() // found[self._channel_dim(output) or 1])
+
+    def _check_size(self, output: Tensor, size: torch.Size, labels: Tensor) -> None:
+        are_tokens = len(size) == 1 and (self._channel_dim(output) or 1) != 1
+        refuse_stretched(size, labels.shape[2:], "labels", are_tokens)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:
         self.prepare_local(output, target)
@@ -67,6 +76,7 @@ class PixelContrast(Contrastive):
             maps = run_dense_head(self.head, maps.movedim(1, axis), valid).movedim(axis, 1)
             rows, size = maps.movedim(1, -1).flatten(0, -2), maps.shape[2:]
         labels = whole_numbers(moved(self._label_map(maps, target), maps.device))
+        self._check_size(output, size, labels)
         labels = nearest(labels, size)
         if (valid := valid_in(maps, mask)) is not None:
             labels = labels.where(valid, IGNORED_LABEL)
@@ -85,11 +95,16 @@ class PixelContrast(Contrastive):
                 f"Expected a label map of shape {(len(maps), *maps.shape[2:])}, or of the image's "
                 f"size, found {describe(target)}. For one label per sample, use SupCon."
             )
-        ours, theirs = maps.shape[2:], labels.shape[2:]
-        if len(ours) == 1 and ours != theirs and (self._channel_dim(maps) or 1) != 1:
-            raise ValueError(
-                f"Expected a label for each of the {ours[0]} tokens, found {theirs[0]}. Drop any "
-                "class or virtual tokens, as in pick=lambda output: output[:, 1:]."
-            )
-        refuse_transposed(ours, theirs)
         return labels
+
+
+def _form_of(head: Head, output: Tensor) -> torch.Size | None:
+    """The shape of what `head` would return, found with no memory. None if that cannot be done."""
+    if torch.compiler.is_compiling():
+        return None
+    try:
+        twin = copy.deepcopy(head).to("meta") if isinstance(head, nn.Module) else head
+        with torch.no_grad():
+            return run_dense_head(twin, torch.empty_like(output, device="meta"), None).shape
+    except (RuntimeError, ValueError, TypeError):  # it reads values, or tensors that it closes over
+        return None

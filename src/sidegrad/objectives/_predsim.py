@@ -17,6 +17,7 @@ from sidegrad._resizing import pooled
 from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad.heads._layer import LazyLayer, head_maps
 from sidegrad.objectives._classes import Labelled, cross_entropy, one_hot
+from sidegrad.objectives._rounding import constant_if
 
 _MOST_POOLED_FEATURES = 4096
 _MOST_PAIRED = 256
@@ -82,7 +83,11 @@ class PredSim(Labelled):
             found = at_least_float32(self.transform.transform(zeroed(maps, valid)))
             with autocast_off(found):
                 found = _standardised(found, valid)
-                losses.append(self._sim(found, labels, layer_input, mask, any_valid(valid), output))
+                sim = self._sim(found, labels, layer_input, mask, any_valid(valid), output)
+            # A sample correlates fully with itself, and so do any two pairs of numbers.
+            present = any_valid(valid) if labels is None else labels != IGNORED_LABEL
+            count = len(found) if present is None else present.sum()
+            losses.append(constant_if(sim, True if found.shape[1] <= 2 else count <= 1))
         if self.classifier is not None and labels is not None:
             losses.append(cross_entropy(self._predict(output, mask), labels))
         if len(losses) == 1:

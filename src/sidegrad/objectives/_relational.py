@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from sidegrad._kernels.closed_forms import centred_products
-from sidegrad._kernels.rows import beyond_rounding
 from sidegrad._masks import any_valid, flags_of, valid_in, valid_mean, zeroed
 from sidegrad._torch.private import transforms_active
 from sidegrad.objectives._matching import Matching
@@ -67,12 +66,9 @@ class Relational(Matching):
         ours, theirs = (_root(squares) * pairs for squares in sides)
         means = [(d.sum() / (count * (count - 1)).clamp(min=1)) for d in (ours, theirs)]
         ours, theirs = (d / m.where(m > 0, 1) for d, m in zip((ours, theirs), means, strict=True))
-        errors = beyond_rounding(ours, theirs)
-        loss = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum") / count**2
-        # Two samples have no geometry, and equal geometries no gradient. A share must see zero.
-        return (loss + 2 * _all_angles(sides[0], sides[1], kept) / count**3) * (
-            (count > 2) & errors.any()
-        )
+        loss = F.smooth_l1_loss(ours, theirs, reduction="sum") / count**2
+        loss = loss + 2 * _all_angles(sides[0], sides[1], kept) / count**3
+        return self._beyond_rounding(loss * (count > 2), ours, theirs)  # two have no geometry
 
 
 def _all_angles(ours: Tensor, theirs: Tensor, kept: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
-from sidegrad._kernels.closed_forms import softmax_divergences
+from sidegrad._kernels.closed_forms import binary_divergences, softmax_divergences
 from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._kernels.logits import mean_logit_loss
-from sidegrad._layout import Grid, on_one_grid
+from sidegrad._layout import Grid
 from sidegrad._masks import advanced, any_valid, count_of, flags_of, valid_mean, zeroed
 from sidegrad._torch.precision import for_weight
 from sidegrad._torch.sizing import has_no_size
@@ -22,8 +22,8 @@ from sidegrad.heads._calling import (
     through_head,
 )
 from sidegrad.heads._defaults import Logits
-from sidegrad.objectives._classes import two_logits
 from sidegrad.objectives._matching import Matching
+from sidegrad.objectives._rounding import constant_if
 
 
 class SoftTargets(Matching, Headed):
@@ -33,9 +33,10 @@ class SoftTargets(Matching, Headed):
 
     The mean is over samples, or over valid positions if the target has them. An output that has
     the target's axes and classes is taken for logits, and gets no head. Otherwise the default head
-    is that of `CrossEntropy`, or linear at each position. One logit is a binary choice. With
-    `shift=1`, a token counts if the mask holds the next one, which it predicts. Logits of tokens
-    are taken a few at a time. The options for tokens are those of `Hint`.
+    is that of `CrossEntropy`, or linear at each position; the model's own logits never get one.
+    One logit is a binary choice. With `multilabel`, so is each of several, and the mean is over
+    them too. With `shift=1`, a token counts if the mask holds the next one, which it predicts.
+    Logits of tokens are taken a few at a time. The options for tokens are those of `Hint`.
 
     >>> SoftTargets()(torch.ones(2, 3), torch.zeros(2, 3))
     tensor(0.)
@@ -49,6 +50,7 @@ class SoftTargets(Matching, Headed):
         temperature: float = 4.0,
         head: Head | None = None,
         *,
+        multilabel: bool = False,
         shift: int = 0,
         channel_dim: int | None = None,
         target_channel_dim: int | None = None,
@@ -62,6 +64,7 @@ class SoftTargets(Matching, Headed):
         check_head(head, None)
         self.temperature = _checks.positive(temperature, "temperature")
         self.shift = _checks.count(shift, "shift", least=0)
+        self.multilabel = multilabel
         self.head = Logits() if head is None else head
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
@@ -77,7 +80,7 @@ class SoftTargets(Matching, Headed):
             goal, maps = self._goal(output, target), self._tokens(output, None)[0]
         if isinstance(self.head, Logits):
             if dense:
-                maps, goal = on_one_grid(maps, goal, (self.grid, self.target_grid))
+                maps, goal = self._on_one_grid(maps, goal)
             self.head.size_for_target(maps, goal)
 
     def predict(self, output: Tensor, mask: Any = None) -> Tensor:
@@ -112,17 +115,36 @@ class SoftTargets(Matching, Headed):
                 f"found {tuple(rows.shape[1:] if weight is None else weight.shape[:1])} for each. "
                 "Change the head's number of outputs, or pass no head."
             )
-        if goal.shape[1] == 1:
-            rows = rows if weight is None else torch.nn.functional.linear(rows, weight, bias)
-            rows, goal, weight, bias = two_logits(rows), two_logits(goal), None, None
-        temperature = self.temperature
-        if kept is None and target.ndim == 2:
-            losses = softmax_divergences(rows, goal, temperature)
-            return valid_mean(losses, None) * (temperature * temperature)
+        kept = None if kept is None else kept.flatten()
+        is_binary = self.multilabel or goal.shape[1] == 1
+        if is_binary and weight is not None:
+            rows, weight = torch.nn.functional.linear(rows, weight, bias), None
+        loss = self._divergence(rows, weight, bias, goal, kept, is_binary)
+        if self.has_share and weight is None:
+            flags = None if kept is None else kept[:, None]
+            loss = self._beyond_rounding(loss, zeroed(rows, flags), zeroed(goal, flags))
+        elif self.has_share:  # the logits were never held
+            loss = constant_if(loss, loss.abs() <= torch.finfo(loss.dtype).eps)
+        return loss * (self.temperature * self.temperature)
+
+    def _divergence(
+        self,
+        rows: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        goal: Tensor,
+        kept: Tensor | None,
+        is_binary: bool,
+    ) -> Tensor:
+        if is_binary:
+            flags = None if kept is None else kept[:, None]
+            each = binary_divergences(zeroed(rows, flags), zeroed(goal, flags), self.temperature)
+            return valid_mean(each, flags)
+        if kept is None and not self._per_position:
+            return valid_mean(softmax_divergences(rows, goal, self.temperature), None)
         labels = torch.zeros(len(goal), dtype=torch.int64, device=goal.device)
-        labels = labels if kept is None else labels.where(kept.flatten(), IGNORED_LABEL)
-        loss = mean_logit_loss(rows, weight, bias, labels, goal, temperature)
-        return loss * temperature * temperature
+        labels = labels if kept is None else labels.where(kept, IGNORED_LABEL)
+        return mean_logit_loss(rows, weight, bias, labels, goal, self.temperature)
 
     def _dense(self, output: Tensor, target: Tensor, mask: Any) -> tuple[Any, ...]:
         """A row for each position, any linear map that is left, the target's rows, and flags."""

@@ -95,12 +95,22 @@ class WeightedSum(nn.Module):
     @property
     def predict(self) -> Callable[..., Any]:
         """That of the first term that has one."""
-        for i in range(len(self._parts)):
-            if hasattr(objective := getattr(self, str(i)), "predict"):
-                return update_wrapper(
-                    partial(call_in_precision, objective, objective.predict), objective.predict
-                )
+        for method in self.predictors().values():
+            return method
         raise AttributeError("predict")
+
+    def predictors(self) -> dict[int, Callable[..., Any]]:
+        """The `predict` of each term that has one, by the term's number."""
+        return {
+            i: update_wrapper(partial(call_in_precision, term, term.predict), term.predict)
+            for i, (term, _) in enumerate(self._terms_alone())
+            if hasattr(term, "predict")
+        }
+
+    @property
+    def term_losses(self) -> list[Tensor]:
+        """For `net.metrics()`. A single term is the layer's loss itself."""
+        return self.losses if len(self.losses) > 1 else []
 
     def count_local(self, target: Any, mask: Any = None) -> list[Any]:
         """The count of each term."""

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from sidegrad._kernels.labels import IGNORED_LABEL
-from sidegrad._kernels.rows import ROUNDINGS
 from sidegrad._kernels.triton.layout import IGNORED
 
 BLOCK = 4096
@@ -23,9 +22,8 @@ def errors(
         logits[0].index_select(0, labels.where(labels != IGNORED_LABEL, 0))
     goals = logits if teacher is None else teacher.contiguous()
     losses = logits.new_empty(len(logits), dtype=torch.float32)
-    rounding = ROUNDINGS * torch.finfo(torch.float32).eps
     replace_by_errors[(len(logits),)](
-        logits, goals, labels, losses, classes, 1 / temperature, float(boost), rounding,
+        logits, goals, labels, losses, classes, 1 / temperature, float(boost),
         SOFT=teacher is not None, BLOCK=BLOCK, num_warps=16, enable_fp_fusion=False,
     )  # fmt: skip
     return losses.sum(), logits
@@ -33,14 +31,14 @@ def errors(
 
 @triton.jit
 def replace_by_errors(
-    logits, goals, labels, losses, classes, scale, boost, rounding,
+    logits, goals, labels, losses, classes, scale, boost,
     SOFT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program reads its row twice: for the softmax's sum, and to write the gradient."""
     i = tl.program_id(0).to(tl.int64)
     row, goal, label = logits + i * classes, goals + i * classes, tl.load(labels + i)
     counts, zeros = label != IGNORED, tl.zeros((BLOCK,), tl.float32)
-    top, total, goal_top, goal_total, gap, size = -3e38, 0.0, -3e38, 0.0, zeros, zeros
+    top, total, goal_top, goal_total = -3e38, 0.0, -3e38, 0.0
     for first in range(0, classes, BLOCK):
         j = first + tl.arange(0, BLOCK)
         x = _scaled(row, j, classes, counts, scale)
@@ -48,29 +46,22 @@ def replace_by_errors(
         if SOFT:
             y = _scaled(goal, j, classes, counts, scale)
             goal_top, goal_total = _added(y, goal_top, goal_total)
-            x, y = tl.where(x == _NONE, 0.0, x), tl.where(y == _NONE, 0.0, y)
-            gap, size = tl.maximum(gap, tl.abs(x - y)), tl.maximum(size, tl.abs(y))
-    factor, terms = boost * scale, zeros
-    if SOFT:  # rows that differ only by rounding count for nothing: see `is_rounding`
-        differs = (tl.max(gap) > rounding * tl.max(size)) | ~(
-            tl.abs(total - goal_total) < 1e-3 * total
-        )
-        factor = tl.where(differs, factor, 0.0)
-    factor = tl.where(counts, factor, 0.0)
+    factor, terms = tl.where(counts, boost * scale, 0.0), zeros
     tl.debug_barrier()
     for first in range(0, classes, BLOCK):
         j = first + tl.arange(0, BLOCK)
         logs = _scaled(row, j, classes, counts, scale) - top - tl.log(total)
         if SOFT:
             aims = _scaled(goal, j, classes, counts, scale) - goal_top - tl.log(goal_total)
-            wanted, ruled_out = tl.exp(aims), aims == _NONE
+            wanted = tl.exp(aims)
+            ruled_out = wanted == 0
             gaps = tl.where(ruled_out, 0.0, aims) - tl.where(ruled_out, 0.0, logs)
             terms += wanted * gaps + (tl.exp(logs) - wanted)
         else:
             wanted = tl.where(j == label, 1.0, 0.0)
             terms -= tl.where(j == label, logs, 0.0)
         tl.store(row + j, ((tl.exp(logs) - wanted) * factor).to(row.dtype.element_ty), j < classes)
-    tl.store(losses + i, tl.where(factor != 0, tl.sum(terms), 0.0))
+    tl.store(losses + i, tl.where(counts, tl.sum(terms), 0.0))
 
 
 @triton.jit

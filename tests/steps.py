@@ -74,6 +74,8 @@ def conv_block(before=3, after=3):
 def loss_of(net, way, *args, task=torch.sum, **kwargs):
     """The loss whose backward trains `net` in that way."""
     if way == "injected":
+        if any(getattr(arg, "requires_grad", False) for arg in args):
+            kwargs = {"local_scale": 1.0} | kwargs  # the input is to get the local gradient too
         return task(net(*args, **kwargs))
     output, local_loss = net(*args, return_local_loss=True, **kwargs)
     return task(output) + local_loss
@@ -103,8 +105,7 @@ def assert_matches_oracle(
     x = x.detach().requires_grad_()
     call = net if wrap is None else wrap(net)
     torch.manual_seed(1)
-    scale = {"local_scale": 1.0} if way == "injected" and not model.training else {}
-    loss_of(call, way, x.clone(), task=task, local_target=target, **scale).backward()
+    loss_of(call, way, x.clone(), task=task, local_target=target).backward()
     grads, losses = oracles.gradients(
         plain, dict(net.objectives), x, task, target=target, weight=0.7, **options
     )

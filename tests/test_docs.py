@@ -3,9 +3,11 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 import sidegrad as sg
+from sidegrad._kernels.contrast import Contrast
 from tests.project import ROOT, snippets
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -32,6 +34,19 @@ def test_snippets_run(page, tmp_path, monkeypatch, capsys):
         assert found == pytest.approx(expected, rel=0.06)
         (plot,) = Path().glob("*.png")
         assert f"(../plots/{plot.name})" in page.read_text()
+
+
+def test_the_readme_s_losses_are_evaluated_inside_backward(monkeypatch):
+    passes, contrast = [], Contrast.loss
+
+    def loss(*args):
+        passes.append(torch._C._current_graph_task_id())
+        return contrast(*args)
+
+    monkeypatch.setattr(Contrast, "loss", loss)
+    exec(snippets(ROOT / "README.md", "python")[0], {})
+    assert len(passes) == 3 * 200
+    assert min(passes) >= 0
 
 
 def sections(page):

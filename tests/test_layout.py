@@ -9,7 +9,7 @@ import sidegrad
 ROOT = Path(sidegrad.__file__).parent
 ORDER = [
     "__init__",
-    "integrations",
+    "integrations/transformers",
     "distributed",
     "_audit",
     "_api",
@@ -18,6 +18,7 @@ ORDER = [
     "_isolation",
     "feedback",
     "_engine",
+    "_loop",
     "_reach",
     "objectives",
     "heads",
@@ -28,6 +29,7 @@ ORDER = [
     "_resizing",
     "_protocol",
     "_runs",
+    "integrations",
     "_torch",
     "_text",
     "_checks",
@@ -45,6 +47,7 @@ def imports_of(path):
 @pytest.mark.parametrize("part", ORDER)
 def test_imports_run_one_way(part):
     files = list((ROOT / part).rglob("*.py")) or [ROOT / f"{part}.py"]
+    files = [f for f in files if part != "integrations" or f.stem.startswith("_")]
     names = [name.split(".") for file in files for name in imports_of(file)]
     used = {name[1] for name in names if name[0] == "sidegrad"}
     apart = (
@@ -54,9 +57,9 @@ def test_imports_run_one_way(part):
 
 
 def test_every_part_has_its_place():
-    assert {
-        path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")
-    } == set(ORDER)
+    assert {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")} == {
+        part.partition("/")[0] for part in ORDER
+    }
 
 
 def test_only_a_run_or_a_local_loss_assigns_to_its_own_fields():

@@ -247,7 +247,7 @@ def test_a_scaler_shows_its_factor_and_its_steps(enabled, fused):
         [],
     )
     optimizer = torch.optim.SGD([w], fused=fused)
-    optimizer.register_step_pre_hook(lambda own, *_: seen.append(private.scaler_is_stepping(own)))
+    optimizer.register_step_pre_hook(lambda *_: seen.append(private.stepping_scaler() is scaler))
     assert private.scaler_factor(scaler) == (4 if enabled else None)
     scaler.scale(w).backward()
     scaler.step(optimizer), scaler.update(2.0), optimizer.step()

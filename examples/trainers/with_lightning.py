@@ -1,4 +1,4 @@
-"""Lightning divides the loss by the number of accumulated batches, so `local_scale` does too."""
+"""Lightning divides the loss for accumulation, and may scale it. `local_scale` gets both."""
 
 import argparse
 
@@ -38,7 +38,8 @@ class Classifier(lightning.LightningModule):
 
     def training_step(self, batch):
         x, y = batch
-        scale = 1 / self.trainer.accumulate_grad_batches
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None) or 1.0
+        scale = scaler, 1 / self.trainer.accumulate_grad_batches
         return F.cross_entropy(self.net(x, local_target=y, local_scale=scale), y)
 
     def on_after_backward(self):

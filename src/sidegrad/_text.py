@@ -6,6 +6,9 @@ from difflib import get_close_matches
 import torch
 from torch import Tensor
 
+RETURN_IT = "Call net(..., return_local_loss=True), and add the returned loss to yours."
+OTHER_WAY = "Or call net(..., return_local_loss=True), and add the returned loss to yours."
+
 
 def label(name: str) -> str:
     """How errors refer to the module called `name`."""

@@ -27,7 +27,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sidegrad._engine import injection
-from sidegrad._engine.loop import BackwardReport, loops_of_weights
 from sidegrad._engine.scale import (
     Factor,
     Scale,
@@ -40,6 +39,8 @@ from sidegrad._engine.term import Term, evaluate, evaluate_and_check, prepare
 from sidegrad._engine.ties import Gate, tie
 from sidegrad._engine.traced import delivered
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
+from sidegrad._loop.loop import loops_of_weights
+from sidegrad._loop.report import BackwardReport
 from sidegrad._protocol import Objective, check_objective, wants_layer_input
 from sidegrad._reach import conv_linear
 from sidegrad._reach.operators import Size
@@ -225,7 +226,7 @@ def _layer(
     assert local is not None
     term = Term(_Origin(layer), objective, target, {}, autocast_dtype(output), None)
     factor = factor_of(scaling, layer, term.autocast)
-    report = BackwardReport(layer, scaling.factor is not None, scaling.has_number)
+    report = BackwardReport(layer, scaling.has_number, scaling.has_scaler)
     prepare(term, local, layer_input, None)
     if torch.compiler.is_dynamo_compiling():
         loss = evaluate(term, local, layer_input, None)

@@ -119,7 +119,7 @@ class Job:
             sides = padding * len(self.positions)
             options["attention_mask"] = F.pad(torch.ones_like(dense), sides)
             x, dense = F.pad(x, sides, value=0.9), F.pad(dense, sides)
-            mask = None if len(self.positions) == 1 else sg.targets.Argument("attention_mask")
+            mask = sg.targets.Argument("attention_mask")
         dense = dense.flatten(1) if forms[0] == "tokens" else dense
         targets = {"labels": self.labels, "flags": self.labels % 2, "dense": dense, "images": x}
         target = (x, self.labels) if self.target == "both" else targets.get(self.target, x)

@@ -231,7 +231,7 @@ def test_another_model_s_scaler_does_not_matter(device):
 
 
 @pytest.mark.parametrize("wrap", [lambda net: net, compiled], ids=["eager", "compiled"])
-@pytest.mark.parametrize("how", ["frozen", "eval", "inputs", "grad"])
+@pytest.mark.parametrize("how", ["frozen", "eval", "train", "inputs", "grad"])
 def test_a_gradient_that_would_leave_through_an_input(how, wrap, reach):
     net = sg.attach(toy(), {"1": half_square}, reach=reach)
     call = wrap(net.requires_grad_(how != "frozen").train(how != "eval"))
@@ -260,15 +260,6 @@ def test_an_attack_does_not_count_as_a_backward():
     net(one()).backward()
     torch.optim.SGD(net.parameters(), 1.0).step()
     assert net.model[1].weight == 3 - 14
-
-
-def test_a_discriminator_that_is_not_frozen_for_the_generator_s_step():
-    generator, net = toy(), sg.attach(toy(), {"1": half_square}, reach="upstream")
-    net(generator(one())).backward()
-    torch.optim.SGD(generator.parameters()).step()
-    net.zero_grad()
-    with pytest.raises(RuntimeError, match=r"only another model stepped.*local_scale=0"):
-        net(one()).backward()
 
 
 def with_head():

@@ -1,5 +1,7 @@
 """A mask of the call is never dropped, and one of the image fits every map."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,46 +71,41 @@ def attending(use):
     )
 
 
-CAUSAL, VALID = (
-    torch.ones(3, 3).tril().bool(),
-    torch.tensor([[1, 1, 0], [1, 0, 0], [1, 1, 1]]).bool(),
-)
+VALID = torch.tensor([[1, 1, 0], [1, 0, 0], [1, 1, 1]]).bool()
 USES = {
-    "padding": (lambda f, x, m: f(x, src_key_padding_mask=~m), VALID, VALID),
-    "triangular padding": (
-        lambda f, x, m: f(x, src_key_padding_mask=m == 0),
-        CAUSAL.long(),
-        CAUSAL,
-    ),
-    "inverted": (lambda f, x, m: f(x, src_key_padding_mask=m), ~VALID, VALID),
-    "additive": (lambda f, x, m: f(x, src_key_padding_mask=m), VALID.double().log(), VALID),
-    "causal": (lambda f, x, m: f(x, src_mask=m), ~CAUSAL, CAUSAL | True),
-    "causal, additive": (lambda f, x, m: f(x, src_mask=m), CAUSAL.double().log(), CAUSAL | True),
-    "causal, as a function": (
-        lambda f, x, m: F.scaled_dot_product_attention(x, x, x, m),
-        CAUSAL,
-        CAUSAL | True,
-    ),
+    "padding": (lambda f, x, m: f(x, src_key_padding_mask=~m), VALID, None),
+    "inverted": (lambda f, x, m: f(x, src_key_padding_mask=m), ~VALID, torch.logical_not),
+    "by hand": (lambda f, x, m: x.masked_fill(m[..., None], 0), ~VALID, torch.logical_not),
 }
 
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("how", ["layer", "isolated", "compiled"])
-def test_what_the_model_s_attention_makes_of_the_mask_counts(use, how, device):
-    wiring, mask, valid = USES[use]
+def test_an_attention_mask_of_one_s_own_is_refused_until_it_is_named(use, how, device):
+    wiring, mask, pick = USES[use]
     model, x, counter = attending(wiring), torch.randn(3, 3, 4), Counting()
-    net = sg.attach(model, {"f": hint()}, reach=how.replace("compiled", "layer"))
-    call = torch.compile(net, backend=counter) if how == "compiled" else net
-    for _ in range(2):
-        found = local_loss(call, x, attention_mask=mask.to(device), local_target=0 * x)
-        torch.testing.assert_close(found, model.f(x)[valid].square().mean())
+
+    def loss(**options):
+        net = sg.attach(copy.deepcopy(model), {"f": hint()}, reach=reach, **options)
+        call = torch.compile(net, backend=counter) if how == "compiled" else net
+        return local_loss(call, x, attention_mask=mask.to(device), local_target=0 * x)
+
+    reach = how.replace("compiled", "layer")
+    found = loss(mask=Argument("attention_mask", pick=pick))
+    torch.testing.assert_close(found, model.f(x)[VALID].square().mean())
     assert bool(counter.runs) == (how == "compiled")
+    with pytest.raises(ValueError, match=r'layer "f".*Argument\("attention_mask"\).*mask=False'):
+        loss()
 
 
-def test_a_triangular_mask_that_no_attention_explains_is_refused(device):
-    net = sg.attach(attending(lambda f, x, m: x * m.sum()), {"f": hint()})
-    with pytest.raises(ValueError, match=r'layer "f".*mask=False.*Argument\("attention_mask"\)'):
-        net(x := torch.randn(3, 3, 4), attention_mask=CAUSAL.to(device), local_target=x)
+def test_a_model_that_holds_one_of_transformers_needs_no_mask():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(vocab_size=4, hidden_size=4, num_hidden_layers=0)
+    model = attending(lambda f, x, m: x)
+    model.inner, x = transformers.BertModel(config), torch.randn(3, 3, 4)
+    net = sg.attach(model, {"f": hint()})
+    found = local_loss(net, x, attention_mask=VALID.to(x.device), local_target=0 * x)
+    torch.testing.assert_close(found, model.f(x)[VALID].square().mean())
 
 
 class Translating(nn.Module):
@@ -212,5 +209,5 @@ def test_a_mask_with_a_teacher_of_another_size():
 def test_a_token_mask_is_never_resized():
     model = Wired(lambda self, x, valid: self.f(x), f=nn.Linear(3, 3))
     net = sg.attach(model, {"f": hint()}, mask=Argument("valid"))
-    with pytest.raises(ValueError, match=r"mask of shape \(2, 4\)"):
+    with pytest.raises(ValueError, match=r"stride of 2.*mask\[:, ::2\]"):
         local_loss(net, x := torch.randn(2, 4, 3), valid=torch.ones(2, 8), local_target=x)

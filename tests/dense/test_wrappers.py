@@ -29,10 +29,10 @@ def test_padding_is_left_out_of_each_picked_tensor():
         lambda self, x: (x * self.w, 2 * x * self.w, x[:, 0] * self.w),
         w=nn.Parameter(torch.ones(())),
     )
-    model = Wired(lambda self, x, attention_mask: self.f(x)[0], f=two)
+    model = Wired(lambda self, x, key_padding_mask: self.f(x)[0], f=two)
     net = sg.attach(model, {"f": o.Hint(head=nn.Identity(), channel_dim=-1)}, pick=(0, 1, 2))
     x, mask = torch.tensor([[[0.0], [8.0]]]), torch.tensor([[1, 0]])
-    net(x, attention_mask=mask, local_target=(0 * x, 0 * x, 0 * x[:, 0])).sum().backward()
+    net(x, key_padding_mask=1 - mask, local_target=(0 * x, 0 * x, 0 * x[:, 0])).sum().backward()
     assert (net.losses["f"], two.w.grad) == (0, 8)
 
 

@@ -225,3 +225,18 @@ def test_a_detector_that_a_copy_of_itself_teaches():
 
 def on_levels(head):
     return Wired(lambda self, levels: self.head(list(levels.values())), head=head)
+
+
+@pytest.mark.peers
+def test_a_twin_detector_is_refused_as_the_teacher_of_a_roi_head():
+    from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_fpn
+
+    model = fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, min_size=64, max_size=64)
+    teacher, objectives = copy.deepcopy(model).eval(), {"roi_heads.box_head": sg.objectives.Hint()}
+    with pytest.raises(ValueError, match=r"proposes its own boxes.*box_roi_pool"):
+        sg.attach(model, objectives, target=sg.targets.Teacher(teacher))
+    boxes = sg.targets.Layer("roi_heads.box_roi_pool")
+    target = sg.targets.Teacher(teacher.roi_heads.box_head, "", inputs=boxes)
+    truth = {"boxes": torch.tensor([[8.0, 8, 50, 60]]), "labels": torch.tensor([1])}
+    net = sg.attach(model, objectives, target=target)
+    assert net([torch.rand(3, 64, 64)], [truth], return_local_loss=True)[1] < 1e-10

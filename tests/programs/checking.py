@@ -18,7 +18,9 @@ from tests.programs.drawing import Program
 from tests.programs.oracle import Oracle
 
 IN_PLACE = "modified by an inplace operation"
-IDLE = re.compile(r'Error: .*?(?:layer "(.*?)"|the model itself) (?:has no param|trains nothing)')
+IDLE = re.compile(
+    r'Error: .*?(?:layer "([^"]*)"|the model itself) (?:has no param|trains nothing|would send no)'
+)
 CLOSE = {"rtol": 1e-7, "atol": 1e-9, "check_device": False}
 
 

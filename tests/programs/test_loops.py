@@ -33,6 +33,9 @@ def draw(seed):
     loop.by_grad, loop.discards, loop.clips = (r.random() < odds for odds in (0.25, 0.2, 0.3))
     loop.clearing, loop.is_late = r.choice(["none", "zeros", "data"]), r.random() < 0.3
     loop.reach, loop.calls = r.choice(["layer", "upstream", "isolated"]), r.choice([1, 1, 2])
+    loop.unused = r.choice([(), (), (), (1,), (0, 3), (0, 1, 2, 3)])  # steps with a lost call
+    loop.opens = r.choice(["", "", "", "attack", "generator"])  # why the input requires grad
+    loop.stated = r.choice([loop.stated] * 3 + ["number", "read"])
     return loop
 
 
@@ -43,7 +46,9 @@ def build():
 
 def states(loop, parameters, call, device):
     """The weights after each step. `call` gives the loss of each sample, and any local loss."""
-    scaler = torch.amp.GradScaler(device.type, 8.0, enabled=loop.scales)
+    scaler = torch.amp.GradScaler(device.type, 1024.0, enabled=loop.scales)
+    gain = torch.ones((), requires_grad=True)
+    parameters = [*parameters, *[gain] * (loop.opens == "generator")]
     parts = [parameters[:3], parameters[3:]] if loop.optimizer == "two" else [parameters]
     optimizers = [torch.optim.SGD(p, 0.1, fused=loop.optimizer == "fused") for p in parts]
 
@@ -58,10 +63,22 @@ def states(loop, parameters, call, device):
         if not loop.is_late:
             clear()
         for i in range(batches):
-            scale = {"nothing": None, "scaler": scaler, "all": (scaler, 1 / batches)}[loop.stated]
+            scale = {
+                "nothing": None,
+                "scaler": scaler,
+                "all": (scaler, 1 / batches),
+                "number": 1 / batches,
+                "read": scaler.get_scale() / batches,
+            }[loop.stated]
             inputs = [
                 torch.arange(12.0).view(4, 3).add(step + i + k).sin() for k in range(loop.calls)
             ]
+            if loop.opens:
+                inputs = [
+                    x * gain if loop.opens == "generator" else x.requires_grad_() for x in inputs
+                ]
+            if step in loop.unused:
+                call(inputs[0].detach(), scale)
             found = [call(x, scale) for x in inputs]
             spike = torch.inf if loop.overflows and step == 1 else 1
             loss = sum(spike * loop.form(each, batches) + local / batches for each, local in found)
@@ -107,15 +124,26 @@ def check(seed, device, compiled=False):
     loop, (model, head) = draw(seed), build()
     net = sg.attach(model, {"1": head}, reach=loop.reach)
     ours = torch.compile(net, backend=Counting()) if compiled else net
-    must_refuse = loop.batches > 1 and loop.stated != "all"
-    must_refuse |= loop.scales and loop.stated == "nothing"
+    has_number = loop.stated in ("all", "number", "read")
+    leaks = loop.opens and loop.reach != "layer" and not has_number
+    must_refuse = loop.batches > 1 and not has_number
+    must_refuse |= loop.scales and loop.stated in ("nothing", "number")
     found = states(
         loop, [*net.parameters()], lambda x, s: (ours(x, local_scale=s).cos(), 0), device
     )
-    if not must_refuse:
-        torch.testing.assert_close(list(found), by_autograd(loop, device), msg=f"Seed {seed}")
-        return "exact"
-    if loop.optimizer in ("hand", "data"):  # the next call is the first chance
+    if not (must_refuse or leaks):
+        expected = by_autograd(loop, device)
+        if len(loop.unused) < 4:
+            torch.testing.assert_close(list(found), expected, msg=f"Seed {seed}")
+            return "exact"
+        # The next call shows a step by hand, and a scaler skips the step that overflows.
+        done = []
+        with pytest.raises(RuntimeError, match=r'layer "1" was lost.*Views.*no_grad'):
+            done.extend(found)
+        assert len(done) == 2 or loop.overflows or loop.optimizer in ("hand", "data")
+        torch.testing.assert_close(done, expected[: max(len(done), 2)])
+        return "refused"
+    if loop.optimizer in ("hand", "data") and not leaks:  # the next call is the first chance
         next(found)
     with pytest.raises(RuntimeError, match=r'layer "1".*local_scale=.*return_local_loss=True'):
         next(found)

@@ -145,13 +145,13 @@ def test_a_cut_model_reads_the_calls_mask():
             super().__init__()
             self.first, self.second = nn.Linear(3, 4), nn.Linear(4, 4)
 
-        def forward(self, x, attention_mask=None):
+        def forward(self, x, key_padding_mask=None):
             return self.second(self.first(x))
 
     net = sg.attach(Text(), {"first": o.CrossEntropy(3)})
     x, mask = torch.randn(2, 6, 3), torch.arange(6) < torch.tensor([[6], [3]])
-    expected, cut = net.predict(x, attention_mask=mask)["first"], net.cut_at("first")
-    torch.testing.assert_close(cut(x, attention_mask=mask), expected)
+    expected, cut = net.predict(x, key_padding_mask=~mask)["first"], net.cut_at("first")
+    torch.testing.assert_close(cut(x, key_padding_mask=~mask), expected)
     assert not torch.allclose(cut(x), expected)
     net.predict(x)  # the latest call had no mask
-    torch.testing.assert_close(net.cut_at("first")(x, attention_mask=mask), expected)
+    torch.testing.assert_close(net.cut_at("first")(x, key_padding_mask=~mask), expected)

@@ -246,7 +246,7 @@ def test_a_feature_from_before_a_cut_is_an_error_only_in_a_loss(way):
 def test_block_parameters(way):
     model = nn.Sequential(*(nn.Linear(3, 3, bias=False) for _ in range(4)))
     net = sg.attach(model, {"1": sg.objectives.SupCon(), "2": wavy}, reach="isolated")
-    with pytest.raises(RuntimeError, match=r'layer "1".*Call the net once'):
+    with pytest.raises(RuntimeError, match=r'layer "1".*net\.initialize'):
         net.block_parameters()
     loss_of(net, way, torch.randn(2, 3), task=task, local_target=[0, 0])
     names = {id(p): name for name, p in net.named_parameters()}

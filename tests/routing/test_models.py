@@ -186,6 +186,14 @@ def test_heads_train(middle, way, reach):
     model, x = between(middle()), torch.randn(VECTORS)
     model[0].requires_grad_(reach != "layer" or any(p.requires_grad for p in model[1].parameters()))
     model[2:].requires_grad_(next(model[0].parameters()).requires_grad)
+    if (
+        way == "returned"
+        and not any(p.requires_grad for p in model.parameters())
+        and reach == "layer"
+    ):
+        with pytest.raises(RuntimeError, match=r'frozen.*layer "1".*reach="upstream"'):
+            assert_matches_oracle(model, {"1": Probe(3)}, x, way, reach=reach)
+        return
     net = assert_matches_oracle(model, {"1": Probe(3)}, x, way, reach=reach)
     assert net.objectives["1"].head.weight.grad.any()
     assert all((p.grad is not None) == p.requires_grad for p in model.parameters())

@@ -86,7 +86,8 @@ def test_what_never_steps():
     net.predict(one())
     with torch.no_grad():
         net(one(), local_target=[0], return_local_loss=True)
-    net.eval()(one(), local_target=[0]).backward()
+    with pytest.raises(RuntimeError, match=r'layer "0".*eval mode.*freeze BatchNorm alone'):
+        net.eval()(one(), local_target=[0]).backward()
     torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
 
 

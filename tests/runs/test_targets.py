@@ -127,7 +127,7 @@ def test_a_teacher_on_a_layer_s_output(swaps, reach, way):
     values = teacher(model.before(model.stem(views.flip(0) if swaps else views)))
     expected = summed(heads_of(model, views).flatten(0, 1), values.flatten(0, 1))
     if swaps and reach == "isolated":
-        with pytest.raises(RuntimeError, match="runs later"):
+        with pytest.raises(RuntimeError, match=r"the other view.*leaving out inputs="):
             assert_gives(expected, model, reach, way, sg.Views(*views), target=target)
     else:
         assert_gives(expected, model, reach, way, sg.Views(*views), target=target)

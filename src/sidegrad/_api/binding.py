@@ -37,7 +37,7 @@ class Binding:
                 "its terms and heads, and use it there."
             )
         found = self.bound(value, name, "mask")
-        if isinstance(found, Source) and is_inverted(getattr(found, "keyword", None)):
+        if is_inverted(getattr(found, "keyword", None)) and found.pick is None:  # type: ignore[union-attr]
             return self.bound(Inverted(found), name, "mask")
         return found
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +17,19 @@ from sidegrad._torch.sizing import LazyModule, unsized_in
 STATE_FORMAT = 1
 
 
+def refuse_bare_keys(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """With `strict=False`, such a state would load nothing, and say nothing."""
+    if not isinstance(state, Mapping):
+        return
+    own = model.state_dict(keep_vars=True)
+    bare = [key for key in state if key in own and key != "_extra_state"]
+    if bare and not any(f"model.{key}" in state for key in own):
+        raise RuntimeError(
+            f'The state has the keys of the bare model, such as "{bare[0]}". Nothing was loaded. '
+            "Call net.model.load_state_dict(state)."
+        )
+
+
 def refuse_misfits(net: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     """Check the format, the heads and the matrices. This runs before any tensor is loaded."""
     if (found := int(state.get(f"{prefix}_extra_state", STATE_FORMAT))) != STATE_FORMAT:
@@ -23,9 +37,11 @@ def refuse_misfits(net: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
             f"Expected a state of format {STATE_FORMAT}, found format {found}. Upgrade sidegrad "
             "to load it."
         )
+    widths = _input_widths(net)
     for group in ("objectives", "feedback"):
         for path, part in net.get_submodule(group).named_modules(prefix=prefix + group):
-            for name, expected in _misfits(part, path, state):
+            misfits = _misfits(part, path, state), _unfit_parts(part, path, state, widths.get(part))
+            for name, expected in chain(*misfits):
                 raise RuntimeError(
                     f'Expected {expected} as "{path}.{name}", found '
                     f"{describe(state[f'{path}.{name}'])}. Nothing was loaded. Attach as you did "
@@ -53,6 +69,40 @@ def _misfits(part: nn.Module, path: str, state: Mapping[str, Any]) -> Iterator[t
             rows = _declared_rows(part, stored.shape, axis)
             if rows is not None and stored.shape[axis : axis + 1] != (rows,):
                 yield name, f"a size of {rows} along axis {axis}"
+
+
+def _unfit_parts(
+    part: nn.Module, path: str, state: Mapping[str, Any], channels: int | None
+) -> Iterator[tuple[str, str]]:
+    """The stored tensors of a head with no size yet that do not fit each other."""
+    if not any(True for _ in unsized_in(part)):
+        return
+    names = [*part.state_dict(keep_vars=True)]
+    stored = {name: state.get(f"{path}.{name}") for name in names}
+    shapes = {n: t.shape for n, t in stored.items() if isinstance(t, Tensor) and not is_lazy(t)}
+    if "weight" in shapes and not getattr(part, "transposed", False):
+        for name in shapes.keys() & {"bias", "running_mean", "running_var"}:
+            if shapes[name] != shapes["weight"][:1]:
+                yield name, f"the shape {tuple(shapes['weight'][:1])}, as its weight has,"
+    if hasattr(part, "stored_misfits"):
+        sized = {name: shape for name, shape in shapes.items() if shape != (0,)}
+        yield from part.stored_misfits(sized, channels)  # type: ignore[operator]
+
+
+def _input_widths(net: Any) -> dict[nn.Module, int]:
+    """The channels that each built-in's head reads, where its layer says how many it gives."""
+    widths = {}
+    for site in net._sites:
+        head = getattr(site.objective, "head", None)
+        is_plain = site.pick is None and site.stock_route() is not None
+        reads_output = getattr(site.objective, "is_settled", None) is not None
+        if is_plain and reads_output and isinstance(head, nn.Module):
+            stated = [getattr(each, "channel_dim", None) for each in (site.objective, head)]
+            if stated == [None, None]:
+                widths[head] = (
+                    getattr(site.module, "out_channels", None) or site.module.out_features
+                )
+    return widths
 
 
 def _declared_rows(part: Any, shape: torch.Size, axis: int) -> int | None:

@@ -1,16 +1,14 @@
 """The masks that a model's own arguments hold."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
-from sidegrad._api.mask_use import MaskUse, valid_by
 from sidegrad._engine.call import Call
 from sidegrad._engine.sources import Source
-from sidegrad._torch.compiling import break_graph
+from sidegrad.integrations._transformers import holds_transformers_model
 
 _ENCODERS = ("attention_mask", "src_key_padding_mask", "key_padding_mask")
 _DECODERS = ("decoder_attention_mask", "tgt_key_padding_mask")
@@ -19,6 +17,14 @@ _DECODERS = ("decoder_attention_mask", "tgt_key_padding_mask")
 def is_inverted(keyword: str | None) -> bool:
     """In torch's own masks, true means padding."""
     return keyword is not None and keyword.endswith("key_padding_mask")
+
+
+def valid_by(key_padding_mask: Any) -> Any:
+    """As floats, such a mask is added to the scores."""
+    if not isinstance(key_padding_mask, Tensor):
+        return key_padding_mask
+    is_additive = key_padding_mask.is_floating_point()
+    return key_padding_mask > -1e4 if is_additive else key_padding_mask == 0
 
 
 def is_padding(source: Any) -> bool:
@@ -48,7 +54,7 @@ class Padding(Source):
 
     arguments: tuple[tuple[str, int | None], ...]
     is_known: bool  # whether the layer surely belongs to the sequence that those are about
-    use: MaskUse = field(compare=False)
+    is_true_valid: bool  # whether `attention_mask` surely has that meaning
 
     def given(self, call: Call) -> tuple[str, Tensor | None]:
         for keyword, position in self.arguments:
@@ -66,15 +72,19 @@ class Padding(Source):
                 f"call's {keyword} may belong to another sequence. Give attach its mask, as in "
                 f'mask=sg.targets.Argument("{keyword}"), or pass mask=False for none.'
             )
-        role = self.use.role if keyword == "attention_mask" else ""
-        if role is None and is_dynamo_compiling() and self.use.is_unclear(mask):
-            break_graph(
-                "sidegrad must run the model once to see how it uses attention_mask. Call "
-                "net.initialize(x, attention_mask=mask) before you compile."
-            )
-        if mask is None or role == "attention":
+        if mask is None:
             return None
-        return valid_by(mask) if is_inverted(keyword) or role == "inverted" else mask.clone()
+        return valid_by(mask) if is_inverted(keyword) else mask.clone()
+
+    def _check_meaning(self, call: Call, user: str) -> None:
+        if self.given(call)[0] == "attention_mask" and not self.is_true_valid:
+            raise ValueError(
+                f"{user}: in a model of your own, attention_mask may be true for valid "
+                "tokens, or true for padding, or causal. If true means valid, give attach "
+                'mask=sg.targets.Argument("attention_mask"). If it means padding, give it '
+                'mask=sg.targets.Argument("attention_mask", pick=torch.logical_not). For no mask, '
+                "pass mask=False."
+            )
 
     def __str__(self) -> str:
         return "the call's padding mask, if it has one (mask=False gives none)"
@@ -85,7 +95,7 @@ class Paddings:
 
     def __init__(self, model: nn.Module) -> None:
         inner: Any = getattr(model, "get_base_model", lambda: model)()  # under an adapter
-        self.model, self.use = model, MaskUse(inner)
+        self.model, self.is_true_valid = model, holds_transformers_model(model)
         self.names = set(inspect.signature(inner.forward).parameters)
         parameters = inspect.signature(model.forward).parameters.values()
         self.positions = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -111,7 +121,7 @@ class Paddings:
             keywords = list(_DECODERS)
         keywords = [k for k in keywords if self.takes_any or k in self.names]
         found = [(k, self.positions.index(k) if k in self.positions else None) for k in keywords]
-        return Padding(tuple(found), is_known, self.use) if found else None
+        return Padding(tuple(found), is_known, self.is_true_valid) if found else None
 
 
 def _inside(model: nn.Module, *kinds: type) -> set[nn.Module]:

@@ -12,7 +12,6 @@ from torch.compiler import is_dynamo_compiling
 
 from sidegrad._api.greedy import Greedy, order_of_runs
 from sidegrad._api.mappings import ByLayer, Weights
-from sidegrad._api.padding import Padding
 from sidegrad._api.sequentials import LooseRuns
 from sidegrad._api.shortening import Reached
 from sidegrad._api.signature import signature_of
@@ -21,7 +20,6 @@ from sidegrad._api.tap import SequenceTap, Tap, own_forward
 from sidegrad._engine.call import Call
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.log import Latest, Log
-from sidegrad._engine.loop import loop_of_net
 from sidegrad._engine.parts import StepInParts
 from sidegrad._engine.scale import NO_SCALE, checked_scale
 from sidegrad._engine.site import Site
@@ -31,6 +29,7 @@ from sidegrad._engine.step import Step
 from sidegrad._engine.traced import TracedStep
 from sidegrad._isolation.plan import Plan
 from sidegrad._isolation.stage import Isolation
+from sidegrad._loop.loop import loop_of_net
 from sidegrad._protocol import state_of
 from sidegrad._text import label
 from sidegrad._torch import private
@@ -79,7 +78,6 @@ class Runner(private.Converts):
         self._outer = list({modules[name]: None for site in sites for name in around(site.name)})
         self._loose = [site for site in sites if site.may_run_in_pieces]
         self._batch_is_first = all(getattr(m, "batch_first", True) for m in model.modules())
-        self._padded = [site for site in sites if isinstance(site.mask, Padding)]
         self._signature = signature_of(model, sites, plan.cuts)
         own = set(map(id, model.parameters()))
         self._sharing = [
@@ -92,12 +90,17 @@ class Runner(private.Converts):
         """Where the targets and masks come from, besides the whole `local_target`."""
         return list({id(each): each for site in self._sites for each in site.sources}.values())
 
-    def _followers(self) -> list[nn.Module]:
+    def _followers(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> list[nn.Module]:
+        for source in self.local_sources:
+            source._before_converting(convert)
+        return self._teachers()
+
+    def _teachers(self) -> list[nn.Module]:
         return list({model: None for source in self.local_sources for model in source.models})
 
     def _roots(self) -> list[nn.Module]:
         """All that a call may run."""
-        return [self.model, self.objectives, self.feedback, *self._followers()]
+        return [self.model, self.objectives, self.feedback, *self._teachers()]
 
     def _has_new_heads(self) -> bool:
         return any(site.weight_to_trace is not None and site.is_new for site in self._sites)
@@ -193,15 +196,6 @@ class Runner(private.Converts):
     def _split(self, call: Call) -> list[Call]:
         return call.split(self._batch_is_first)
 
-    def _learn_mask_use(self, call: Call) -> None:
-        for site in self._padded:
-            padding: Any = site.mask
-            if padding.use.role is not None:
-                return
-            if (given := padding.given(call))[0] == "attention_mask":
-                trial_call = partial(order_of_runs, self.model, (), self._current, call)
-                padding.use.learn(given[1], trial_call, site.label)
-
     def _count_runs(self, call: Call) -> None:
         """Find the layers that run once, so that their blocks can be freed without waiting."""
         known = self._plan.runs_once
@@ -221,8 +215,6 @@ class Runner(private.Converts):
     ) -> Any:
         """A step with these stages, and those that the net's own cuts and rules need."""
         stages, calls = list(stages), self._split(call)
-        if self._padded and not is_dynamo_compiling():
-            self._learn_mask_use(calls[0])
         for each in calls if at_hand else ():
             each.fetch_at_hand(self.local_sources)
         if not is_dynamo_compiling():
@@ -347,7 +339,7 @@ class Runner(private.Converts):
         self._current, self._latest = Current(Frames()), Latest()
         self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
         self._compiles_in_parts = False
-        self._loop = loop_of_net(self)
+        self._loop = loop_of_net(self, self.model, self.objectives, self.feedback)
         self._make_handle()
 
     def _make_handle(self) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from sidegrad._api.tap import own_forward
 from sidegrad._engine.call import Call
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Sources, each_of
+from sidegrad._engine.sources import Source, Sources, each_of
 from sidegrad._masks import padding_for
 from sidegrad._protocol import Pick, call_in_precision, keywords_of, part_of, state_of
 from sidegrad._text import label
@@ -70,7 +70,7 @@ class CutModel(nn.Module):
         self.training, self.model, self.head = model.training, model, head
         self.name, self.pick, self.mask, self.mask_is_optional = name, pick, mask, optional
         self.traced: list[Any] = []
-        model.get_submodule(name).register_forward_hook(self._note)
+        model.get_submodule(name).register_forward_hook(self._note, prepend=True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call, keywords = Call(args, kwargs, None), {}
@@ -86,6 +86,8 @@ class CutModel(nn.Module):
         if self.mask_is_optional and keywords:
             mask = padding_for(keywords["mask"], trees.tensors(output), label(self.name))
             keywords = {} if mask is None else keywords
+        if keywords and isinstance(self.mask, Source):
+            self.mask._check_meaning(call, label(self.name))
         return call_in_precision(self.head, self.head.predict, output, **keywords)
 
     def _output(self, args: Any, kwargs: Any) -> Any:

@@ -41,7 +41,10 @@ class Predictions(Stage):
             index = RunIndex(*(count - 1 for count in step.next_run(run.site)))
             output = local if run.unpack is None else run.unpack(local)
             found = term_of(run.site, step.call, step.current, run.autocast, output, index)
-            self.found[run.site.name] = term.predict(found, local, run.unpack)
+            each = term.predict(found, local, run.unpack)
+            self.found[run.site.name] = next(iter(each.values()))
+            if len(each) > 1:
+                self.found |= {f"{run.site.name or 'model'}/{i}": v for i, v in each.items()}
         run.site.untracked.discard("predict")
 
 

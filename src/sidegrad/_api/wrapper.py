@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sidegrad._api.greedy import Greedy
-from sidegrad._api.loading import STATE_FORMAT, refuse_misfits, undone_on_error
+from sidegrad._api.loading import STATE_FORMAT, refuse_bare_keys, refuse_misfits, undone_on_error
 from sidegrad._api.mappings import Weight, Weights
 from sidegrad._api.running import Runner
 from sidegrad._api.selection import select
@@ -32,6 +32,7 @@ from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.optimizers import stop_listening
 from sidegrad._torch.sizing import INITIALIZE
 from sidegrad._torch.tracing import may_start_eagerly, while_tracing
+from sidegrad.integrations._deepspeed import refuse_zero_3
 
 _EAGER = "net.predict and net.initialize run outside compiled graphs. Use fullgraph=False."
 
@@ -87,7 +88,6 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
             is_training = torch.is_grad_enabled() or return_local_loss
             while_tracing(_before_tracing, self, is_training)
             _ = self._signature == "", is_training and self._has_new_heads()
-            _ = [site.mask.use.role is None for site in self._padded[:1]]  # type: ignore[union-attr]
         given = local_target, local_arguments, local_portions
         return self._forward(args, kwargs, given, not return_local_loss, local_scale)
 
@@ -95,8 +95,9 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
     def predict(self, *args: Any, local_target: Any = None, **kwargs: Any) -> dict[str | None, Any]:
         """One forward, without grad. Maps None to the model's output, and layers to their heads'.
 
-        A layer appears if its objective has a method `predict(output)`, whatever its weight. With
-        `Views`, each value is a tuple.
+        A layer appears if its objective has a method `predict(output)`, whatever its weight. If
+        several terms of a `WeightedSum` predict, each has the key `<layer>/<term>`, and the layer's
+        own key has the first. With `Views`, each value is a tuple.
         """
         self._check_attached()
         call, predictions = Call(args, kwargs, local_target), Predictions()
@@ -134,8 +135,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         backward.
 
         The keys are `loss/<layer>` and `weight/<layer>`. A `Share` has `share/<layer>` in place of
-        the weight, and `balance/<layer>/<field>`. The model itself is the layer `model`. After a
-        call under `no_grad` it is empty.
+        the weight, and `balance/<layer>/<field>`. A `WeightedSum` adds `loss/<layer>/<term>`. The
+        model itself is the layer `model`. After a call under `no_grad` it is empty.
         """
         found = {f"loss/{name or 'model'}": loss for name, loss in self.losses.items()}
         for name, weight in () if self._latest.is_bare else self._weights.items():
@@ -143,6 +144,9 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
                 ("share", weight.fraction) if isinstance(weight, Share) else ("weight", weight)
             )
             found[f"{kind}/{name or 'model'}"] = torch.as_tensor(value).detach().float()
+        for name in self.losses:
+            terms = getattr(self.objectives[name], "term_losses", ())
+            found |= {f"loss/{name or 'model'}/{i}": loss for i, loss in enumerate(terms)}
         for name, balance in self.balance.items():
             found |= {f"balance/{name or 'model'}/{k}": v for k, v in balance._asdict().items()}
         return {key: value.clone() for key, value in found.items()}  # a replay would overwrite them
@@ -185,7 +189,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """As for any module, but a state that does not fit leaves the net as it was."""
-        self._loop.forget_weights()
+        refuse_bare_keys(self.model, state_dict)
+        self._loop.sums.forget_weights()
         with undone_on_error(self, state_dict, assign):
             return super().load_state_dict(state_dict, strict, assign)
 
@@ -224,8 +229,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         """
         for name in (name for name in self._plan.cuts if name not in self._plan.parameters):
             raise RuntimeError(
-                f"The block that ends at {label(name)} is known only from a call's graph. Call "
-                "the net once with grad enabled; no backward is needed."
+                f"The block that ends at {label(name)} is known only from the graph of a call that "
+                f"runs it with grad. {INITIALIZE} first, which runs all blocks."
             )
         return self._plan.groups(self, self.objectives)
 
@@ -278,6 +283,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         model = private.child(self, "model") if "_taps" in vars(self) else None
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
         if model is not None and not is_own:
+            refuse_zero_3(name)
             held = any(name in each for each in (vars(model), *private.registries(model)))
             fixes = ["net.weights for the objectives"] * (name == "weight")
             if fixes := fixes + [f"net.model.{name} for the model"] * held:

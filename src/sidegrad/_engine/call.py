@@ -66,10 +66,10 @@ class Call:
             calls.append(call)
         return calls
 
-    def requires_grad(self) -> bool:
-        """Whether a gradient can leave the model through one of its arguments."""
+    def open_inputs(self) -> list[Tensor]:
+        """The arguments through which a gradient can leave the model."""
         given = tensors((self.args, self.kwargs) if self.kwargs else self.args)
-        return any(tensor.requires_grad for tensor in given)
+        return [tensor for tensor in given if tensor.requires_grad]
 
     def want(self, sources: Sequence[Source], user: str) -> None:
         for source in sources:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from sidegrad._engine.call import Call, RunIndex
@@ -28,7 +28,7 @@ def refuse_no_grad(site: Site) -> None:
     )
 
 
-def refuse_useless(run: Run, call: Call) -> None:
+def refuse_useless(run: Run, call: Call, injects: bool) -> None:
     """Refuse an objective that sends its layer nothing, unless that is plainly meant."""
     site = run.site
     if run.share is not None and site.wants_layer:
@@ -43,6 +43,11 @@ def refuse_useless(run: Run, call: Call) -> None:
         return
     site.refuse_adapters()
     if not any(p.requires_grad for p in site.model.parameters()):  # the model is frozen as a whole
+        if run.is_cut_off and not injects:
+            raise RuntimeError(
+                f'The net is frozen, so with reach="layer" the loss of {site.label} would send no '
+                'gradient to the input that requires one. Pass reach="upstream" to attach.'
+            )
         return
     if run.is_cut_off:
         raise RuntimeError(f"{site.label} has no parameter to train, {SENDS_NOTHING}")
@@ -64,6 +69,8 @@ def refuse_absent(step: Any) -> None:
         if site.name in step.ran or site.may_skip:
             continue
         needed = site.rule is not None or step.weight_of(site) is not None
+        if needed:
+            site.refuse_replaced()
         if needed and site.is_output_layer:
             raise RuntimeError(
                 f"{site.label} has {site.attachment} but never ran in this call. A trainer "
@@ -76,9 +83,27 @@ def refuse_absent(step: Any) -> None:
                 f"{site.label} has {site.attachment} but never ran in this call. If the model "
                 "drops it at random, pass may_skip=True to attach. If its parent uses its weights "
                 "directly, as MultiheadAttention does with out_proj, select the parent. If you "
-                "compiled the model or replaced the module, keep this order: edit, attach, "
-                f"compile. Otherwise {site.how_to_skip}."
+                f"compiled the model, attach before that. Otherwise {site.how_to_skip}."
             )
+
+
+def refuse_hidden_views(site: Site, runs: int) -> None:
+    if runs > 1:
+        raise RuntimeError(
+            f"{site.label} ran {runs} times, but its objective gets each run by itself, and a loss "
+            "within it would take the halves of that for two views. Give your objective "
+            "joins_runs = True, and pass the tuple of outputs on. If each run holds two stacked "
+            "views, give the inner loss views=2."
+        )
+
+
+def refuse_new_logits(outputs: list[tuple[Site, Any]], returned: list[Tensor]) -> None:
+    """`outputs` are those of layers with a default head for logits, or weak references to them."""
+    for site, held in outputs:
+        output = held if isinstance(held, Tensor) else held()
+        if any(output is tensor for tensor in returned):
+            for head in site.logit_heads:
+                head.refuse_model_output(site.label)  # type: ignore[operator]
 
 
 def refuse_unfit_targets(step: Any) -> None:
@@ -105,6 +130,11 @@ def refuse_missing(site: Site, call: Call, index: RunIndex) -> None:
 
 
 def _too_late(site: Site, source: Source) -> RuntimeError:
+    if source._swaps_views:
+        return RuntimeError(
+            f"{site.label} is isolated, and its teacher needs a layer's output for the other view, "
+            "which has not run yet. Give the teacher the call's arguments, by leaving out inputs=."
+        )
     return RuntimeError(
         f"{site.label} takes its target from {source}, which runs later, but an isolated block "
         "computes its gradients as soon as it has run. Take the target from an earlier layer or a "

@@ -14,7 +14,7 @@ from sidegrad._engine.log import Slot
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, snapshot
 from sidegrad._engine.site import Site
-from sidegrad._engine.sources import Sources
+from sidegrad._engine.sources import Source, Sources
 from sidegrad._engine.term import Term
 from sidegrad._protocol import in_type_of
 from sidegrad._reach.packing import concatenated
@@ -135,6 +135,8 @@ def term_of(
     keywords = (
         {} if site.mask is None else checks.mask_for(site, call.read(site.mask, index), output)
     )
+    if keywords and isinstance(site.mask, Source):
+        site.mask._check_meaning(call, site.label)
     if site.wants_layer:
         keywords = {**keywords, "layer": site.module}
     portion = None if call.portions is None else call.portions.get(site.name)

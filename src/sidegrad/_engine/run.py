@@ -188,7 +188,7 @@ class Run:
             self.autocast = autocast_dtype(self.local)
             self.is_cut_off = not self.local.requires_grad and self.picked.requires_grad
             if self.share is not None:
-                self.output, self.local, self.joint = share.join(self)
+                self.output, self.local, self.joint = share.join(self, call.view)
 
     def evaluate(self, function: Callable[..., Tensor], term: Term) -> None:
         local = self.for_objective().clone()  # the objective may work in place

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
+from sidegrad._text import OTHER_WAY, RETURN_IT
 from sidegrad._torch.capture import refuse_capture
 from sidegrad._torch.private import scaler_factor, transforms_active
-
-RETURN_IT = "Call net(..., return_local_loss=True), and add the returned loss to yours."
-OTHER_WAY = "Or call net(..., return_local_loss=True), and add the returned loss to yours."
 
 Factor = float | Tensor
 Scale = Factor | torch.amp.GradScaler | tuple[Factor | torch.amp.GradScaler, ...]

@@ -65,7 +65,7 @@ def balance_of(values: Sequence[Tensor], factor: Factor) -> Balance:
     return Balance(task_norm, norm / abs(factor or 1), cosine)
 
 
-def join(run: Any) -> tuple[Any, Tensor, Any]:
+def join(run: Any, view: int | None) -> tuple[Any, Tensor, Any]:
     """Send a run's output and its copy through one node, whose backward sets `h` from `g`.
 
     Returns what takes the place of each, and the joint.
@@ -95,6 +95,8 @@ def join(run: Any) -> tuple[Any, Tensor, Any]:
     parts = _Parts(outputs, run.sources, is_packed, site.label)
     wholes = parts.holders(outputs)
     joint = _Joint(site.label, share.conflict, snapshot(share.fraction), parts, [])
+    if view is not None:
+        joint.advice = f"View {view} has no task loss: the task's loss must use every view."
     *aliases, local = _join(joint, *wholes, local)
     joint.held = [
         (partial(lambda t: t, t) if _is_among(t, given) else weakref.ref(t), private.version(t))
@@ -207,6 +209,8 @@ class _Compiled:
 class _Joint:
     """`balance` receives the three values of a `Balance`. A compiled graph needs a tensor."""
 
+    advice = "Use one backward for both losses: (loss + local_loss).backward()."
+
     def __init__(
         self, layer: str, conflict: str, fraction: Factor, parts: _Parts, balance: Any
     ) -> None:
@@ -267,8 +271,7 @@ def _mixed(joint: _Joint, g: list[Tensor | None], u: Tensor) -> Tensor | None:
     if all(grad is None for grad in g):
         raise RuntimeError(
             f"{joint.layer} has a Share of the task's gradient, but the task's gradient does not "
-            "reach it in this backward. Use one backward for both losses: (loss + "
-            f"local_loss).backward(). With no task loss: {_FIXED}"
+            f"reach it in this backward. {joint.advice} With no task loss: {_FIXED}"
         )
     with autocast_off(u):
         return joint.mix(joint.parts.gradient(g, u), u)

@@ -67,6 +67,10 @@ class Site:
         self.untracked = {"loss", "predict"} if self.needs_axes else set()
         self.is_new = self.needs_axes  # until a call, eager or traced, has had its objective
         self.sends_nothing = getattr(self.objective, "sends_nothing", False)
+        self.logit_heads = [part for part in parts if hasattr(part, "refuse_model_output")]
+        self.hides_views = not getattr(self.objective, "joins_runs", False) and any(
+            getattr(part, "splits_single_run", False) for part in parts
+        )
         self.is_attached = self.reach is not None or self.rule is not None
         self.replaces_weight = self.rule is not None and self.rule._replaces_weight
         path, _, self._key = self.name.rpartition(".")
@@ -148,6 +152,15 @@ class Site:
                     f"which its {self.purpose} would miss. Call net.remove(), add the adapters, "
                     "and then attach."
                 )
+
+    def refuse_replaced(self) -> None:
+        outer = None if self._parent is None else child(self._parent, self._key)
+        if self.name and all(part is not self.module for part in self.model.modules()):
+            found = "removed" if outer is None else f"replaced by a new {type(outer).__name__}"
+            raise RuntimeError(
+                f"{self.label} has been {found} since attach, so its {self.purpose} would be "
+                "lost. Call net.remove(), and attach again."
+            )
 
     def picked(self, output: Any, several: bool = False) -> Any:
         """The tensor in `output` that the objective or the rule is about, or `several`."""

@@ -1,11 +1,11 @@
 """Where targets and masks come from."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from sidegrad._protocol import Pick, check_pick, part_of
 from sidegrad._text import describe
@@ -42,6 +42,12 @@ class Source:
     def _capture(self, call: Any, output: Any) -> Any:
         """What it keeps of its `layer`'s output."""
         return call.captured(self, output)
+
+    def _before_converting(self, convert: Callable[[Tensor], Tensor]) -> None:
+        """The wrapper is about to convert or move its `models`."""
+
+    def _check_meaning(self, call: Any, user: str) -> None:
+        """That layer is about to use its value as a mask."""
 
     def _index(self, index: Any) -> int:
         """Which of its values is for that run of the selected layer."""

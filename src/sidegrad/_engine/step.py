@@ -1,5 +1,6 @@
 """One eager call of the wrapper. `traced.py` and `parts.py` have what the compiler adds."""
 
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -12,15 +13,16 @@ from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.current import Current
 from sidegrad._engine.local_loss import Inputs, LocalLoss
 from sidegrad._engine.log import Log
-from sidegrad._engine.loop import BackwardReport, Loop
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import NO_SCALE, Factor, Scaling, Weighted, factor_of, times
 from sidegrad._engine.share import Share
 from sidegrad._engine.site import Site
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.ties import Gate, carriers_in, tie, total
+from sidegrad._loop.loop import Loop
+from sidegrad._loop.report import BackwardReport
 from sidegrad._protocol import has_state
-from sidegrad._torch import private, trees
+from sidegrad._torch import graph, private, trees
 from sidegrad._torch.compiling import Compiler
 from sidegrad._torch.extra_passes import in_second_pass, unhooked
 from sidegrad._torch.precision import carriers
@@ -78,9 +80,11 @@ class Step:
         self.gate = Gate()
         self.factor: Factor = 1.0  # on injected gradients
         self.leaking = ""  # a layer whose local gradient may go on to the call's inputs
-        self.has_open_input = (
-            injects and scale.factor is None and any(map(Call.requires_grad, calls))
-        )
+        self.open_inputs = [tensor for call in calls for tensor in call.open_inputs()]
+        self.exits = set() if self.is_traced else graph.edges_into(self.open_inputs)
+        self.returned: list[Tensor] = []
+        self.needs_backward = False  # whether a stage has left gradients for it to deliver
+        self.logits: list[tuple[Site, Any]] = []  # outputs that must not be the model's own
         self.stacked = ""  # a layer whose objective has taken its single run for two views
 
     # While the model runs.
@@ -127,6 +131,9 @@ class Step:
         loss = self._admit(run)
         for stage in self.stages:
             stage.after(self, run, loss)
+        if self.tracks and loss is not None and run.site.logit_heads:
+            outputs = map(private.base, trees.tensors(run.output))
+            self.logits += [(run.site, t if self.is_traced else weakref.ref(t)) for t in outputs]
         return run.release()
 
     def _admit(self, run: Run) -> LocalLoss | None:
@@ -142,7 +149,7 @@ class Step:
         if weight is None or run.local is None:
             self._pass_over(run)
             return None
-        checks.refuse_useless(run, self.call)
+        checks.refuse_useless(run, self.call, self.injects)
         self.count += 1
         if self.injects and (self.count == 1 or run.autocast == torch.float16):
             self.factor = factor_of(self.scale, site.label, run.autocast)
@@ -151,11 +158,16 @@ class Step:
             self.log.balances[site.name] = run.joint.balance, self.factor
         weight = 1.0 if run.share is not None else weight
         loss = LocalLoss(run, (self.count, site.name), weight, self.call, index, self.current)
-        if self.has_open_input and site.reach != "layer" and loss.local.requires_grad:
-            self.leaking = self.leaking or site.label
+        may_leak = self.open_inputs and self.injects and not self.scale.has_number
+        if may_leak and not self.leaking and site.reach != "layer" and self._leaks(loss):
+            self.leaking = site.label
         self.pending[self.count] = loss
         self._keep(loss, run)
         return loss
+
+    def _leaks(self, loss: LocalLoss) -> bool:
+        """Whether the graph of this loss leads to an input of the call."""
+        return graph.reaches(loss.local, self.exits)
 
     def _pass_over(self, run: Run) -> None:
         run.save_as_placeholder()
@@ -178,6 +190,7 @@ class Step:
 
     def end_view(self, output: Any) -> Any:
         self.call.complete()
+        self.returned += [private.base(t) for t in trees.tensors(output)] if self.logits else []
         for stage in self.stages[::-1]:
             output = stage.end_view(self, output)
         return output
@@ -188,12 +201,14 @@ class Step:
         for stage in self.stages[::-1]:
             stage.finish(self)
         checks.refuse_absent(self)
+        self._note_stacked_views()
         share.refuse_changed(self.joints)
         with unhooked():  # a checkpoint's recomputation need not repeat this
             self.join(list(self.pending.values()))
             placeholders, losses = (
                 self._wait_or_evaluate() if self.injects else self._evaluate_all()
             )
+        checks.refuse_new_logits(self.logits, self.returned)
         self._end_tracking()
         if not self.injects:
             return output, self._returned(output)
@@ -201,10 +216,32 @@ class Step:
             return output
         layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
         found = carriers_in(output, layer if self.count else None)
-        scale, training = self.scale, not self.leaking or self.sites[0].model.training
-        stated = (scale.factor is not None, scale.has_number) if self.count else (True, True)
-        report = BackwardReport(layer, *stated, self.leaking, training, self.stacked)
+        report = self._plain_report()._replace(layer=layer)
+        if self.count:
+            factor = self.scale.factor
+            is_off = factor is not None and not isinstance(factor, Tensor) and factor == 0
+            is_awaited = bool(self.pending or self.needs_backward) and not is_off
+            report = report._replace(
+                has_number=self.scale.has_number,
+                has_scaler=self.scale.has_scaler,
+                leaking=self.leaking,
+                is_awaited=is_awaited and not self.log.is_repeat,
+            )
+        if self.loop is not None and not self.is_traced:
+            self.loop.check_trainer(report)
+        if self.loop is not None and report.is_awaited:
+            self.loop.await_backward(report)
         return trees.replaced(output, found, self._tied(found, placeholders, losses, report))
+
+    def _plain_report(self) -> BackwardReport:
+        return BackwardReport(has_open_input=bool(self.open_inputs), stacked=self.stacked)
+
+    def _note_stacked_views(self) -> None:
+        """An objective within one of the user's sees only one run, and halves that."""
+        for site in self.sites:
+            if site.hides_views and self.weight_of(site) is not None:
+                checks.refuse_hidden_views(site, self.totals.get(site.name, 0))
+                self.stacked = site.label
 
     def _evaluate_all(self) -> tuple[list[Tensor], list[Weighted]]:
         self.losses += [self.weighted(loss) for loss in self.pending.values()]
@@ -248,7 +285,7 @@ class Step:
         return self._reporting(loss) if is_watched and not private.transforms_active() else loss
 
     def _reporting(self, loss: Tensor) -> Tensor:
-        loss.register_hook(partial(_report, self.loop, BackwardReport(stacked=self.stacked)))
+        loss.register_hook(partial(_report, self.loop, self._plain_report(), self.gate))
         return loss
 
     def _tied(
@@ -351,6 +388,8 @@ class Step:
         )
 
 
-def _report(loop: Any, report: BackwardReport, grad: Tensor | None) -> None:
+def _report(loop: Any, report: BackwardReport, gate: Gate, grad: Tensor | None) -> None:
     if grad is not None and not in_second_pass():
         loop.in_backward(report)
+        for action in gate.first:
+            action()

@@ -13,6 +13,7 @@ from sidegrad._protocol import (
     in_type_of,
     keywords_of,
     state_of,
+    wants_layer_input,
     with_portion,
 )
 from sidegrad._text import add_context, describe
@@ -114,10 +115,15 @@ def shrink(term: Term, method: Any, local: Tensor) -> tuple[Term, Tensor]:
     return term._replace(keywords={"mask": mask}) if term.keywords else term, small
 
 
-def predict(term: Term, local: Tensor, unpack: Unpack) -> Any:
-    method, mask = term.objective.predict, term.keywords.get("mask")  # type: ignore[attr-defined]
-    keywords = {"mask": mask} if mask is not None and "mask" in keywords_of(method) else {}
-    return _call(term, method, local, unpack, (), keywords, None)
+def predict(term: Term, local: Tensor, unpack: Unpack) -> dict[int, Any]:
+    """The prediction of each term of a sum, by its number. Any other objective is one term."""
+    objective: Any = term.objective
+    methods = objective.predictors() if hasattr(objective, "predictors") else {0: objective.predict}
+    mask, found = term.keywords.get("mask"), {}
+    for i, method in methods.items():
+        keywords = {"mask": mask} if mask is not None and "mask" in keywords_of(method) else {}
+        found[i] = _call(term, method, local, unpack, (), keywords, None)
+    return found
 
 
 def _call(
@@ -176,9 +182,17 @@ def _explain(error: Exception, term: Term, output: Any) -> None:
 
 
 def _refuse_constant(term: Term, local: Tensor) -> None:
-    if local.requires_grad and torch.is_grad_enabled():
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return
+    if wants_layer_input(term.objective):
         raise RuntimeError(
-            f"{term.origin.label}: expected the objective's value to depend on the layer's "
-            "output, found no gradient path to it. Remove any detach(), item() or no_grad() "
-            "between them. To skip a batch, return 0 * output.sum()."
+            f"{term.origin.label}: the objective's value does not depend on the layer's output. "
+            "layer_input is detached, so a loss on it alone has no gradient. For a loss on this "
+            "layer's input, select the layer before it. Otherwise remove any detach(), item() or "
+            "no_grad() between the output and the loss."
         )
+    raise RuntimeError(
+        f"{term.origin.label}: expected the objective's value to depend on the layer's "
+        "output, found no gradient path to it. Remove any detach(), item() or no_grad() "
+        "between them. To skip a batch, return 0 * output.sum()."
+    )

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidegrad._engine.scale import RETURN_IT, Factor, Weighted, seeds
-from sidegrad._text import describe
+from sidegrad._engine.scale import Factor, Weighted, seeds
+from sidegrad._text import RETURN_IT, describe
 from sidegrad._torch import graph, trees
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.extra_passes import in_second_pass

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from sidegrad._engine import term
 from sidegrad._engine.local_loss import Inputs, LocalLoss
-from sidegrad._engine.loop import BackwardReport, loops_of_weights
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, Weighted, seeds
 from sidegrad._engine.site import Site
 from sidegrad._engine.step import Step
 from sidegrad._engine.ties import total
+from sidegrad._loop.loop import loops_of_weights
+from sidegrad._loop.report import BackwardReport
 from sidegrad._torch import outputs
 from sidegrad._torch.compiling import break_graph
 from sidegrad._torch.overwriting import keep_overwritten_inputs
@@ -74,9 +75,11 @@ class TracedStep(Step):
         keep_overwritten_inputs()
 
     def _reporting(self, loss: Tensor) -> Tensor:
-        return delivered(
-            [loss], None, 1.0, self.handle, BackwardReport(stacked=self.stacked), self.number
-        )[0]
+        return delivered([loss], None, 1.0, self.handle, self._plain_report(), self.number)[0]
+
+    def _leaks(self, loss: LocalLoss) -> bool:
+        """The graph cannot be read yet."""
+        return bool(loss.local.requires_grad)
 
     def _tied(
         self,
@@ -102,35 +105,42 @@ def delivered(
     """Copies of `tensors`, whose backward reports to the loop, and starts any `loss`, once."""
     start = None if loss is None else seeds([loss], factor)[0]
     value = None if loss is None else loss[0]
-    return _Delivered.apply((number, *report), handle, start, value, *tensors)  # type: ignore[no-any-return]
+    scale = handle.new_ones((), dtype=torch.float32).detach() * factor
+    return _Delivered.apply((number, *report), handle, scale, start, value, *tensors)  # type: ignore[no-any-return]
 
 
 class _Delivered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, about: Any, handle: Any, start: Any, loss: Any, *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, about: Any, handle: Any, scale: Any, start: Any, loss: Any, *tensors: Tensor
+    ) -> Any:
         ctx.about = about
-        ctx.save_for_backward(handle, start)
+        ctx.save_for_backward(handle, scale, start)
         return tuple([tensor.clone() for tensor in tensors])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        handle, start = ctx.saved_tensors
+        handle, scale, start = ctx.saved_tensors
+        first = grads[0] if start is None else start
+        reported = _report_op(list(grads), first, handle, scale, *ctx.about)
         if start is None:
-            return None, None, None, None, _report_op(list(grads), grads[0], handle, *ctx.about)
-        return None, None, None, _report_op(list(grads), start, handle, *ctx.about), *grads
+            return None, None, None, None, None, reported
+        return None, None, None, None, reported, *grads
 
 
 def _report(
     grads: list[Tensor],
     start: Tensor,
     handle: Tensor,
+    scale: Tensor,
     number: int,
     layer: str,
-    has_scale: bool,
     has_number: bool,
+    has_scaler: bool,
+    has_open_input: bool,
     leaking: str,
-    training: bool,
     stacked: str,
+    is_awaited: bool,
 ) -> Tensor:
     """`start`, after the checks of the training loop.
 
@@ -141,10 +151,9 @@ def _report(
     known = vars(handle).get("loop")
     with torch.inference_mode(False):
         loops = [known()] if known is not None else loops_of_weights(handle)
+    flags = has_number, has_scaler, has_open_input, leaking, stacked, is_awaited
     for loop in filter(None, loops):
-        loop.in_backward(
-            BackwardReport(layer, has_scale, has_number, leaking, training, stacked), start.clone()
-        )
+        loop.in_backward(BackwardReport(layer, *flags), scale.clone())
     return start.clone()
 
 

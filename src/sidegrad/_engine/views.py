@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from sidegrad._text import describe
+
 
 class Views:
     """An argument of the wrapper that makes one call run the model on each view in turn.
@@ -22,6 +24,11 @@ class Views:
     def __init__(self, *views: Any) -> None:
         if not views:
             raise ValueError("Expected at least one view, found none. Write sg.Views(a, b).")
+        if len(views) == 1 and isinstance(views[0], list | tuple):
+            raise TypeError(
+                f"Expected each view as an argument, found {describe(views[0])}. Write "
+                "sg.Views(*views)."
+            )
         self.views = views
 
 
@@ -38,7 +45,7 @@ def count_views(arguments: list[Any], batch_is_first: bool) -> int | None:
         if batch_is_first and any(size != sizes[0] for size in sizes):
             raise ValueError(
                 f"Expected views of the same samples, found the batch sizes {sizes}. For batches "
-                "of different samples, call the net once for each."
+                "of different samples, call the net once for each with return_local_loss=True."
             )
     return len(found[0]) if found else None
 

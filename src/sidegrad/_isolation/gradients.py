@@ -6,7 +6,6 @@ nothing unusual.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from sidegrad._isolation.blocks import Block
 from sidegrad._torch import graph
 from sidegrad._torch.extra_passes import (
     REENTRANT,
-    ExtraPass,
+    extra_pass,
     nested_grad,
     refuse_reentrant_checkpoint,
 )
@@ -64,9 +63,12 @@ def differentiate(
         if edge[0].next_functions:  # the pass may go on, to an earlier use of a parameter
             outside.append(edge)
     grad = partial(nested_grad, parameters=list(ends.values()), retain_graph=keeps or bool(outside))
-    with ExtraPass(block.nodes if keeps else (), outside) if keeps or outside else nullcontext():
+
+    def run() -> tuple[Grads, Tensor | None]:
         scale = _scale_for_float16(grad, half_objectives, loss) if half_objectives else None
         return grad([loss], edges, [torch.ones_like(loss) if scale is None else scale]), scale
+
+    return extra_pass(block.nodes if keeps else (), outside, run) if keeps or outside else run()
 
 
 def carrier(
@@ -109,8 +111,8 @@ def _scale_for_float16(
         if not (wanted and loss.requires_grad):
             continue
         heads = graph.walk([loss.grad_fn], {edge.node for edge in borders})
-        with ExtraPass(heads, [(edge.node, edge.output_nr) for edge in borders], second=True):
-            found = grad([loss], wanted, [torch.ones_like(loss)], retain_graph=True)
+        run = partial(grad, [loss], wanted, [torch.ones_like(loss)], retain_graph=True)
+        found = extra_pass(heads, [(e.node, e.output_nr) for e in borders], run, second=True)
         for i, each in enumerate(found):
             if each is not None and each.numel():
                 each = at_least_float32(each.to_dense())

@@ -133,7 +133,22 @@ class Isolation(Stage):
         fix_group_norms(self.cuts.trace([t for each in self.outputs for t in each], rest).nodes)
         self.window.first, self.window.is_final = 0, True
         with unhooked():
-            step.losses += [each.delivering() for each in self.sums.values()]
+            carriers = {name: each.delivering() for name, each in self.sums.items()}
+        step.losses += carriers.values()
+        if any(each.grads for each in self.sums.values()):
+            step.needs_backward = True
+        if self.stepping is not None:
+            self._finish_stepping(step, self.stepping, carriers)
+
+    def _finish_stepping(self, step: Step, stepping: Stepping, carriers: dict[str, Tensor]) -> None:
+        for name, carrier in carriers.items():
+            if self.sums[name].grads:
+                stepping.refuse_eval_mode(name, carrier)
+        # A block in the task's window steps after backward, even one that does not enter it.
+        for name, _, kept, _ in self.kept:
+            if kept.step is not None and name in stepping.pending:
+                step.needs_backward = True
+                step.gate.first.append(partial(private.after_backward, kept.step))
 
     def _cut(self, step: Step, run: Run, own: LocalLoss | None) -> None:
         """Cut off the block that ends in this run, and differentiate it if no loss is to come."""

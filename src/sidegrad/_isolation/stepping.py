@@ -1,6 +1,7 @@
 """Let each block's own optimizer step as soon as the block's gradient is complete."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,6 +63,12 @@ class Stepping:
             if torch.float16 in (output.dtype, autocast_dtype(output)):
                 raise self._refusal(name, "float16. Use bfloat16")
 
+    def refuse_eval_mode(self, name: str, carrier: Tensor) -> None:
+        """Make a backward raise that would bring this block gradients which no step uses."""
+        is_off = not isinstance(self.factor, Tensor) and self.factor == 0
+        if self.live is False and name in self.names and not is_off:
+            carrier.register_hook(partial(_refuse_eval_mode, name))
+
     def absorb(
         self, ends: Sequence[Tensor], grads: Sequence[Tensor | None], *, scaled: bool
     ) -> list[Tensor | None]:
@@ -110,6 +117,15 @@ class Stepping:
         return RuntimeError(
             f"{label(name)} has its own optimizer, which does not support {what}. Or "
             f"{ONE_OPTIMIZER}"
+        )
+
+
+def _refuse_eval_mode(name: str, grad: Tensor | None) -> None:
+    if grad is not None:
+        raise RuntimeError(
+            f"{label(name)} has its own optimizer, which steps only in train mode, so this "
+            "backward in eval mode would not train it. Call net.train(). To freeze BatchNorm "
+            "alone, then call eval() on each BatchNorm layer of the model."
         )
 
 

@@ -20,7 +20,7 @@ from sidegrad._isolation.blocks import OPENING, Block
 from sidegrad._isolation.gradients import refuse_higher_order
 from sidegrad._reach.merging import sum_of
 from sidegrad._torch import graph
-from sidegrad._torch.extra_passes import ExtraPass, buffers_kept, nested_grad
+from sidegrad._torch.extra_passes import buffers_kept, extra_pass, nested_grad
 from sidegrad._torch.private import after_backward, graph_is_retained
 
 Grads = list[Tensor | None]
@@ -116,12 +116,13 @@ class KeptBlock:
         edges, tensors = [GradientEdge(*edge) for edge in ends], list(ends.values())
         window.passes += 1
         try:
-            with ExtraPass(self.nodes, inner, second=True), undo:
-                if seeds and ends:
-                    sources, incoming = zip(*seeds, strict=True)
-                    found = list(
-                        nested_grad(sources, edges, incoming, parameters=tensors, retain_graph=True)
-                    )
+            if seeds and ends:
+                sources, incoming = zip(*seeds, strict=True)
+                run = partial(
+                    nested_grad, sources, edges, incoming, parameters=tensors, retain_graph=True
+                )
+                with undo:
+                    found = list(extra_pass(self.nodes, inner, run, second=True))
         finally:
             window.passes -= 1
         if self.sink is not None:

@@ -8,6 +8,7 @@ construction.
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +22,8 @@ from sidegrad._torch import graph, private, trees
 from sidegrad._torch.compiling import COMPILED, allow_repeats, break_graph, ddp_divides_graphs
 from sidegrad._torch.cutting import twin
 from sidegrad._torch.extra_passes import (
-    ExtraPass,
     buffers_kept,
+    extra_pass,
     nested_grad,
     refuse_reentrant_checkpoint,
 )
@@ -180,11 +181,11 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     incoming = [g.clone() if create_graph else g for _, g in seeds]
     try:
         with (
-            ExtraPass(inside, stops, second=True),
             nullcontext() if module.recomputable is None else buffers_kept(module.recomputable),
             Merging(inside, set() if create_graph else set(map(id, ctx.targets)), cuts),
         ):
-            results = nested_grad(
+            run = partial(
+                nested_grad,
                 [GradientEdge(*edge) for edge, _ in seeds],
                 [GradientEdge(*edge) for edge in ends],
                 incoming,
@@ -192,6 +193,7 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
                 retain_graph=True,
                 create_graph=create_graph,
             )
+            results = extra_pass(inside, stops, run, second=True)
     except RuntimeError as error:
         add_context(
             error,

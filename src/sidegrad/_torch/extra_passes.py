@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar, copy_context
 from functools import partial, update_wrapper
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +20,23 @@ T = TypeVar("T")
 REENTRANT = "CheckpointFunctionBackward"  # the class name of such a checkpoint's node
 
 
-class _Thread(threading.local):
-    """Like grad mode: flags of one thread, for the length of a `with`."""
+class _Around(NamedTuple):
+    """What the extra passes around the caller have set."""
 
-    second_pass = False
-    muted: Container[int] = ()
+    is_second: bool = False
+    running: tuple[object, ...] = ()
+    muted: Container[int] = ()  # the ids of the dicts of some parameters' hooks
 
 
-_thread = _Thread()
+_NO_PASSES = _Around()
+_passes = ContextVar("sidegrad.passes", default=_NO_PASSES)
+
+
+def _within(passes: _Around, action: Callable[[], T]) -> T:
+    """`Context.run` puts the earlier value back in C, so that no interrupt can leave this one."""
+    context = copy_context()
+    context.run(_passes.set, passes)
+    return context.run(action)
 
 
 def nested_grad(
@@ -44,17 +54,14 @@ def nested_grad(
     on this thread, whose flags a device's own thread would not have.
     """
     hooked = list(filter(None, map(gradient_hooks, parameters)))
-    if not hooked and not _thread.muted:
+    if not hooked and not _passes.get().muted:
         return run_backward(outputs, inputs, grads, retain_graph, create_graph)
     for hooks in hooked:  # they stay in place, since another thread's pass may need them
         for key, hook in list(hooks.items()):
             if not isinstance(hook, _Mutable):
                 hooks[key] = _Mutable(hook, id(hooks))
-    before, _thread.muted = _thread.muted, set(map(id, hooked))
-    try:
-        return run_backward(outputs, inputs, grads, retain_graph, create_graph)
-    finally:
-        _thread.muted = before
+    run = partial(run_backward, outputs, inputs, grads, retain_graph, create_graph)
+    return _within(_passes.get()._replace(muted=set(map(id, hooked))), run)
 
 
 class _Mutable:
@@ -65,37 +72,34 @@ class _Mutable:
         self.hook, self.owner = hook, owner
 
     def __call__(self, grad: Tensor) -> Any:
-        return None if self.owner in _thread.muted else self.hook(grad)
+        return None if self.owner in _passes.get().muted else self.hook(grad)
 
 
-class ExtraPass:
-    """Prepares for a pass through `nodes`, which a later pass needs too. It stops at `ends`.
+def extra_pass(
+    nodes: Iterable[Node], ends: Iterable[Edge], action: Callable[[], T], second: bool = False
+) -> T:
+    """Run `action`, a pass through `nodes` that a later pass needs too. It stops at `ends`.
 
     In a `second` pass, nodes leave their side effects to the outer backward, which runs them too.
     """
+    around, undo = _passes.get(), [protect_saved(nodes)]
 
-    def __init__(self, nodes: Iterable[Node], ends: Iterable[Edge], second: bool = False) -> None:
-        self.thread, self.before = threading.get_ident(), _thread.second_pass
-        self.undo = [protect_saved(nodes)]
-        for node, slot in ends:
-            if node.next_functions:  # a leaf's node leads nowhere, and other graphs share it
-                self.undo.append(node.register_prehook(partial(self._stop, node, slot)).remove)
-        _thread.second_pass = second or self.before
-
-    def _stop(self, node: Node, slot: int, grads: Any) -> Any:
-        if threading.get_ident() != self.thread:
+    def stop(node: Node, slot: int, grads: tuple[Tensor | None, ...]) -> object:
+        if not any(each is undo for each in _passes.get().running):
             return None
         # The pass runs on, with no gradient, to an earlier use of its parameters.
-        self.undo.append(protect_saved(walk([node])))
+        undo.append(protect_saved(walk([node])))
         return tuple(None if i == slot else grad for i, grad in enumerate(grads))
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: Any) -> None:
-        _thread.second_pass = self.before
-        while self.undo:
-            self.undo.pop()()
+    try:
+        for node, slot in ends:
+            if node.next_functions:  # a leaf's node leads nowhere, and other graphs share it
+                undo.append(node.register_prehook(partial(stop, node, slot)).remove)
+        passes = _Around(second or around.is_second, (*around.running, undo), around.muted)
+        return _within(passes, action)
+    finally:
+        while undo:
+            undo.pop()()
 
 
 def in_a_backward(action: Callable[[], T]) -> T:
@@ -150,7 +154,7 @@ def refuse_reentrant_checkpoint(nodes: Iterable[Node], holder: str) -> None:
 
 
 def in_second_pass() -> bool:
-    return _thread.second_pass
+    return _passes.get().is_second
 
 
 def _restore(module: nn.Module, name: str, buffer: Tensor, values: Tensor) -> None:

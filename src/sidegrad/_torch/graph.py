@@ -7,12 +7,27 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
+from sidegrad._torch.private import base
+
 Edge = tuple[Node, int]  # a node and one of its slots, as in `next_functions`
 
 
 def edge_of(tensor: Tensor) -> Edge:
     """Where the gradient of `tensor` enters the graph."""
     return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
+
+
+def edges_into(tensors: Iterable[Tensor]) -> set[Edge]:
+    """An in-place op on a view sends its gradient to the view's base, so those count too."""
+    return {edge_of(t) for tensor in tensors for t in (tensor, base(tensor)) if t.requires_grad}
+
+
+def reaches(tensor: Tensor, edges: set[Edge]) -> bool:
+    """Whether a gradient for `tensor` would go on to one of `edges`."""
+    if not tensor.requires_grad:
+        return False
+    nodes = walk([edge_of(tensor)[0]], stop={node for node, _ in edges})
+    return edge_of(tensor) in edges or any(not edges.isdisjoint(n.next_functions) for n in nodes)
 
 
 def anchor(beside: Tensor) -> Tensor:

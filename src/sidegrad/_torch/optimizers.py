@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -14,8 +15,8 @@ from sidegrad._torch.compiling import uncompiled
 
 
 class Listener(Protocol):
-    def before_step(self, optimizer: Optimizer, held: set[int]) -> None:
-        """The gradients are complete. `held` has the ids of the optimizer's parameters."""
+    def before_step(self, parameters: list[Tensor]) -> None:
+        """An optimizer is about to step these parameters, whose gradients are complete."""
 
 
 _listeners: dict[int, weakref.ref[Listener]] = {}
@@ -62,11 +63,11 @@ def _tell_after(closure: Callable[..., Any], optimizer: Optimizer, *args: Any, *
 
 
 def _tell(optimizer: Optimizer) -> None:
-    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
     try:
         for reference in list(_listeners.values()):
-            if (listener := reference()) is not None:
-                listener.before_step(optimizer, held)
+            if parameters and (listener := reference()) is not None:
+                listener.before_step(parameters)
     except RuntimeError:
         for name in ("grad_scale", "found_inf"):  # a GradScaler would leave them for the next step
             vars(optimizer).pop(name, None)

@@ -270,19 +270,19 @@ def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Ten
 
 
 class ForwardHooks:
-    """Forward hooks for the length of a `with`, in a way that torch.compile can trace."""
+    """Forward hooks before all others, for the length of a `with`. torch.compile can trace this."""
 
     def __init__(self, hooks: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> None:
         self.hooks = hooks
         self.undo: list[Any] = []
 
     def __enter__(self) -> None:
-        for module, hook in self.hooks:
+        for module, hook in self.hooks[::-1]:
             if is_dynamo_compiling():  # which can trace only a change of the whole dict
                 self.undo.append((module, before := module._forward_hooks))
-                module._forward_hooks = {**before, -len(self.undo): hook}
+                module._forward_hooks = {-len(self.undo): hook, **before}
             else:
-                self.undo.append(module.register_forward_hook(hook))
+                self.undo.append(module.register_forward_hook(hook, prepend=True))
 
     def __exit__(self, *_: Any) -> None:
         for each in self.undo[::-1]:
@@ -306,14 +306,17 @@ def is_alias(first: Tensor, second: Tensor) -> bool:
     return second._base is not None or bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
-def scaler_is_stepping(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the step that is about to run was asked for by an enabled GradScaler."""
-    if hasattr(optimizer, "found_inf"):  # it lets a fused optimizer unscale by itself
-        return True
+def stepping_scaler() -> GradScaler | None:
+    """The enabled GradScaler whose `step` the caller is in. It tells the optimizer nothing."""
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not GradScaler._maybe_opt_step.__code__:
+    while frame is not None and frame.f_code is not GradScaler.step.__code__:
         frame = frame.f_back
-    return frame is not None
+    scaler = None if frame is None else frame.f_locals["self"]
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
 
 
 def scaler_factor(scaler: GradScaler) -> Any:
@@ -432,7 +435,7 @@ class Converts(nn.Module):
     def _converted(self, tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
         return convert(tensor)
 
-    def _followers(self) -> list[nn.Module]:
+    def _followers(self, convert: Callable[[Tensor], Tensor]) -> list[nn.Module]:
         """Modules that are converted with this one, though they are no children of it."""
         return []
 
@@ -440,7 +443,7 @@ class Converts(nn.Module):
         pass
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        for follower in self._followers() if recurse else ():
+        for follower in self._followers(fn) if recurse else ():
             follower._apply(fn)
         super()._apply(lambda tensor: self._converted(tensor, fn), recurse)
         self._after_converting()

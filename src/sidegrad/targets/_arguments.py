@@ -10,21 +10,25 @@ from torch import nn
 
 from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.sources import LocalTarget, Source
+from sidegrad._protocol import Pick, check_pick
 from sidegrad._text import describe, label
 
 
 class Argument(Source):
     """That argument of the model's call, by name or by position, however it was passed.
 
+    `pick` is an index, a key or a function that chooses a part of it, such as a batch's labels.
+
     >>> import sidegrad as sg
     >>> net = sg.attach(nn.Linear(2, 2), nn.MSELoss(), target=Argument("input"))
     >>> net(torch.ones(2)).sum().backward()
     """
 
-    def __init__(self, name: str | int) -> None:
+    def __init__(self, name: str | int, pick: Pick | None = None) -> None:
         if isinstance(name, bool) or not isinstance(name, str | int) or str(name).startswith("-"):
             raise TypeError(f"Expected an argument's name or its position from 0, found {name!r}.")
-        self.name = name
+        check_pick(pick, "The pick of an Argument")
+        self.name, self.pick = name, pick
 
     def bind(self, name: str, model: nn.Module) -> Source:
         signature = inspect.signature(model.forward)
@@ -33,9 +37,9 @@ class Argument(Source):
         named = [n for n, kind in kinds.items() if kind <= P.POSITIONAL_OR_KEYWORD]
         key = self.name
         if isinstance(key, int) and (key < len(named) or P.VAR_POSITIONAL in kinds.values()):
-            return _BoundArgument(named[key] if key < len(named) else None, key)
+            return _BoundArgument(named[key] if key < len(named) else None, key, self.pick)
         if isinstance(key, str) and (key in kinds or P.VAR_KEYWORD in kinds.values()):
-            return _BoundArgument(key, named.index(key) if key in named else None)
+            return _BoundArgument(key, named.index(key) if key in named else None, self.pick)
         raise ValueError(
             f"{label(name)} takes the argument {key!r}, which the model's forward lacks. It has: "
             f"{', '.join(kinds) or 'none'}."
@@ -46,6 +50,7 @@ class Argument(Source):
 class _BoundArgument(Source):
     keyword: str | None
     position: int | None
+    pick: Pick | None = None
 
     def value(self, call: Call) -> Any:
         if self.position is not None and self.position < len(call.args):

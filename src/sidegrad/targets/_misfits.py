@@ -7,9 +7,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim.swa_utils import AveragedModel
 
+from sidegrad._torch.modules import around
 from sidegrad._torch.private import is_batch_norm
 
 _RESIZER = "torchvision.models.detection.transform", "GeneralizedRCNNTransform"
+_ROI_HEADS = "torchvision.models.detection.roi_heads", "RoIHeads"
 
 
 def refuse_other_sizes(user: str, model: nn.Module, teacher: nn.Module) -> None:
@@ -23,6 +25,17 @@ def refuse_other_sizes(user: str, model: nn.Module, teacher: nn.Module) -> None:
                     'Give its backbone the model\'s images: Teacher(teacher.backbone, "fpn", '
                     f'inputs=Layer("{name}", pick=lambda output: output[0].tensors)).'
                 )
+
+
+def refuse_own_boxes(user: str, teacher: nn.Module, layer: str) -> None:
+    """Row k of a detector's RoI head is about its box k, and each detector proposes its own."""
+    for name in [*around(layer), layer]:
+        if name and _is_a(teacher.get_submodule(name), _ROI_HEADS):
+            raise ValueError(
+                f"The teacher of {user} proposes its own boxes, so its rows would be about other "
+                "boxes than the model's. Give its head the features of the model's boxes: "
+                f'Teacher(teacher.{name}.box_head, "", inputs=Layer("{name}.box_roi_pool")).'
+            )
 
 
 def refuse_untrained_norms(user: str, model: nn.Module, teacher: nn.Module) -> None:
@@ -50,11 +63,11 @@ def refuse_untrained_norms(user: str, model: nn.Module, teacher: nn.Module) -> N
 
 
 def _resizers(model: nn.Module) -> list[tuple[str, Any]]:
-    return [
-        (name, module)
-        for name, module in model.named_modules()
-        if any((kind.__module__, kind.__name__) == _RESIZER for kind in type(module).__mro__)
-    ]
+    return [(name, module) for name, module in model.named_modules() if _is_a(module, _RESIZER)]
+
+
+def _is_a(module: nn.Module, origin: tuple[str, str]) -> bool:
+    return any((kind.__module__, kind.__name__) == origin for kind in type(module).__mro__)
 
 
 def _is_readable(tensor: Any) -> bool:

@@ -1,20 +1,21 @@
 """A layer of another model as a target."""
 
+import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim.swa_utils import AveragedModel
 
 from sidegrad._engine.call import Call
 from sidegrad._engine.sources import LocalTarget, Source, key_of, numbered
-from sidegrad._protocol import Pick, check_pick
+from sidegrad._protocol import Pick, check_pick, state_of
 from sidegrad._text import add_context, describe, label
 from sidegrad._torch import trees
 from sidegrad._torch.axis_tags import is_sequence_first
@@ -22,7 +23,7 @@ from sidegrad._torch.precision import casts_uncached
 from sidegrad._torch.private import ForwardHooks, copy_on_write
 from sidegrad._torch.tracing import mark
 from sidegrad.targets._layer import Layer, module_of
-from sidegrad.targets._misfits import refuse_other_sizes, refuse_untrained_norms
+from sidegrad.targets._misfits import refuse_other_sizes, refuse_own_boxes, refuse_untrained_norms
 from sidegrad.targets._stopping import Finished, Stopping
 
 Inputs = Callable[..., Any] | LocalTarget | Layer | None
@@ -61,8 +62,7 @@ class Teacher(Source):
         training: bool | None = None,
         swap_views: bool = False,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"Expected an nn.Module as the teacher, found {describe(model)}.")
+        self._held = _Held(_checked(model))
         if not (layer is None or isinstance(layer, str | Mapping)):
             raise TypeError(f"Expected layer as a name or a mapping, found {describe(layer)}.")
         if not (inputs is None or callable(inputs) or isinstance(inputs, LocalTarget | Layer)):
@@ -71,8 +71,17 @@ class Teacher(Source):
                 f"{describe(inputs)}."
             )
         check_pick(pick, "The pick of a Teacher")
-        self.model, self.layers, self.pick, self.inputs = model, layer, pick, inputs
-        self.training, self.swap_views, self._shared = training, swap_views, _Shared()
+        self.layers, self.pick, self.inputs = layer, pick, inputs
+        self.training, self.swap_views = training, swap_views
+
+    @property
+    def model(self) -> nn.Module:
+        """Assign another model, and that one teaches from the next call on."""
+        return self._held.model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        self._held.replace(_checked(model))
 
     def bind(self, name: str, model: nn.Module) -> Source:
         theirs = name if self.layers is None else self.layers
@@ -87,32 +96,70 @@ class Teacher(Source):
         if self.training is None:
             refuse_untrained_norms(label(name), model, self.model)
         options = self.pick, self.inputs, bool(self.training), self.swap_views
-        bound = _Taught(self.model, theirs, *options, self._shared)
+        bound = _Taught(self._held, theirs, *options)
         bound.module(label(name))
-        return replace(bound, sequence_first=is_sequence_first(bound.inner, theirs))
+        refuse_own_boxes(label(name), bound.inner, theirs)
+        return bound
 
 
-class _Shared(Stopping):
-    """What the sources of one `Teacher` share. A copy starts anew."""
+def _checked(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an nn.Module as the teacher, found {describe(model)}.")
+    return model
 
-    def __init__(self) -> None:
-        super().__init__()
+
+class _Held:
+    """The model of one `Teacher`, which all of its sources share.
+
+    The copy of a wrapper borrows the first one's. It gets its own only when it is converted.
+    """
+
+    def __init__(self, model: nn.Module, lender: "_Held | None" = None) -> None:
+        self.own, self.lender, self.stopping = model, lender, Stopping()
         self.lock = threading.RLock()  # guards the teacher's modes
 
+    @property
+    def source(self) -> "_Held":
+        return self if self.lender is None else self.lender.source
+
+    @property
+    def model(self) -> nn.Module:
+        return self.source.own
+
+    def replace(self, model: nn.Module) -> None:
+        self.own, self.lender, self.stopping = model, None, Stopping()
+
+    def before_converting(self, convert: Callable[[Tensor], Tensor]) -> None:
+        if self.lender is not None:
+            with torch.no_grad():
+                changes = any(convert(t) is not t for t in state_of(self.model))
+            if changes:
+                self.replace(copy.deepcopy(self.model))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Held":
+        if id(self.model) in memo:  # a model may teach itself
+            return _Held(memo[id(self.model)])
+        return _Held(self.model, lender=self)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Shared, ()
+        return _Held, (self.model,)
 
 
 @dataclass(frozen=True)
 class _Taught(Source):
-    teacher: nn.Module
+    held: _Held
     theirs: str
     pick: Pick | None = None
     inputs: Inputs = None
     training: bool = False
     _swaps_views: bool = False
-    shared: _Shared = field(default_factory=_Shared, compare=False)
-    sequence_first: bool = False
+
+    @property
+    def teacher(self) -> nn.Module:
+        return self.held.model
+
+    def _before_converting(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self.held.before_converting(convert)
 
     @property
     def layer(self) -> str | None:  # type: ignore[override]
@@ -134,7 +181,7 @@ class _Taught(Source):
 
     def _check_runs(self, user: str, runs: int) -> None:
         if not is_dynamo_compiling():
-            self.shared.check(user, self.theirs, runs)
+            self.held.source.stopping.check(user, self.theirs, runs)
 
     def _fetch(self, call: Call) -> None:
         """One forward gives the values of all the call's sources that share it."""
@@ -161,15 +208,17 @@ class _Taught(Source):
             (source.module(call.user(source)), partial(_note, call, source, _thread(), found))
             for source, found in zip(peers, seen, strict=True)
         ]
-        with nullcontext() if is_dynamo_compiling() else self.shared.lock:
+        with nullcontext() if is_dynamo_compiling() else self.held.source.lock:
             # torch cannot trace an exception that leaves a module. Dead code is removed later.
             if not is_dynamo_compiling():
-                stops, counts = self.shared.hooks(self.inner, [each.theirs for each in peers])
+                stops, counts = self.held.source.stopping.hooks(
+                    self.inner, [each.theirs for each in peers]
+                )
                 hooks += [(module, partial(_in_thread, _thread(), hook)) for module, hook in stops]
             with ForwardHooks(hooks):
                 self._teach(call, output)
             if not is_dynamo_compiling():
-                self.shared.learn(counts)
+                self.held.source.stopping.learn(counts)
         for source, found in zip(peers, seen, strict=True):
             if not found:
                 raise RuntimeError(
@@ -225,8 +274,7 @@ class _Taught(Source):
         return given if isinstance(given, tuple) else (given,), {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Source:
-        teacher = memo.get(id(self.teacher), self.teacher)  # a model may teach itself
-        return numbered(replace(self, teacher=teacher), self._number)
+        return numbered(replace(self, held=copy.deepcopy(self.held, memo)), self._number)
 
     def __str__(self) -> str:
         return f"the teacher's {label(self.theirs) if self.theirs else 'output'}"
@@ -246,6 +294,7 @@ def _note(
 ) -> None:
     if is_dynamo_compiling() or thread in (None, threading.get_ident()):
         output = module_and_io[2]
+        sequence_first = call.tracks and is_sequence_first(source.inner, source.theirs)
         for tensor in trees.tensors(output) if call.tracks else ():
-            mark(tensor, source.sequence_first, None)
+            mark(tensor, sequence_first, None)
         found.append(call.captured(source, output))

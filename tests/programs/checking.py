@@ -7,13 +7,17 @@ python -m tests.standin tests/programs/checking.py 0 10000 --devices gpu:0 gpu:1
 """
 
 import argparse
+import random
 import re
 import traceback
 from collections import Counter
+from contextlib import ExitStack, suppress
+from unittest.mock import patch
 
 import torch
 
 import sidegrad as sg
+from tests.programs.changes import changed
 from tests.programs.drawing import Program
 from tests.programs.oracle import Oracle
 
@@ -22,10 +26,23 @@ IDLE = re.compile(
     r'Error: .*?(?:layer "([^"]*)"|the model itself) (?:has no param|trains nothing|would send no)'
 )
 CLOSE = {"rtol": 1e-7, "atol": 1e-9, "check_device": False}
+# Sizes from which another path is taken. A program's tensors have 36 elements.
+THRESHOLDS = {
+    "sidegrad._torch.private._SMALL": (0, 2**13),
+    "sidegrad._engine.injection._SHARED": (0, 2**12, 2**21),
+}
 
 
-def check(seed, devices, compiled=False, runs=False, idle=()):
+def check(seed, devices, compiled=False, runs=False):
     """Returns "exact", "refused" or "invalid", and fails if a gradient or a refusal is wrong."""
+    r = random.Random(-seed - 1)
+    with ExitStack() as undo:
+        for name, values in THRESHOLDS.items():
+            undo.enter_context(patch(name, r.choice(values)))
+        return _check(seed, devices, compiled, runs)
+
+
+def _check(seed, devices, compiled, runs, idle=()):
     ours, plain = (Program(seed, devices, compiled, runs) for _ in range(2))
     rules = {name: getattr(sg.feedback, rule)() for name, rule in ours.rules.items()}
     for name in idle:
@@ -35,6 +52,8 @@ def check(seed, devices, compiled=False, runs=False, idle=()):
         net = sg.attach(
             ours.model, ours.objectives, weight=ours.weights, reach=ours.reaches, feedback=rules
         )
+        if not compiled and seed % 3:
+            _train_while_changed(net, ours)
         together = compiled and seed % 2 and ours.calls > 1
         _train(
             _compiled(net, net.model, seed) if compiled and not together else net, ours, together
@@ -42,7 +61,7 @@ def check(seed, devices, compiled=False, runs=False, idle=()):
     except (RuntimeError, ValueError):  # in torch 2.11, a traceback would keep a checkpoint's hooks
         error = RuntimeError(traceback.format_exc())
     if found := IDLE.search(str(error)):  # as a user would, switch that objective off
-        return check(seed, devices, compiled, runs, (*idle, found[1] or ""))
+        return _check(seed, devices, compiled, runs, (*idle, found[1] or ""))
     matrices = {name: _twin(rule.backward_weight) for name, rule in net.feedback.items()}
     oracle = Oracle(plain, matrices)
     try:
@@ -71,6 +90,21 @@ def check(seed, devices, compiled=False, runs=False, idle=()):
         torch.testing.assert_close(grad, zeros + oracle.grads[twin], **CLOSE)
     torch.testing.assert_close(net.losses, oracle.losses, **CLOSE)
     return "exact"
+
+
+def _train_while_changed(net, program):
+    """An earlier step with other settings. Nothing that it decided may hold for the next."""
+    for matrix in (rule.backward_weight for rule in net.feedback.values()):
+        if torch.nn.parameter.is_lazy(matrix):  # its size would depend on what is frozen
+            return
+    with changed(program), suppress(RuntimeError):
+        _train(net, program, together=False)
+    for tensor in (*program.inputs, *net.parameters()):
+        tensor.grad = None
+    for objective in program.objectives.values():
+        if objective.memory is not None:
+            objective.memory.value = torch.zeros_like(objective.memory.value)
+    program.shared.leaked.clear()
 
 
 def _joins_across_cuts(program):

@@ -47,6 +47,12 @@ def test_compiled_programs_with_views_and_joined_runs(seed):
     assert check(seed, ["cpu"], compiled=True, runs=True) in ("exact", "refused")
 
 
+def test_a_large_output_that_is_not_copied_is_caught(monkeypatch):
+    monkeypatch.setattr(torch, "_lazy_clone", lambda tensor: tensor)
+    with pytest.raises((AssertionError, RuntimeError), match=r"not close|inplace operation"):
+        [check(seed, ["cpu"]) for seed in range(100)]
+
+
 def test_a_wrong_reach_is_caught(monkeypatch):
     """Of the two builds of each program, the oracle's gets other reaches."""
     built, draw = [], Program.__init__

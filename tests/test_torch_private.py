@@ -9,8 +9,9 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
-from sidegrad._torch import compiling, outputs, private, tracing
-from sidegrad._torch.overwriting import keep_overwritten_inputs
+from sidegrad._compiled import frames, outputs, tracing
+from sidegrad._compiled.overwriting import keep_overwritten_inputs
+from sidegrad._torch import compiling, private
 from tests.compiling import Counting
 
 
@@ -319,9 +320,10 @@ def test_checks_and_forward_hooks_in_a_graph():
     layer = nn.Identity()
 
     def function(x):
-        with private.ForwardHooks([(layer, lambda _, __, output: 2 * output)]):
-            private.check(x > 0, "It is negative.", may_wait=False)
-            return layer(x)
+        before, layer._forward_hooks = layer._forward_hooks, {-1: lambda _, __, output: 2 * output}
+        private.check(x > 0, "It is negative.", may_wait=False)
+        output, layer._forward_hooks = layer(x), before
+        return output
 
     compiled = torch.compile(function, backend=Counting(), fullgraph=True)
     assert (compiled(torch.ones(())), private.is_observed(layer)) == (2, False)
@@ -342,7 +344,7 @@ def test_a_thread_can_stay_eager_by_itself():
 
 
 def test_copies_of_a_function_have_their_own_graphs():
-    counter, frames = Counting("eager"), compiling.Frames()
+    counter, copies = Counting("eager"), frames.Frames()
 
     @compiling.entry_point
     def entry(x):
@@ -350,7 +352,7 @@ def test_copies_of_a_function_have_their_own_graphs():
             compiling.break_graph("")
         compiler = compiling.set_compiler(None)
         try:
-            return [frames.call(compiler, kind, _plus_one, x) for kind in "aab"]
+            return [copies.call(compiler, kind, _plus_one, x) for kind in "aab"]
         finally:
             compiling.set_compiler(compiler)
 
@@ -365,7 +367,7 @@ def _plus_one(x):
 def test_the_settings_that_are_switched():
     assert torch._functorch.config.donated_buffer
     assert torch._dynamo.config.optimize_ddp
-    assert compiling.ddp_divides_graphs()
+    assert frames.ddp_divides_graphs()
     with compiling.repeatable():
         assert not torch._functorch.config.donated_buffer
         y = torch.compile(lambda x: x.sin().sin(), backend=Counting())(
@@ -378,7 +380,7 @@ def test_the_settings_that_are_switched():
 
 def test_a_number_that_changes_is_traced_as_a_variable():
     def function(x, number):
-        return x + (-1 if (tensor := tracing.changing(number)) is None else tensor)
+        return x + (-1 if (tensor := compiling.changing(number)) is None else tensor)
 
     compiled = torch.compile(function, backend=(counter := Counting()), fullgraph=True)
     assert [compiled(torch.zeros(()), n) for n in (0.5, 0.25, 0.75)] == [-1, 0.25, 0.75]

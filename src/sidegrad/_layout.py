@@ -1,7 +1,7 @@
 """The axes of a layer's output and of its target, and the grids on which tokens lie."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from sidegrad import _checks
 from sidegrad._masks import valid_in
 from sidegrad._resizing import MOST_AXES, refuse_transposed
 from sidegrad._torch.axis_tags import added_tokens, tag_of
-from sidegrad._torch.tracing import while_tracing
 
 Grid = Sequence[int] | None
 
@@ -79,28 +78,22 @@ class WithAxes(nn.Module):
         return axes[1]
 
     def _axes(self, tensor: Tensor, role: str) -> tuple[int | None, int | None] | None:
-        if torch.compiler.is_dynamo_compiling():
-            while_tracing(_note_axes, self, tensor, role)
-        else:
-            self._note_axes(tensor, role)
+        note_axes(self, tensor, role)
         return getattr(self, f"_{role}_axes_{tensor.ndim}", None)
-
-    def _note_axes(self, tensor: Tensor, role: str) -> None:
-        """An attribute for each, since the compiler would not see a change to a dict."""
-        if (tag := tag_of(tensor)) is None:
-            return
-        rank = tensor.ndim
-        if rank == 3 and tag[1] == 2:
-            vars(self).setdefault(f"_{role}_added_tokens", added_tokens(tensor))
-        vars(self).setdefault(f"_{role}_axes_{rank}", (None, 1) if rank < 3 else tag[:2])
-        vars(self)[f"_{role}_is_tracked"] = True
 
     def _has_tracked(self, role: str) -> bool:
         return hasattr(self, f"_{role}_is_tracked")
 
 
-def _note_axes(part: Callable[[], WithAxes], tensor: Callable[[], Tensor], role: Any) -> None:
-    part()._note_axes(tensor(), role())
+def note_axes(part: WithAxes, tensor: Tensor, role: str) -> None:
+    """An attribute for each, since the compiler would not see a change to a dict."""
+    if (tag := tag_of(tensor)) is None:
+        return
+    rank, known = tensor.ndim, vars(part)
+    if rank == 3 and tag[1] == 2:
+        known.setdefault(f"_{role}_added_tokens", added_tokens(tensor))
+    known.setdefault(f"_{role}_axes_{rank}", (None, 1) if rank < 3 else tag[:2])
+    known[f"_{role}_is_tracked"] = True
 
 
 def channels_first(output: Tensor, channel_dim: int | None) -> Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
-import torch
 from torch import Tensor
 
 RETURN_IT = "Call net(..., return_local_loss=True), and add the returned loss to yours."
@@ -32,8 +31,6 @@ def nearest(name: str, names: Iterable[str]) -> str:
 
 def add_context(error: Exception, context: str) -> None:
     """Extend the error's message, and keep its type and traceback."""
-    if torch.compiler.is_dynamo_compiling():  # the eager call raises it again; fullgraph shows this
-        torch._dynamo.graph_break(msg=f"{error.args[0] if error.args else ''}\n{context}")
     if error.args == (str(error),):
         error.args = (f"{error}\n{context}",)
     else:

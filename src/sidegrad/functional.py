@@ -26,6 +26,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sidegrad._compiled import outputs
+from sidegrad._compiled.overwriting import keep_overwritten_inputs
+from sidegrad._compiled.traced import delivered
 from sidegrad._engine import injection
 from sidegrad._engine.scale import (
     Factor,
@@ -37,17 +40,14 @@ from sidegrad._engine.scale import (
 )
 from sidegrad._engine.term import Term, evaluate, evaluate_and_check, prepare
 from sidegrad._engine.ties import Gate, tie
-from sidegrad._engine.traced import delivered
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
 from sidegrad._loop.loop import loops_of_weights
 from sidegrad._loop.report import BackwardReport
 from sidegrad._protocol import Objective, check_objective, wants_layer_input
 from sidegrad._reach import conv_linear
 from sidegrad._reach.operators import Size
-from sidegrad._torch import outputs
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.extra_passes import unhooked
-from sidegrad._torch.overwriting import keep_overwritten_inputs
 from sidegrad._torch.precision import autocast_dtype
 from sidegrad._torch.private import contents, copy_on_write
 

@@ -187,7 +187,7 @@ def test_the_calls_own_mask(name, convert, named, local):
     if named or name != "attention_mask":
         torch.testing.assert_close(local(net, x, **options), expected)
     else:
-        with pytest.raises(ValueError, match=r"may be true for valid.*mask="):
+        with pytest.raises((ValueError, RuntimeError), match=r"may be true for valid.*mask="):
             local(net, x, **options)
     net = sg.attach(net.remove(), o.Hint(head=SAME), mask=False)
     torch.testing.assert_close(local(net, x, **options), model(x).square().mean())

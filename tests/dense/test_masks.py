@@ -94,7 +94,7 @@ def test_an_attention_mask_of_one_s_own_is_refused_until_it_is_named(use, how, d
     found = loss(mask=Argument("attention_mask", pick=pick))
     torch.testing.assert_close(found, model.f(x)[VALID].square().mean())
     assert bool(counter.runs) == (how == "compiled")
-    with pytest.raises(ValueError, match=r'layer "f".*Argument\("attention_mask"\).*mask=False'):
+    with pytest.raises(ValueError, match=r'(?s)Argument\("attention_mask"\).*mask=False.*"f"'):
         loss()
 
 

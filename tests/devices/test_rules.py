@@ -6,7 +6,7 @@ from torch import nn
 
 import sidegrad as sg
 from sidegrad import objectives as o
-from sidegrad._engine.traced import _report_op
+from sidegrad._compiled.traced import _report_op
 from tests import standin
 from tests.standin.rules import Strict
 

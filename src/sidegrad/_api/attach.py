@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import sidegrad._compiled.substitutes  # noqa: F401
 from sidegrad import _checks
 from sidegrad._api.binding import Binding
 from sidegrad._api.exits import check_exits, output_layer

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sidegrad._engine.call import Call
 from sidegrad._engine.sources import Source
+from sidegrad._text import add_context
 from sidegrad.integrations._transformers import holds_transformers_model
 
 _ENCODERS = ("attention_mask", "src_key_padding_mask", "key_padding_mask")
@@ -78,13 +79,15 @@ class Padding(Source):
 
     def _check_meaning(self, call: Call, user: str) -> None:
         if self.given(call)[0] == "attention_mask" and not self.is_true_valid:
-            raise ValueError(
-                f"{user}: in a model of your own, attention_mask may be true for valid "
+            error = ValueError(
+                "In a model of your own, attention_mask may be true for valid "
                 "tokens, or true for padding, or causal. If true means valid, give attach "
                 'mask=sg.targets.Argument("attention_mask"). If it means padding, give it '
                 'mask=sg.targets.Argument("attention_mask", pick=torch.logical_not). For no mask, '
                 "pass mask=False."
             )
+            add_context(error, f"It is the mask of {user}.")
+            raise error
 
     def __str__(self) -> str:
         return "the call's padding mask, if it has one (mask=False gives none)"

@@ -17,16 +17,17 @@ from sidegrad._api.shortening import Reached
 from sidegrad._api.signature import signature_of
 from sidegrad._api.stages import Idle, Sizing, Statistics
 from sidegrad._api.tap import SequenceTap, Tap, own_forward
+from sidegrad._compiled.frames import Frames, makes_cuda_graphs
+from sidegrad._compiled.parts import StepInParts
+from sidegrad._compiled.traced import TracedStep
 from sidegrad._engine.call import Call
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.log import Latest, Log
-from sidegrad._engine.parts import StepInParts
 from sidegrad._engine.scale import NO_SCALE, checked_scale
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Source
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
-from sidegrad._engine.traced import TracedStep
 from sidegrad._isolation.plan import Plan
 from sidegrad._isolation.stage import Isolation
 from sidegrad._loop.loop import loop_of_net
@@ -38,10 +39,8 @@ from sidegrad._torch.capture import can_capture
 from sidegrad._torch.compiling import (
     CAN_COMPILE,
     Compiler,
-    Frames,
     break_graph,
     entry_point,
-    makes_cuda_graphs,
     never_compiled,
     repeatable,
     set_compiler,

@@ -12,18 +12,12 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from sidegrad._compiled.frames import resumed, works_in_place
 from sidegrad._engine.current import HEAD, Current
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.step import Step
-from sidegrad._torch.compiling import (
-    Compiler,
-    break_graph,
-    entry_point,
-    resumed,
-    set_compiler,
-    works_in_place,
-)
+from sidegrad._torch.compiling import Compiler, break_graph, entry_point, set_compiler
 from sidegrad._torch.private import saving_is_hooked
 
 

@@ -18,6 +18,7 @@ from sidegrad._api.shortening import shortened
 from sidegrad._api.stages import Predictions
 from sidegrad._api.tap import Bypass
 from sidegrad._api.timm import RENAMING
+from sidegrad._compiled.tracing import may_start_eagerly, while_tracing
 from sidegrad._engine.call import Call
 from sidegrad._engine.current import Serving
 from sidegrad._engine.log import Latest
@@ -31,7 +32,6 @@ from sidegrad._torch import private
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.optimizers import stop_listening
 from sidegrad._torch.sizing import INITIALIZE
-from sidegrad._torch.tracing import may_start_eagerly, while_tracing
 from sidegrad.integrations._deepspeed import refuse_zero_3
 
 _EAGER = "net.predict and net.initialize run outside compiled graphs. Use fullgraph=False."

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from sidegrad._compiled.frames import Frames
 from sidegrad._engine.sources import Source, Sources, key_of
 from sidegrad._engine.views import Views, count_views, of_view
 from sidegrad._protocol import part_of
 from sidegrad._text import describe
-from sidegrad._torch.compiling import Compiler, Frames
+from sidegrad._torch.compiling import Compiler
 from sidegrad._torch.private import copy_on_write
 from sidegrad._torch.trees import map_tensors, tensors
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.run import Run
@@ -13,6 +12,7 @@ from sidegrad._masks import flags_of, padding_for
 from sidegrad._text import add_context, label
 from sidegrad._torch import private, trees
 from sidegrad._torch.capture import is_capturing
+from sidegrad._torch.modules import remember
 
 SENDS_NOTHING = (
     'so with reach="layer" its objective would send the model no gradient. Pass reach="upstream", '
@@ -182,6 +182,5 @@ def mask_for(site: Site, mask: Any, output: Any) -> dict[str, Any]:
     except ValueError as error:
         add_context(error, f"It is the mask of {site.label}, from {site.mask}.")
         raise
-    if not is_dynamo_compiling():
-        site.mask_fitted = mask is not None
+    remember(site, "mask_fitted", mask is not None)
     return {} if mask is None and site.mask_is_optional else {"mask": mask}

@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from sidegrad._torch.compiling import Frames
+from sidegrad._compiled.frames import Frames
 
 HEAD = "head"  # in place of a step: an objective is running, and may call parts of the model
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from sidegrad._torch.private import (
     backward_id,
@@ -39,9 +38,6 @@ class Latest:
 class Log:
     """One step's records. It lives in the graph, so it holds no activation."""
 
-    notes: dict[Slot, Tensor] | None = None
-    earlier: Mapping[Slot, Tensor] | None = None
-
     def __init__(self, latest: Latest) -> None:
         self.latest = latest
         self.losses: dict[Slot, Tensor] = {}
@@ -50,8 +46,7 @@ class Log:
         self.is_repeat = backward_id() is not None  # a checkpoint is recomputing an older step
         if not self.is_repeat:
             latest.losses, latest.balances, latest.is_bare = self.losses, self.balances, False
-        if not is_dynamo_compiling() and saving_is_hooked():
-            self.notes, self.earlier = _losses_of_checkpoint(latest)
+        self.notes, self.earlier = losses_of_checkpoint(latest)
 
     def noted(self, slot: Slot, loss: Tensor) -> Tensor:
         """Keep a loss for the recomputation of any checkpoint around the wrapper."""
@@ -61,11 +56,13 @@ class Log:
 
     def repeated(self, slot: Slot) -> Tensor | None:
         """In that recomputation, the loss as it was."""
-        is_known = self.earlier is not None and slot in self.earlier
-        return self.earlier[slot].clone().requires_grad_() if is_known else None  # type: ignore[index]
+        return self.earlier[slot].clone().requires_grad_() if slot in self.earlier else None
 
     def add(self, slot: Slot, loss: Tensor) -> None:
-        """Log a loss that is evaluated in forward, and so only once. A layer's share one slot."""
+        """Log a loss that is evaluated in forward, and so only once.
+
+        The runs of a layer add up in one slot, so that a long sequence keeps no loss for each.
+        """
         if not transforms_active():  # such a tensor must not leave its transform
             slot = self.first_slots.setdefault(slot[1], slot)
             self.losses[slot] = self.losses[slot] + loss if slot in self.losses else loss
@@ -81,12 +78,13 @@ class Log:
             latest.backward_id = backward
 
 
-def _losses_of_checkpoint(owner: object) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
+def losses_of_checkpoint(owner: object) -> tuple[dict[Slot, Tensor] | None, dict[Slot, Tensor]]:
     """In a checkpoint around the wrapper: where to note this call's losses, or those to repeat.
 
     An objective that draws random numbers, or has buffers, must not run again in the recomputation.
     """
-    for notes in checkpoint_notes()[-1:]:
+    if saving_is_hooked() and (around := checkpoint_notes()):
+        notes = around[-1]
         calls = notes.setdefault(id(owner), [])
         if backward_id() is None:
             calls.append({})

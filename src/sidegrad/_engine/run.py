@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from sidegrad._compiled.frames import Frames, resumed, undivided, works_in_place
+from sidegrad._compiled.tracing import follow_side_effects
 from sidegrad._engine import injection, share
 from sidegrad._engine.call import Call
 from sidegrad._engine.site import Site
@@ -19,19 +21,10 @@ from sidegrad._reach.intercepting import intercepting
 from sidegrad._reach.packing import packed
 from sidegrad._text import add_context
 from sidegrad._torch import trees
-from sidegrad._torch.compiling import (
-    Compiler,
-    Frames,
-    entry_point,
-    repeatable,
-    resumed,
-    set_compiler,
-    undivided,
-    works_in_place,
-)
+from sidegrad._torch.axis_tags import mark_output
+from sidegrad._torch.compiling import Compiler, entry_point, repeatable, set_compiler
 from sidegrad._torch.precision import autocast_dtype
 from sidegrad._torch.private import is_compiled, modules_in
-from sidegrad._torch.tracing import follow_side_effects, mark
 
 _SPLIT = {False: Wiring(), True: Wiring(copies=True)}
 
@@ -165,7 +158,7 @@ class Run:
         if self.tracks and (site.needs_axes or site.feeds):
             input = trees.tensors((self.args, self.kwargs))[0] if self.stock is not None else None
             for tensor in trees.tensors((self.output, self.local)):
-                mark(tensor, site.sequence_first, input, site.label if site.pairs_samples else "")
+                mark_output(tensor, site.sequence_first, input, site.label if site.pairs_samples else "")
         if site.reach is None:
             return
         picked = self.output if self.local is not None else site.picked(self.output, several=True)

@@ -85,9 +85,14 @@ def factor_of(scale: Scaling, layer: str, autocast: torch.dtype | None) -> Facto
     return 1.0 if scale.factor is None else scale.factor
 
 
+def is_one(factor: float) -> bool:
+    """The compiler takes no number for 1, or each new value would need a graph of its own."""
+    return factor == 1
+
+
 def times(value: Tensor, factor: Factor, layer: str) -> Tensor:
     if not isinstance(factor, Tensor):
-        return value if not torch.compiler.is_dynamo_compiling() and factor == 1 else value * factor
+        return value if is_one(factor) else value * factor
     if factor.is_cpu and not value.is_cpu:
         fix = f"Put it on {value.device}."
         refuse_capture(value, f"{layer} has a weight or a local_scale on the CPU", fix)
@@ -109,7 +114,11 @@ def seeds(losses: Sequence[Weighted], factor: Factor) -> list[Tensor]:
     return [found[i] for i in range(len(losses))]
 
 
+def filled(like: Tensor, value: float) -> Tensor:
+    return torch.full_like(like, value)
+
+
 def _seed(like: Tensor, weight: Factor, layer: str, factor: Factor) -> Tensor:
-    if type(weight) is type(factor) is float and not torch.compiler.is_dynamo_compiling():
-        return torch.full_like(like, weight * factor)
+    if type(weight) is type(factor) is float:
+        return filled(like, weight * factor)
     return times(times(torch.ones_like(like), weight, layer), factor, layer)

@@ -15,7 +15,6 @@ from sidegrad._reach.packing import flattened, has_channels_last
 from sidegrad._torch import private, trees
 from sidegrad._torch.extra_passes import in_second_pass
 from sidegrad._torch.precision import at_least_float32, autocast_off
-from sidegrad._torch.tracing import pass_tag
 
 _NOISE = 1e-5  # of |u|: a smaller remainder is rounding, and must not be scaled up
 _FIXED = "Pass a Python float as this layer's weight, as in weight=0.1."
@@ -70,36 +69,25 @@ def join(run: Any, view: int | None) -> tuple[Any, Tensor, Any]:
 
     Returns what takes the place of each, and the joint.
     """
-    site, share, local, is_packed = run.site, run.share, run.local, run.unpack is not None
+    site, share, local = run.site, run.share, run.local
     if private.transforms_active():
         raise RuntimeError(f"{site.label}: a Share does not support torch.func. {_FIXED}")
     if not run.picked.requires_grad:
         return run.output, local, None
+    return joined(run, share, local, view)
+
+
+def joined(run: Any, share: Share, local: Tensor, view: int | None) -> tuple[Any, Tensor, Any]:
+    site, is_packed = run.site, run.unpack is not None
     outputs, given = trees.tensors(run.output), trees.tensors((run.args, run.kwargs))
-    if torch.compiler.is_dynamo_compiling():
-        fraction = site.balance.new_ones(()) * share.fraction
-        inputs = (
-            share.conflict,
-            fraction,
-            site.balance,
-            run.sources,
-            is_packed,
-            local,
-            outputs,
-            given,
-        )
-        joined = _join_in_graph(*inputs)
-        for before, after in zip((*outputs, local), joined, strict=True) if run.tracks else ():
-            pass_tag(before, after)
-        return trees.replaced(run.output, outputs, joined[:-1]), joined[-1], _Compiled(site.balance)
-    parts = _Parts(outputs, run.sources, is_packed, site.label)
+    parts = Parts(outputs, run.sources, is_packed, site.label)
     wholes = parts.holders(outputs)
-    joint = _Joint(site.label, share.conflict, snapshot(share.fraction), parts, [])
+    joint = Joint(site.label, share.conflict, snapshot(share.fraction), parts, [])
     if view is not None:
         joint.advice = f"View {view} has no task loss: the task's loss must use every view."
     *aliases, local = _join(joint, *wholes, local)
     joint.held = [
-        (partial(lambda t: t, t) if _is_among(t, given) else weakref.ref(t), private.version(t))
+        (partial(lambda t: t, t) if is_among(t, given) else weakref.ref(t), private.version(t))
         for t in wholes
     ]
     return trees.replaced(run.output, wholes, aliases), local, joint
@@ -118,29 +106,7 @@ def refuse_changed(joints: Sequence[tuple[str, Any]]) -> None:
                 )
 
 
-@torch.compiler.allow_in_graph
-def _join_in_graph(
-    conflict: str,
-    fraction: Tensor,
-    balance: Tensor,
-    picked: list[Tensor],
-    is_packed: bool,
-    local: Tensor,
-    outputs: list[Tensor],
-    given: list[Tensor],
-) -> list[Tensor]:
-    """torch traces this by running it, and its backward too. An error here breaks the graph."""
-    parts = _Parts(outputs, picked, is_packed, "A layer")
-    if any(_is_among(whole, given) for whole in parts.holders(outputs)):
-        raise TypeError("A Share on an output that is also the input needs fullgraph=False.")
-    joint = _Joint("A layer", conflict, fraction, parts, balance)
-    joined = _Join.apply(joint, *parts.holders(outputs), local)
-    # The compiler would rebuild an alias without its node.
-    *aliases, local = map(Tensor.clone, joined)
-    return [*trees.replaced([*outputs], parts.holders(outputs), aliases), local]
-
-
-def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
+def is_among(tensor: Tensor, others: list[Tensor]) -> bool:
     return any(private.base(tensor) is private.base(other) for other in others)
 
 
@@ -169,7 +135,7 @@ class _View:
         return grad.new_empty_strided(grad.shape, self.strides).copy_(grad).as_strided(*self.part)
 
 
-class _Parts:
+class Parts:
     """Where the picked tensors lie in a module's `outputs`. It holds none of them."""
 
     def __init__(
@@ -197,22 +163,13 @@ class _Parts:
         return found[0] if self.are_last is None else flattened(found, self.are_last)
 
 
-class _Compiled:
-    """Represents a joint that is in a compiled graph."""
-
-    held = ()
-
-    def __init__(self, balance: Tensor | None) -> None:
-        self.balance = balance
-
-
-class _Joint:
+class Joint:
     """`balance` receives the three values of a `Balance`. A compiled graph needs a tensor."""
 
     advice = "Use one backward for both losses: (loss + local_loss).backward()."
 
     def __init__(
-        self, layer: str, conflict: str, fraction: Factor, parts: _Parts, balance: Any
+        self, layer: str, conflict: str, fraction: Factor, parts: Parts, balance: Any
     ) -> None:
         self.layer, self.conflict, self.fraction, self.balance = layer, conflict, fraction, balance
         self.parts = parts
@@ -252,9 +209,9 @@ def _flat(grad: Tensor, order: list[int]) -> Tensor:
     return torch.view_as_real(flat.resolve_conj()).view(-1) if flat.is_complex() else flat
 
 
-class _Join(torch.autograd.Function):
+class Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, joint: _Joint, *outputs_and_local: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, joint: Joint, *outputs_and_local: Tensor) -> tuple[Tensor, ...]:
         ctx.joint, ctx.main_inputs = joint, len(outputs_and_local) - 1
         ctx.set_materialize_grads(False)
         return tuple(map(Tensor.detach, outputs_and_local))
@@ -265,7 +222,7 @@ class _Join(torch.autograd.Function):
         return None, *g, None if u is None or in_second_pass() else _mixed(ctx.joint, g, u)
 
 
-def _mixed(joint: _Joint, g: list[Tensor | None], u: Tensor) -> Tensor | None:
+def _mixed(joint: Joint, g: list[Tensor | None], u: Tensor) -> Tensor | None:
     if torch.is_grad_enabled():
         raise RuntimeError(f"{joint.layer}: a Share does not support create_graph=True. {_FIXED}")
     if all(grad is None for grad in g):
@@ -277,4 +234,4 @@ def _mixed(joint: _Joint, g: list[Tensor | None], u: Tensor) -> Tensor | None:
         return joint.mix(joint.parts.gradient(g, u), u)
 
 
-_join = private.quick_apply(_Join)
+_join = private.quick_apply(Join)

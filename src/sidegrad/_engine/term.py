@@ -18,14 +18,10 @@ from sidegrad._protocol import (
 )
 from sidegrad._text import add_context, describe
 from sidegrad._torch import graph
-from sidegrad._torch.axis_tags import Tracking
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.group_norm import fix_group_norms
 from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_to
 from sidegrad._torch.private import base, transforms_active
-from sidegrad._torch.sizing import has_no_size
-from sidegrad._torch.tracing import while_tracing
-from sidegrad._torch.trial import trial
 
 Unpack = Callable[[Tensor], Any] | None  # gives back the several tensors that were packed into one
 
@@ -46,7 +42,9 @@ def evaluate(term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpa
     keywords, portion = term.keywords, term.portion
     if isinstance(portion, list):
         keywords, portion = {**keywords, "portions": portion}, None
-    loss = _call(term, term.objective, local, unpack, (term.target,), keywords, layer_input)
+    loss = call_objective(
+        term, term.objective, local, unpack, (term.target,), keywords, layer_input
+    )
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
         raise TypeError(
             f"{term.origin.label}: expected the objective to return a scalar floating-point "
@@ -87,26 +85,13 @@ def evaluate_and_check(
 def prepare(term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpack) -> None:
     """Let an objective that can do so check its inputs now, in forward."""
     given = local if unpack is None else unpack(local)
-    if torch.compiler.is_dynamo_compiling():
-        while_tracing(_size, term.objective, given, term.target, term.keywords, layer_input)
+    size_heads(term, given, layer_input)
     if (check := getattr(term.objective, "prepare_local", None)) is not None:
         _explained(term, check, given, term.target)
 
 
-def _size(*inputs: Callable[[], Any]) -> None:
-    """Initialize the heads on zeros, outside the graph.
-
-    torch.compile cannot trace that, and would otherwise break the graph.
-    """
-    objective = inputs[0]()
-    if not any(map(has_no_size, state_of(objective))):
-        return
-    output, target, keywords, layer_input = (each() for each in inputs[1:])
-    term = Term(None, objective, target, keywords, None, None)
-    with Tracking(), trial([objective], output) as output:
-        getattr(objective, "prepare_local", lambda *_: None)(output, target)
-        if any(map(has_no_size, state_of(objective))):
-            _call(term, objective, output, None, (target,), keywords, layer_input)
+def size_heads(term: Term, output: Any, layer_input: Tensor | None) -> None:
+    """In an eager call, heads size themselves. The compiler must do that outside its graph."""
 
 
 def shrink(term: Term, method: Any, local: Tensor) -> tuple[Term, Tensor]:
@@ -122,11 +107,11 @@ def predict(term: Term, local: Tensor, unpack: Unpack) -> dict[int, Any]:
     mask, found = term.keywords.get("mask"), {}
     for i, method in methods.items():
         keywords = {"mask": mask} if mask is not None and "mask" in keywords_of(method) else {}
-        found[i] = _call(term, method, local, unpack, (), keywords, None)
+        found[i] = call_objective(term, method, local, unpack, (), keywords, None)
     return found
 
 
-def _call(
+def call_objective(
     term: Term,
     function: Callable[..., Any],
     output: Tensor,

@@ -11,11 +11,10 @@ from sidegrad import _checks
 from sidegrad._kernels import choice
 from sidegrad._kernels.form import FLOAT64_BELOW, Form
 from sidegrad._kernels.strips import contrast_in_strips
-from sidegrad._torch.compiling import break_graph, uncompiled
+from sidegrad._torch.compiling import break_graph, changing, uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import transforms_active
 from sidegrad._torch.randomness import generator_on
-from sidegrad._torch.tracing import changing
 
 MAX_ANCHORS = 2**18
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from sidegrad._kernels import gpu
 from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._kernels.rows import divergences, logit_errors
+from sidegrad._torch.compiling import changing
 from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_off
 from sidegrad._torch.private import graph_is_retained, transforms_active
-from sidegrad._torch.tracing import changing
 
 _LOGITS_AT_ONCE = 2**24
 _FUSED_BYTES = 2**29  # the fused pass makes no copies, and a GPU's products need many rows

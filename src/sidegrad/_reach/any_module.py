@@ -19,7 +19,7 @@ from sidegrad._reach.intercepting import lifted_by
 from sidegrad._reach.merging import Merging, sum_of
 from sidegrad._text import add_context
 from sidegrad._torch import graph, private, trees
-from sidegrad._torch.compiling import COMPILED, allow_repeats, break_graph, ddp_divides_graphs
+from sidegrad._torch.compiling import COMPILED, allow_repeats
 from sidegrad._torch.cutting import twin
 from sidegrad._torch.extra_passes import (
     buffers_kept,
@@ -31,13 +31,12 @@ from sidegrad._torch.graph import Edge
 from sidegrad._torch.group_norm import fix_group_norms
 from sidegrad._torch.precision import can_have_gradient
 from sidegrad._torch.sizing import has_no_size
-from sidegrad._torch.tracing import break_unless_repeatable
 
 # The edges of a module's arguments. Under torch.func and the compiler, a tensor that has them.
 Entry = list[Edge] | Tensor
 
 
-class _Module(NamedTuple):
+class Confinement(NamedTuple):
     layer: str
     recomputable: nn.Module | None  # holds the buffers that a checkpoint may update once more
     edges: list[Edge]
@@ -45,17 +44,10 @@ class _Module(NamedTuple):
 
 def enter(arguments: Any) -> Entry:
     """Record where the module's arguments come from, before it can change them in place."""
-    if torch.compiler.is_dynamo_compiling():
-        if private.running_ddp() is not None and ddp_divides_graphs():  # perhaps in the module
-            break_graph('Under DDP, reach="layer" on a whole module needs fullgraph=False.')
-        mark: Tensor = _enter_in_graph(
-            [t for t in trees.tensors(arguments) if can_have_gradient(t)]
-        )
-        return mark
     # An in-place op on a view sends its gradient to the view's base.
     inputs = [t for tensor in trees.tensors(arguments) for t in (tensor, private.base(tensor))]
     if private.transforms_active() and (inputs := [t for t in inputs if can_have_gradient(t)]):
-        return _Entry.apply(*inputs)  # type: ignore[no-any-return]
+        return MarkEntry.apply(*inputs)  # type: ignore[no-any-return]
     return [graph.edge_of(t) for t in inputs if t.requires_grad]
 
 
@@ -78,33 +70,26 @@ def leave(site: Any, parts: Sequence[nn.Module], entry: Entry, output: Tensor) -
     parameters = [p for p in parameters if not has_no_size(p)]
     if not any(p.requires_grad for p in parameters) and not private.transforms_active():
         return twin(output.detach())
-    if torch.compiler.is_dynamo_compiling():
-        break_unless_repeatable(entry, parameters)  # type: ignore[arg-type]
-        left: Tensor = _leave_in_graph(entry, output, parameters)
-        return left
-    recomputable = site.model if private.in_foreign_checkpoint() else parts[0] if buffers else None
+    return confined(site, parts[0], bool(buffers), entry, output, parameters)
+
+
+def confined(
+    site: Any,
+    ran: nn.Module,
+    has_buffers: bool,
+    entry: Any,
+    output: Tensor,
+    parameters: list[Tensor],
+) -> Tensor:
+    recomputable = site.model if private.in_foreign_checkpoint() else ran if has_buffers else None
     edges, marker = ([], entry) if isinstance(entry, Tensor) else (entry, None)
-    module = _Module(site.label, recomputable, edges)
-    confine = _Confine.apply if private.transforms_active() else _confine
+    module = Confinement(site.label, recomputable, edges)
+    confine = Confine.apply if private.transforms_active() else _confine
     local: Tensor = confine(module, 1, marker, private.unwrapped(output), *parameters)[0]
     return local
 
 
-# torch traces these two by running them, and then their backward, with its nested pass.
-
-
-@torch.compiler.allow_in_graph
-def _enter_in_graph(inputs: list[Tensor]) -> Tensor:
-    return _Entry.apply(*inputs, *map(private.base, inputs))  # type: ignore[no-any-return]
-
-
-@torch.compiler.allow_in_graph
-def _leave_in_graph(entry: Any, output: Tensor, parameters: list[Tensor]) -> Tensor:
-    module = _Module("a compiled module", None, [])
-    return _Confine.apply(module, 1, entry, output, *parameters)[0]  # type: ignore[no-any-return]
-
-
-class _Entry(torch.autograd.Function):
+class MarkEntry(torch.autograd.Function):
     """An empty tensor whose node lists the edges of its inputs. No gradient uses it."""
 
     @staticmethod
@@ -121,14 +106,14 @@ class _Entry(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *inputs: Tensor) -> tuple[Tensor, None]:
-        return _Entry.apply(*inputs), None
+        return MarkEntry.apply(*inputs), None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         return torch.zeros(0)
 
 
-class _Confine(torch.autograd.Function):
+class Confine(torch.autograd.Function):
     """Alias the sources, and let the aliases' gradients reach the targets only.
 
     The arguments are the entry if it is a tensor, then the sources, then the targets. As
@@ -136,7 +121,9 @@ class _Confine(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(module: _Module, count: int, entry: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        module: Confinement, count: int, entry: Any, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         return tuple(map(twin, tensors[:count]))
 
     @staticmethod
@@ -153,7 +140,7 @@ class _Confine(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
         count = inputs[1]
-        return _Confine.apply(*inputs), in_dims[3 : 3 + count]
+        return Confine.apply(*inputs), in_dims[3 : 3 + count]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> None:
@@ -206,12 +193,12 @@ def _confined_grads(ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | N
     if create_graph and (reached := [grad for grad in found if grad is not None]):
         # The results depend on the module's input too, so their gradients must also stop there.
         tensors = (ctx.entry, *reached, *ctx.targets, *incoming)
-        confined = iter(_Confine.apply(module, len(reached), *tensors))
+        confined = iter(Confine.apply(module, len(reached), *tensors))
         return [None if grad is None else next(confined) for grad in found]
     return found
 
 
-_confine = private.quick_apply(_Confine)
+_confine = private.quick_apply(Confine)
 
 
 def _survey(

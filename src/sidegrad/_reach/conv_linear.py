@@ -156,20 +156,21 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
     if frozen and wiring.backward_weight is None:
         output = op.forward(input, weight, bias)
         return output, _second(wiring, output.detach())
-    if not torch.compiler.is_dynamo_compiling():
-        outputs = _split(
-            op, wiring, private.unwrapped(input), private.unwrapped(weight), bias, matrix
-        )
-    else:
-        outputs = _Split.apply(op, wiring, input, weight, bias, matrix)
+    outputs = split(op, wiring, input, weight, bias, matrix)
     return outputs[0], outputs[1] if wiring.local else None
+
+
+def split(
+    op: Op, wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None, matrix: Any
+) -> Any:
+    return _split(op, wiring, private.unwrapped(input), private.unwrapped(weight), bias, matrix)
 
 
 def _second(wiring: Wiring, output: Tensor) -> Tensor:
     return private.copy_on_write(output) if wiring.copies else twin(output)
 
 
-class _Split(torch.autograd.Function):
+class Split(torch.autograd.Function):
     """One forward; one input gradient, from `g`; one weight gradient, from `g + h`."""
 
     @staticmethod
@@ -222,4 +223,4 @@ class _Split(torch.autograd.Function):
         return None, None, *grads, grad_matrix
 
 
-_split = private.quick_apply(_Split)
+_split = private.quick_apply(Split)

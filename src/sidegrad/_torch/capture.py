@@ -6,7 +6,7 @@ from torch import Tensor
 
 def is_capturing(beside: Tensor) -> bool:
     """Whether the work on this tensor's device is being recorded for replays."""
-    if beside.is_cpu or beside.is_meta or torch.compiler.is_dynamo_compiling():
+    if beside.is_cpu or beside.is_meta:
         return False
     asked = getattr(torch.get_device_module(beside.device), "is_current_stream_capturing", bool)
     return bool(asked())

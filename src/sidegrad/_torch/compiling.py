@@ -1,20 +1,15 @@
-"""How the engine meets `torch.compile`, with every private name that this takes.
-
-An entry point of the engine is either traced whole, as a part of its caller's graph, or it runs
-eagerly. Then it pauses the compiler, and hands it only the user's own code.
-"""
+"""Tell `torch.compile` what to leave alone. The rest of its support is in `_compiled`."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import FunctionType
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
 import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
-from torch import nn
+from torch import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 Compiler = Any  # Dynamo's callback for the next Python frame; None outside torch.compile
@@ -58,24 +53,19 @@ def _skipped(function: F, below: str) -> F:
     return function
 
 
-def resumed(compiler: Compiler, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `function` with the compiler switched on again."""
-    if compiler is None:
-        return function(*args, **kwargs)
-    before = set_compiler(compiler)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        set_compiler(before)
+def while_tracing(function: Callable[..., Any], *args: Any) -> None:
+    """Nothing, in an eager call. The compiler calls `function` at once, outside its graph.
+
+    Each argument then comes as a function that gives it. A tensor is given as zeros of its form.
+    """
 
 
-def makes_cuda_graphs(compiler: Compiler) -> bool:
-    """Whether it is inductor with `mode="reduce-overhead"`, or another setting that does so."""
-    while (inner := getattr(compiler, "_torchdynamo_orig_backend", None)) is not None:
-        compiler = inner
-    if getattr(compiler, "compiler_name", None) != "inductor":
-        return getattr(compiler, "compiler_name", None) == "cudagraphs"
-    return bool(compiler.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs))
+def changing(number: float) -> Tensor | None:
+    """None, in an eager call. The compiler gives a tensor for a number that it takes as a variable.
+
+    Most operators would make that number a constant.
+    """
+    return None
 
 
 @contextmanager
@@ -105,50 +95,13 @@ class _EagerInThread:
         return "force_eager" if is_eager else getattr(self.other, name)
 
 
-class Frames:
-    """Copies of functions. torch keeps at most 8 graphs for one, and a net has more layers."""
-
-    def __init__(self) -> None:
-        self.copies: dict[Hashable, Callable[..., Any]] = {}
-
-    def call(self, compiler: Compiler, kind: Hashable, function: Any, *args: Any) -> Any:
-        """Compile `function(*args)`. The calls of one `kind` share their graphs.
-
-        torch skips a function that has no tensor among its arguments.
-        """
-        if (function, kind) not in self.copies:
-            name = f"{function.__name__}_{len(self.copies)}"  # torch tracks sizes by the name
-            code = function.__code__.replace(co_name=name)
-            self.copies[function, kind] = FunctionType(code, function.__globals__)
-        return resumed(compiler, self.copies[function, kind], *args)
-
-
-@torch.compiler.assume_constant_result
-def ddp_divides_graphs() -> bool:
-    return torch._dynamo.utils.get_optimize_ddp_mode().startswith("ddp_optimizer")
-
-
-def works_in_place(module: nn.Module) -> bool:
-    """Whether it starts with an in-place activation, on which torch's compiled backward fails."""
-    while isinstance(module, nn.Sequential) and len(module):
-        module = module[0]
-    return getattr(module, "inplace", False) is True and not isinstance(module, nn.ReLU)
-
-
-def undivided() -> AbstractContextManager[Any]:
-    """Keep DDP's graph optimizer from splitting what is compiled meanwhile."""
-    if torch.nn.parallel.DistributedDataParallel._active_ddp_module is None:
-        return nullcontext()
-    return _switched_off(torch._dynamo.config, "optimize_ddp")
-
-
 def repeatable() -> AbstractContextManager[Any]:
     """Keep the backward of what is compiled meanwhile from writing over what it has saved."""
-    return _switched_off(torch._functorch.config, "donated_buffer")
+    return switched_off(torch._functorch.config, "donated_buffer")
 
 
 @contextmanager
-def _switched_off(config: Any, name: str) -> Iterator[None]:
+def switched_off(config: Any, name: str) -> Iterator[None]:
     """`config.patch` would leave a new class to the cycle collector in every step."""
     before = getattr(config, name, None)
     if before:

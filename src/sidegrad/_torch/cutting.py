@@ -35,5 +35,4 @@ class _DeadEnd(torch.autograd.Function):
 
 def twin(tensor: Tensor) -> Tensor:
     """The same values, for a Function's other output. The compiler would lose an alias's node."""
-    is_real = type(tensor) is Tensor and not torch.compiler.is_dynamo_compiling()
-    return tensor.detach() if is_real else tensor.clone()
+    return tensor.detach() if type(tensor) is Tensor else tensor.clone()

@@ -139,7 +139,7 @@ def buffers_kept(recomputable: nn.Module) -> Iterator[None]:
 
 def unhooked() -> AbstractContextManager[Any]:
     """Keep what is saved for backward from a checkpoint, whose recomputation will not repeat it."""
-    if torch.compiler.is_dynamo_compiling() or not saving_is_hooked():
+    if not saving_is_hooked():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 

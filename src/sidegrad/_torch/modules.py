@@ -26,3 +26,8 @@ def runs_once(model: nn.Module, names: Iterable[str]) -> list[str]:
         if places[id(modules[name])] == 1
         and all(is_plain_sequential(modules[outer]) for outer in around(name))
     ]
+
+
+def remember(owner: object, name: str, value: object) -> None:
+    """Set an attribute that only later eager calls read. The compiler leaves this out."""
+    vars(owner)[name] = value

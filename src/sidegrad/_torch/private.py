@@ -3,14 +3,12 @@
 import functools
 import inspect
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
-from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
 from sidegrad._torch.compiling import traced_or_eager
@@ -34,23 +32,13 @@ is_plain_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 def backward_id() -> int | None:
     """Identify the backward pass that this thread is running, if any."""
-    task = -1 if is_dynamo_compiling() else torch._C._current_graph_task_id()
+    task = torch._C._current_graph_task_id()
     return None if task < 0 else task
 
 
 @traced_or_eager
 def saving_is_hooked() -> bool:
     """Whether hooks take the tensors saved for backward, as they do inside a checkpoint."""
-    return _hooked_while_tracing() if is_dynamo_compiling() else _is_hooked()
-
-
-@torch.compiler.assume_constant_result
-def _hooked_while_tracing() -> bool:
-    return _is_hooked()
-
-
-@traced_or_eager
-def _is_hooked() -> bool:
     return _autograd._top_saved_tensors_default_hooks(True) is not None
 
 
@@ -110,7 +98,7 @@ def writable_alias(leaf: Tensor) -> Tensor:
 
 def split_for_writing(flat: Tensor, sizes: list[int]) -> Sequence[Tensor]:
     """Parts that may each be changed in place. Nothing else may need the values."""
-    if is_dynamo_compiling() or transforms_active():
+    if transforms_active():
         return [part.clone() for part in flat.split(sizes)]
     return flat.unsafe_split_with_sizes(sizes)
 
@@ -166,7 +154,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
     A storage that cannot be resized is foreign, or has been handed to numpy.
     """
-    if is_dynamo_compiling() or type(tensor) is not Tensor or tensor.is_nested:
+    if type(tensor) is not Tensor or tensor.is_nested:
         return tensor.clone()
     if tensor.numel() < _SMALL or transforms_active():
         return tensor.clone()
@@ -256,47 +244,16 @@ def modules_in(*roots: nn.Module) -> list[nn.Module]:
 
 
 def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Tensor]]:
-    """All modules, parameters and buffers, each once. It is several times quicker than torch's.
-
-    The compiler gets no buffers, since to look at one that has no size yet would pin that.
-    """
-    if is_dynamo_compiling():
-        modules = [module for root in roots for module in root.modules()]
-        return modules, [p for root in roots for p in root.parameters()], []
+    """All modules, parameters and buffers, each once. It is several times quicker than torch's."""
     modules = modules_in(*roots)
     parameters = {id(t): t for m in modules for t in m._parameters.values() if t is not None}
     buffers = {id(t): t for m in modules for t in m._buffers.values() if t is not None}
     return modules, list(parameters.values()), list(buffers.values())
 
 
-class ForwardHooks:
-    """Forward hooks before all others, for the length of a `with`. torch.compile can trace this."""
-
-    def __init__(self, hooks: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> None:
-        self.hooks = hooks
-        self.undo: list[Any] = []
-
-    def __enter__(self) -> None:
-        for module, hook in self.hooks[::-1]:
-            if is_dynamo_compiling():  # which can trace only a change of the whole dict
-                self.undo.append((module, before := module._forward_hooks))
-                module._forward_hooks = {-len(self.undo): hook, **before}
-            else:
-                self.undo.append(module.register_forward_hook(hook, prepend=True))
-
-    def __exit__(self, *_: Any) -> None:
-        for each in self.undo[::-1]:
-            if isinstance(each, tuple):
-                each[0]._forward_hooks = (
-                    each[1] or OrderedDict()
-                )  # torch would make it a plain dict
-            else:
-                each.remove()
-
-
 def check(holds: Tensor, message: str, may_wait: bool) -> None:
     """Raise unless the scalar `holds`. Where the host must not wait, the device asserts it."""
-    if is_dynamo_compiling() or not (holds.is_cpu or may_wait) or type(holds) is not Tensor:
+    if not (holds.is_cpu or may_wait) or type(holds) is not Tensor:
         torch._assert_async(holds, message)
     elif not (transforms_active() or holds.is_meta or holds):
         raise ValueError(message)
@@ -340,8 +297,6 @@ def has_buffers(module: nn.Module) -> bool:
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
-    if is_dynamo_compiling():  # a unit runs between graphs, and so its parent does
-        return False
     return _is_fsdp_class(type(module))  # type: ignore[arg-type]
 
 

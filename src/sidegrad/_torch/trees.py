@@ -10,7 +10,6 @@ from enum import Enum
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -71,28 +70,13 @@ def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any, copies_all: bool = Fa
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
-    if not torch.compiler.is_dynamo_compiling():
-        return list({id(tensor): tensor for tensor in tensors}.values())
-    found: list[Tensor] = []
-    for tensor in tensors:
-        if not any(tensor is other for other in found):
-            found.append(tensor)
-    return found
+    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     """`tree`, with each tensor of `old` replaced by its partner in `new`."""
-    if not torch.compiler.is_dynamo_compiling():
-        partners = dict(zip(map(id, old), new, strict=True))
-        return map_tensors(lambda tensor: partners.get(id(tensor), tensor), tree)
-
-    def partner(tensor: Tensor) -> Tensor:
-        for before, after in zip(old, new, strict=True):
-            if tensor is before:
-                return after
-        return tensor
-
-    return map_tensors(partner, tree)
+    partners = dict(zip(map(id, old), new, strict=True))
+    return map_tensors(lambda tensor: partners.get(id(tensor), tensor), tree)
 
 
 def _changes(children: dict[Any, Any], results: list[tuple[Any, bool]]) -> dict[Any, Any]:
@@ -110,8 +94,8 @@ def _can_change(node: Any) -> bool:
 
 
 def _identity(node: Any) -> int | None:
-    """torch.compile would guard on the identity of an object whose `id` is read."""
-    return None if torch.compiler.is_dynamo_compiling() else id(node)
+    """What tells a node that was met before. The compiler gets None."""
+    return id(node)
 
 
 def _items(node: Any) -> dict[Any, Any]:
@@ -120,10 +104,9 @@ def _items(node: Any) -> dict[Any, Any]:
     return node if isinstance(node, dict) else {}
 
 
-def _is_traced_record(node: Any) -> bool:
-    """A model's output in transformers, which torch 2.11 can trace only through its fields."""
-    is_record = isinstance(node, dict) and hasattr(type(node), "__dataclass_fields__")
-    return is_record and torch.compiler.is_dynamo_compiling()
+def _is_rebuilt_from_fields(node: Any) -> bool:
+    """An eager call can copy any holder. The compiler cannot."""
+    return False
 
 
 def _attributes(node: Any) -> dict[str, Any]:
@@ -131,7 +114,7 @@ def _attributes(node: Any) -> dict[str, Any]:
         return {}
     if isinstance(node, (Tensor, ModuleType, Enum, int, float, str)) or callable(node):
         return {}
-    if _is_traced_record(node):
+    if _is_rebuilt_from_fields(node):
         return {name: getattr(node, name) for name in type(node).__dataclass_fields__}
     classes = type(node).__mro__ if hasattr(node, "__slots__") else ()
     slots = [name for cls in classes for name in vars(cls).get("__slots__", ())]
@@ -140,7 +123,7 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 
 def _updated(node: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
-    if _is_traced_record(node):
+    if _is_rebuilt_from_fields(node):
         return type(node)(**(_attributes(node) | items | attributes))
     if isinstance(node, tuple):
         new = getattr(node, "_make", type(node))([items.get(i, old) for i, old in enumerate(node)])

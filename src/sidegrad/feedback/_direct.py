@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from sidegrad import _checks
 from sidegrad._engine.local_loss import LocalLoss
@@ -16,13 +15,12 @@ from sidegrad._engine.step import Step
 from sidegrad._reach.rule import Rule
 from sidegrad._text import describe
 from sidegrad._torch import graph, trees
-from sidegrad._torch.compiling import uncompiled
+from sidegrad._torch.compiling import uncompiled, while_tracing
 from sidegrad._torch.cutting import cut
 from sidegrad._torch.group_norm import fix_group_norms
 from sidegrad._torch.precision import autocast_off, carriers
 from sidegrad._torch.randomness import xavier_uniform
 from sidegrad._torch.sizing import SIZE_FIRST, fill, has_no_size, unsized_buffer
-from sidegrad._torch.tracing import while_tracing
 
 
 class _Projection(Stage):
@@ -41,7 +39,7 @@ class _Projection(Stage):
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         site = run.site
-        self._mend(run.local)
+        mend_group_norms(run.local, self.mended)
         if site.reach == "isolated" and self.activations:
             raise RuntimeError(
                 f"{self.activations[0][0].label} gets Direct feedback from the task, but runs "
@@ -63,8 +61,8 @@ class _Projection(Stage):
                 f"in the model's output, found {len(found)} in {describe(output)}. Attach to a "
                 "module that returns the logits alone."
             )
-        self._mend(logits := found[0])
-        for _, rule, activation in self.activations if is_dynamo_compiling() else ():
+        mend_group_norms(logits := found[0], self.mended)
+        for _, rule, activation in self.activations:
             while_tracing(_size, rule, activation, logits)
         matrices = [rule._ask(rule._projection, logits, a) for _, rule, a in self.activations]
         projected = _Project.apply(logits, *(a for _, _, a in self.activations), *matrices)
@@ -74,17 +72,18 @@ class _Projection(Stage):
     def _divert(self, site: Site, rule: "Direct", activation: Tensor) -> Tensor:
         if activation.requires_grad:
             self.activations.append((site, rule, activation))
-            self._mend(activation)
+            mend_group_norms(activation, self.mended)
         else:
-            if is_dynamo_compiling():
-                while_tracing(_size, rule, activation)
+            while_tracing(_size, rule, activation)
             rule._rest(activation)
         return cut(activation)
 
-    def _mend(self, tensor: Tensor | None) -> None:
-        if tensor is not None and not is_dynamo_compiling():
-            fix_group_norms(nodes := graph.walk([tensor.grad_fn], stop=self.mended))
-            self.mended.update(nodes)
+
+def mend_group_norms(tensor: Tensor | None, mended: set[Any]) -> None:
+    """Those behind `tensor`. The compiler leaves this out."""
+    if tensor is not None:
+        fix_group_norms(nodes := graph.walk([tensor.grad_fn], stop=mended))
+        mended.update(nodes)
 
 
 def _size(rule: Any, activation: Any, output: Any = None) -> None:

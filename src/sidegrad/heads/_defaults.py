@@ -4,11 +4,11 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from sidegrad._layout import WithAxes, channels_first
 from sidegrad._masks import over_positions, valid_in, zeroed
 from sidegrad._resizing import interpolated, nearest, pooled
+from sidegrad._torch.modules import remember
 from sidegrad._torch.precision import for_weight
 from sidegrad._torch.sizing import INITIALIZE, has_no_size
 from sidegrad.heads._layer import LazyLayer, Pointwise, head_maps, shrunk
@@ -39,8 +39,8 @@ class PooledProjection(LazyLayer, WithAxes):
         if is_sized and weight.shape[1:2] == (channels * _GRID**axes,):
             return _GRID
         sizes = [channels * cells**axes for cells in range(_GRID + 1)]
-        if not is_sized and not is_dynamo_compiling():
-            self._sizes = tuple(sizes[1:])
+        if not is_sized:
+            remember(self, "_sizes", tuple(sizes[1:]))
         return max([1, *[cells for cells in (2, _GRID) if sizes[cells] <= _MOST_FEATURES]])
 
     def _can_take(self, shape: tuple[int, ...]) -> bool:

@@ -11,10 +11,11 @@ from sidegrad._layout import WithAxes
 from sidegrad._masks import any_valid, flags_of
 from sidegrad._resizing import must_repeat
 from sidegrad._torch.capture import is_capturing
+from sidegrad._torch.compiling import changing
 from sidegrad._torch.copying import moved
+from sidegrad._torch.modules import remember
 from sidegrad._torch.precision import at_least_float32
 from sidegrad._torch.private import check
-from sidegrad._torch.tracing import changing
 from sidegrad.objectives._levels import ForLevels
 
 _NO_PROBABILITIES = (
@@ -93,8 +94,8 @@ class TakesProbabilities:
         if not self.multilabel and goal.shape[1] > 1:
             holds = holds & (((goal.sum(1, keepdim=True) - 1).abs() <= slack) | ~kept).all()
         check(holds, _NO_PROBABILITIES, may_wait=not (self._has_checked or is_capturing(goal)))
-        if not self._has_checked and not torch.compiler.is_compiling():
-            self._has_checked = True
+        if not self._has_checked:
+            remember(self, "_has_checked", True)
 
 
 class ClassWeighted(nn.Module):

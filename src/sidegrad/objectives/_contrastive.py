@@ -12,6 +12,7 @@ from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
 from sidegrad._layout import samples_of
 from sidegrad._masks import any_valid, valid_in, zeroed
 from sidegrad._runs import of_run
+from sidegrad._torch.modules import remember
 from sidegrad._torch.randomness import StoredGenerator
 from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head
 from sidegrad.heads._defaults import PooledProjection
@@ -53,8 +54,7 @@ class Contrastive(Shared, Gathering, Labelled):
     def _loss(self, contrast: Contrast, rows: Tensor, labels: Tensor) -> Tensor:
         generator = None if self.draws is None else self.draws.generator
         loss, kernel = contrast.loss(rows, labels, generator, bool(self.gather) and in_group())
-        if not torch.compiler.is_compiling() and kernel != self.last_kernel:
-            self.last_kernel = kernel
+        remember(self, "last_kernel", kernel)
         return constant_if(loss, _has_no_choice(contrast, labels)) if self.has_share else loss
 
     def extra_repr(self) -> str:

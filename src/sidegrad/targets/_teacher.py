@@ -3,14 +3,13 @@
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.optim.swa_utils import AveragedModel
 
 from sidegrad._engine.call import Call
@@ -18,10 +17,9 @@ from sidegrad._engine.sources import LocalTarget, Source, key_of, numbered
 from sidegrad._protocol import Pick, check_pick, state_of
 from sidegrad._text import add_context, describe, label
 from sidegrad._torch import trees
-from sidegrad._torch.axis_tags import is_sequence_first
+from sidegrad._torch.axis_tags import is_sequence_first, mark_output
 from sidegrad._torch.precision import casts_uncached
-from sidegrad._torch.private import ForwardHooks, copy_on_write
-from sidegrad._torch.tracing import mark
+from sidegrad._torch.private import copy_on_write
 from sidegrad.targets._layer import Layer, module_of
 from sidegrad.targets._misfits import refuse_other_sizes, refuse_own_boxes, refuse_untrained_norms
 from sidegrad.targets._stopping import Finished, Stopping
@@ -180,8 +178,7 @@ class _Taught(Source):
         return call.captured(self.inputs, output)  # type: ignore[arg-type]
 
     def _check_runs(self, user: str, runs: int) -> None:
-        if not is_dynamo_compiling():
-            self.held.source.stopping.check(user, self.theirs, runs)
+        check_runs(self, user, runs)
 
     def _fetch(self, call: Call) -> None:
         """One forward gives the values of all the call's sources that share it."""
@@ -205,20 +202,10 @@ class _Taught(Source):
     def _forward(self, call: Call, peers: list["_Taught"], output: Any) -> None:
         seen: list[list[Any]] = [[] for _ in peers]
         hooks = [
-            (source.module(call.user(source)), partial(_note, call, source, _thread(), found))
+            (source.module(call.user(source)), partial(_note, call, source, found))
             for source, found in zip(peers, seen, strict=True)
         ]
-        with nullcontext() if is_dynamo_compiling() else self.held.source.lock:
-            # torch cannot trace an exception that leaves a module. Dead code is removed later.
-            if not is_dynamo_compiling():
-                stops, counts = self.held.source.stopping.hooks(
-                    self.inner, [each.theirs for each in peers]
-                )
-                hooks += [(module, partial(_in_thread, _thread(), hook)) for module, hook in stops]
-            with ForwardHooks(hooks):
-                self._teach(call, output)
-            if not is_dynamo_compiling():
-                self.held.source.stopping.learn(counts)
+        teach_with_hooks(self, call, output, peers, hooks)
         for source, found in zip(peers, seen, strict=True):
             if not found:
                 raise RuntimeError(
@@ -280,21 +267,43 @@ class _Taught(Source):
         return f"the teacher's {label(self.theirs) if self.theirs else 'output'}"
 
 
-def _thread() -> int | None:
-    return None if is_dynamo_compiling() else threading.get_ident()
+Hooks = list[tuple[nn.Module, Callable[..., None]]]
 
 
-def _in_thread(thread: int | None, hook: Callable[..., None], *_: Any) -> None:
-    if not is_dynamo_compiling() and thread == threading.get_ident():
+def teach_with_hooks(
+    first: _Taught, call: Call, output: Any, peers: list[_Taught], hooks: Hooks
+) -> None:
+    """Run the teacher as far as `peers` need it. `hooks` come before any of the user's."""
+    held = first.held.source
+    with held.lock, ExitStack() as undo:
+        stops, counts = held.stopping.hooks(first.inner, [each.theirs for each in peers])
+        stops = [(module, partial(_stop, hook)) for module, hook in stops]
+        for module, hook in [*hooks, *stops][::-1]:
+            own = partial(_in_thread, threading.get_ident(), hook)
+            undo.enter_context(module.register_forward_hook(own, prepend=True))
+        first._teach(call, output)
+        held.stopping.learn(counts)
+
+
+def check_runs(source: _Taught, user: str, runs: int) -> None:
+    source.held.source.stopping.check(user, source.theirs, runs)
+
+
+def _stop(hook: Callable[[], None], *_: Any) -> None:
+    """A teacher that is compiled by itself runs to its end."""
+    if not torch.compiler.is_dynamo_compiling():
         hook()
 
 
-def _note(
-    call: Call, source: _Taught, thread: int | None, found: list[Any], *module_and_io: Any
-) -> None:
-    if is_dynamo_compiling() or thread in (None, threading.get_ident()):
-        output = module_and_io[2]
-        sequence_first = call.tracks and is_sequence_first(source.inner, source.theirs)
-        for tensor in trees.tensors(output) if call.tracks else ():
-            mark(tensor, sequence_first, None)
-        found.append(call.captured(source, output))
+def _in_thread(thread: int, hook: Callable[..., None], *module_and_io: Any) -> None:
+    if torch.compiler.is_dynamo_compiling() or thread == threading.get_ident():
+        hook(*module_and_io)
+
+
+def _note(call: Call, source: _Taught, found: list[Any], *module_and_io: Any) -> None:
+    output = module_and_io[2]
+    if call.tracks:
+        sequence_first = is_sequence_first(source.inner, source.theirs)
+        for tensor in trees.tensors(output):
+            mark_output(tensor, sequence_first, None)
+    found.append(call.captured(source, output))

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sidegrad._compiled import outputs
+from sidegrad._compiled.overwriting import keep_overwritten_inputs
+from sidegrad._compiled.tracing import follow_side_effects
 from sidegrad._engine import term
 from sidegrad._engine.local_loss import Inputs, LocalLoss
 from sidegrad._engine.run import Run
@@ -15,10 +18,7 @@ from sidegrad._engine.step import Step
 from sidegrad._engine.ties import total
 from sidegrad._loop.loop import loops_of_weights
 from sidegrad._loop.report import BackwardReport
-from sidegrad._torch import outputs
 from sidegrad._torch.compiling import break_graph
-from sidegrad._torch.overwriting import keep_overwritten_inputs
-from sidegrad._torch.tracing import follow_side_effects
 
 
 class TracedStep(Step):

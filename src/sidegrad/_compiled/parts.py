@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from sidegrad._compiled.frames import undivided, works_in_place
+from sidegrad._compiled.overwriting import keep_overwritten_inputs
+from sidegrad._compiled.tracing import follow_side_effects
 from sidegrad._engine import term
 from sidegrad._engine.call import Call
 from sidegrad._engine.local_loss import Inputs, LocalLoss, term_of
@@ -14,17 +17,9 @@ from sidegrad._engine.share import Share
 from sidegrad._engine.step import Step
 from sidegrad._engine.term import Term
 from sidegrad._torch import private
-from sidegrad._torch.compiling import (
-    Compiler,
-    break_graph,
-    traced_or_eager,
-    undivided,
-    works_in_place,
-)
+from sidegrad._torch.compiling import Compiler, break_graph, traced_or_eager
 from sidegrad._torch.extra_passes import unhooked
-from sidegrad._torch.overwriting import keep_overwritten_inputs
 from sidegrad._torch.sizing import has_no_size
-from sidegrad._torch.tracing import follow_side_effects
 
 # A Run and not None, since a change of type would make torch recompile.
 _NO_RUN = object.__new__(Run)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidegrad._torch import graph, private, tracing
+from sidegrad._compiled import tracing
+from sidegrad._torch import graph, private
 
 _UNUSED = "sidegrad.unused"  # in a node's metadata: the numbers of the calls that a pass misses
 

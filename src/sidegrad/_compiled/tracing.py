@@ -39,12 +39,6 @@ def follow_side_effects() -> None:
 
 
 def changing(number: float) -> Tensor | None:
-    """A number that torch traces as a variable, as a tensor.
-
-    Most operators would make it a constant.
-    """
-    if not torch.compiler.is_dynamo_compiling():
-        return None
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     is_static = has_static_value(number)
@@ -63,10 +57,7 @@ def may_start_eagerly(function: Any) -> bool:
 
 
 def while_tracing(function: Callable[..., Any], *args: Any) -> None:
-    """Call `function` now, outside the graph. Each argument comes as a function that gives it.
-
-    A tensor is given as zeros of its form, with its tag. If the call fails, tracing goes on.
-    """
+    """A tensor keeps its tag. If the call fails, tracing goes on."""
     from torch._dynamo.comptime import comptime
 
     comptime(_call_now)
@@ -109,13 +100,9 @@ def _call_now(context: Any) -> None:
 
 
 def mark(tensor: Tensor, sequence_first: bool, input: Tensor | None, layer: str = "") -> None:
-    """`mark_output`, whether or not torch is tracing."""
-    if torch.compiler.is_dynamo_compiling():
-        from torch._dynamo.comptime import comptime
+    from torch._dynamo.comptime import comptime
 
-        comptime(_mark)
-    else:
-        mark_output(tensor, sequence_first, input, layer)
+    comptime(_mark)
 
 
 def _mark(context: Any) -> None:

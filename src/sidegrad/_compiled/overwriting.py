@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from sidegrad._torch.tracing import traced
+from sidegrad._compiled.tracing import traced
 
 
 def _copy(tensor: Tensor) -> Tensor:

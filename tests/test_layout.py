@@ -14,6 +14,7 @@ ORDER = [
     "_audit",
     "_api",
     "functional",
+    "_compiled",
     "targets",
     "_isolation",
     "feedback",

@@ -278,8 +278,7 @@ def test_what_a_module_holds():
         {},
     ]
     assert (private.child(model, "0"), private.child(model, "2")) == (norm, None)
-    for question in (private.has_buffers, private.is_batch_norm):
-        assert list(map(question, model)) == [True, False]
+    assert list(map(private.is_batch_norm, model)) == [True, False]
 
 
 def test_compiled_and_sharded_modules():

@@ -1,16 +1,16 @@
-"""What an objective is, and what it may ask of the code that calls it."""
+"""What an objective is. Its optional parts, which `docs/objectives.md` lists, are read here."""
 
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from sidegrad._runs import ByRun, for_each_run
 from sidegrad._torch.precision import autocast_off, type_for
-from sidegrad._torch.private import copy_on_write, has_buffers
+from sidegrad._torch.private import copy_on_write
 from sidegrad._torch.trees import map_tensors, tensors
 
 Objective = Callable[..., Tensor]
@@ -131,5 +131,122 @@ def state_of(objective: object) -> list[Tensor]:
 
 def has_state(part: nn.Module) -> bool:
     """Whether `part` itself holds something that a run may change."""
-    has_extra = type(part).get_extra_state is not nn.Module.get_extra_state
-    return has_extra or has_buffers(part)
+    if type(part).get_extra_state is not nn.Module.get_extra_state:
+        return True
+    constants = getattr(part, "_constant_buffers", ())
+    buffers = part.named_buffers(recurse=False)
+    return any(name not in constants for name, _ in buffers)
+
+
+def parts_of(objective: object) -> list[nn.Module]:
+    return list(objective.modules()) if isinstance(objective, nn.Module) else []
+
+
+def is_built_in(part: object) -> bool:
+    """Also a subclass. Only these have the attributes that the docs do not list."""
+    return any(kind.__module__.startswith("sidegrad.") for kind in type(part).__mro__)
+
+
+def built_in_parts(objective: object) -> list[Any]:
+    return [part for part in parts_of(objective) if is_built_in(part)]
+
+
+class Needs(NamedTuple):
+    """What `attach` reads of an objective."""
+
+    wants_input: bool = False
+    wants_layer: bool = False
+    sends_nothing: bool = False
+    needs_axes: bool = False  # whether it must be shown its batch and channel axes
+    pairs_samples: bool = False  # whether its loss depends on which axis is the batch
+    hides_views: bool = False  # whether a loss within it would halve one run into two views
+    logit_heads: tuple[Any, ...] = ()  # default heads that must not read the model's own output
+
+
+def needs_of(objective: Objective | None, pick: Pick | None) -> Needs:
+    if objective is None:
+        return Needs()
+    parts = built_in_parts(objective)
+    is_halving = any(traits_of(part).splits_single_run for part in parts)
+    return Needs(
+        wants_layer_input(objective),
+        wants_layer(objective),
+        getattr(objective, "sends_nothing", False),
+        any(hasattr(part, "is_settled") for part in parts),
+        # A function as `pick` has arranged the axes itself.
+        not callable(pick) and any(getattr(part, "pairs_samples", False) for part in parts),
+        is_halving and not traits_of(objective).joins_runs,
+        tuple(part for part in parts if hasattr(part, "refuse_model_output")),
+    )
+
+
+class Traits(NamedTuple):
+    """What a plan reads of an objective, since it may change between two calls."""
+
+    follows_autocast: bool
+    joins_runs: bool
+    joins_views: bool
+    splits_single_run: bool
+
+
+def traits_of(objective: object) -> Traits:
+    return Traits(*[bool(getattr(objective, name, False)) for name in Traits._fields])
+
+
+def needs_forward(part: object) -> bool:
+    return bool(getattr(part, "needs_forward", False))
+
+
+def needs_whole_output(objective: object) -> bool:
+    return bool(getattr(objective, "needs_whole_output", False))
+
+
+def scheduled_in(part: nn.Module) -> tuple[str, ...]:
+    """The attributes that must have in backward the values that they had in forward."""
+    return (
+        "training",
+        *getattr(type(part), "scheduled", ()),
+        *getattr(part, "_constant_buffers", ()),
+    )
+
+
+def preparer_of(objective: object) -> Callable[[Any, Any], None] | None:
+    return getattr(objective, "prepare_local", None)
+
+
+def shrinker_of(objective: object) -> Callable[[Tensor, Any], tuple[Tensor, Any]] | None:
+    return getattr(objective, "shrink_local", None)
+
+
+def predictors_of(objective: Any) -> dict[int, Callable[..., Any]]:
+    """The `predict` of each term of a sum, by its number. Any other objective is one term."""
+    if not hasattr(objective, "predict"):
+        return {}
+    return objective._predictors() if hasattr(objective, "_predictors") else {0: objective.predict}
+
+
+def lonely_anchors_of(objective: object, output: Any, target: Any) -> int | None:
+    count = getattr(objective, "lonely_anchors", None)
+    return None if count is None else count(output, target)
+
+
+def for_picks(objective: Any, pick: Pick | None) -> Any:
+    """An objective for one tensor may have a form for the several that `pick` chooses."""
+    several = isinstance(pick, tuple) and hasattr(objective, "for_several")
+    return objective.for_several(pick) if several else objective
+
+
+class Reader(Protocol):
+    """Turns a target into what a formula takes. Terms whose readers are equal share the result."""
+
+    def read(self, target: Tensor) -> Any: ...
+
+
+class Formula(NamedTuple):
+    """A built-in's loss for one form of output and target, after all of its checks.
+
+    `loss` only does tensor work, and leaves its arguments as they are.
+    """
+
+    reader: Reader
+    loss: Callable[[Tensor, Any], Tensor]

@@ -28,7 +28,7 @@ def pooled(maps: Tensor, grid: Sequence[int], valid: Tensor | None = None) -> Te
 
 def keeping_only_shapes(maps: Tensor, grid: Sequence[int]) -> AbstractContextManager[Any]:
     """For pooling, which saves its input for backward and then reads only the shape."""
-    if transforms_active() or not _can_pool(maps, grid):
+    if transforms_active() or not can_pool(maps, grid):
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(
         lambda t: partial(torch.empty_strided, t.shape, t.stride(), dtype=t.dtype, device=t.device),
@@ -57,7 +57,7 @@ def averaged(maps: Tensor, size: Sequence[int]) -> Tensor:
     if maps.shape[2:] == tuple(size):
         return maps
     with autocast_off(maps):  # which would first make a float32 copy
-        if _can_pool(maps, size):
+        if can_pool(maps, size):
             return getattr(F, f"adaptive_avg_pool{len(size)}d")(maps, list(size))  # type: ignore[no-any-return]
         return _by_matrices(maps, size, _pooling_matrix)
 
@@ -113,7 +113,7 @@ def must_repeat(maps: Tensor) -> bool:
     return not maps.is_cpu and torch.are_deterministic_algorithms_enabled()
 
 
-def _can_pool(maps: Tensor, size: Sequence[int]) -> bool:
+def can_pool(maps: Tensor, size: Sequence[int]) -> bool:
     """MPS pools only sizes that divide, and not in three dimensions."""
     if not maps.is_mps:
         return not must_repeat(maps)

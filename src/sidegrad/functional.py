@@ -24,12 +24,14 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from sidegrad._compiled import outputs
 from sidegrad._compiled.overwriting import keep_overwritten_inputs
 from sidegrad._compiled.traced import delivered
 from sidegrad._engine import injection
+from sidegrad._engine.log import Slot
+from sidegrad._engine.plan import new_plan
 from sidegrad._engine.scale import (
     Factor,
     Scale,
@@ -43,13 +45,13 @@ from sidegrad._engine.ties import Gate, tie
 from sidegrad._kernels.losses import contrast_kernel, feature_map_contrast_loss, supcon_loss
 from sidegrad._loop.loop import loops_of_weights
 from sidegrad._loop.report import BackwardReport
-from sidegrad._protocol import Objective, check_objective, wants_layer_input
+from sidegrad._protocol import Objective, check_objective, follows_autocast, wants_layer_input
 from sidegrad._reach import conv_linear
 from sidegrad._reach.operators import Size
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.precision import autocast_dtype
-from sidegrad._torch.private import contents, copy_on_write
+from sidegrad._torch.private import copy_on_write
 
 __all__ = [
     "contrast_kernel",
@@ -220,39 +222,38 @@ def _layer(
     if (not isinstance(weight, Tensor) and weight == 0) or not torch.is_grad_enabled():
         plain: Tensor = getattr(F, name)(*args)
         return plain
-    number = outputs.begin_call() if torch.compiler.is_dynamo_compiling() else 0
+    is_traced = torch.compiler.is_dynamo_compiling()
+    number = outputs.begin_call() if is_traced else 0
     layer_input = args[0].detach().clone() if wants_layer_input(objective) else None
     output, local = route(conv_linear.Wiring(), *args)
     assert local is not None
-    term = Term(_Origin(layer), objective, target, {}, autocast_dtype(output), None)
+    precision = autocast_dtype(output), None, follows_autocast(objective)
+    term = Term(_FunctionalLayer(layer), objective, target, {}, *precision)
     factor = factor_of(scaling, layer, term.autocast)
     report = BackwardReport(layer, scaling.has_number, scaling.has_scaler)
     prepare(term, local, layer_input, None)
-    if torch.compiler.is_dynamo_compiling():
+    if is_traced:
         loss = evaluate(term, local, layer_input, None)
         keep_overwritten_inputs()
         (output,) = delivered([output], (loss, weight, layer), factor, args[1], report, number)
         outputs.end_call(number)
         return output
     gate, kept = Gate(), copy_on_write(local)
-    gate.first += [
-        partial(loop.in_backward, report, factor) for loop in loops_of_weights(*args[1:3])
-    ]
-    parts, parameters, buffers = contents(*[objective] if isinstance(objective, nn.Module) else [])
-    if injection.can_wait(term, held := (parts, parameters + buffers), local):
-        waiting = injection.Waiting(term, held, None, weight, _forget)
-        placeholders = injection.placeholders_for([(waiting, kept, layer_input)], factor)
-        return tie(output, gate.bundle(layer, placeholders, [], factor))
+    gate.multiplier.value = factor
+    for loop in loops_of_weights(*args[1:3]):
+        gate.first.append(partial(loop.in_backward, report, factor))
+    plan = new_plan(objective, {}, wants_layer=False, is_kept=False)
+    if injection.can_wait(term, plan, local):
+        unread: tuple[dict[Slot, Tensor], Slot] = {}, (0, layer)  # these layers log nothing
+        waiting = injection.Waiting(term, plan, None, weight, unread, injection.surroundings())
+        placeholders = injection.placeholders_for([(waiting, kept, layer_input)], gate.multiplier)
+        return tie(output, gate.bundle(layer, placeholders, []))
     injection.save_as_placeholder(local, layer_input)
     with unhooked():  # a checkpoint's recomputation may take the other path
         loss = evaluate_and_check(term, kept, layer_input, None)[0]
-    return tie(output, gate.bundle(layer, [], [(loss, weight, layer)], factor))
+    return tie(output, gate.bundle(layer, [], [(loss, weight, layer)]))
 
 
-class _Origin(NamedTuple):
+class _FunctionalLayer(NamedTuple):
     label: str
     sources: tuple[()] = ()
-
-
-def _forget(loss: Tensor) -> None:
-    """These layers log nothing."""

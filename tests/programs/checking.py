@@ -29,6 +29,7 @@ CLOSE = {"rtol": 1e-7, "atol": 1e-9, "check_device": False}
 # Sizes from which another path is taken. A program's tensors have 36 elements.
 THRESHOLDS = {
     "sidegrad._torch.private._SMALL": (0, 2**13),
+    "sidegrad._engine.early._LARGE": (0, 2**15),
     "sidegrad._engine.injection._SHARED": (0, 2**12, 2**21),
 }
 

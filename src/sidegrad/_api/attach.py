@@ -8,12 +8,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-import sidegrad._compiled.substitutes  # noqa: F401
 from sidegrad import _checks
 from sidegrad._api.binding import Binding
 from sidegrad._api.exits import check_exits, output_layer
-from sidegrad._api.heads import for_picks, note_padding, one_per_layer, place_unsized
-from sidegrad._api.mappings import Weight, Weights
+from sidegrad._api.heads import note_padding, one_per_layer, place_unsized
+from sidegrad._api.mappings import Weights
 from sidegrad._api.padding import Padding, is_padding
 from sidegrad._api.rules import attention_around, check_rule, fit_rule
 from sidegrad._api.selection import select
@@ -21,17 +20,21 @@ from sidegrad._api.sequentials import may_run_in_pieces
 from sidegrad._api.tap import Tap, own_forward
 from sidegrad._api.wrapper import Attached
 from sidegrad._engine.checks import SENDS_NOTHING
-from sidegrad._engine.site import REACHES, Site
+from sidegrad._engine.share import Weight
+from sidegrad._engine.site import REACHES, Inputs, Placement, Site, SiteState
+from sidegrad._engine.sources import each_of
 from sidegrad._isolation.options import Isolated
-from sidegrad._isolation.plan import Plan
+from sidegrad._isolation.partition import Partition
 from sidegrad._protocol import (
     Objective,
     Pick,
+    built_in_parts,
     check_objective,
     check_pick,
+    for_picks,
+    needs_of,
+    needs_whole_output,
     state_of,
-    wants_layer,
-    wants_layer_input,
 )
 from sidegrad._reach.rule import Rule
 from sidegrad._text import label
@@ -143,7 +146,7 @@ def attach(
     check_exits(model, chosen)
     for name, objective in chosen.items():
         _check_reach(name, modules[name], objective, reaches[name], weights[name])
-        if picks[name] is not None and getattr(objective, "needs_whole_output", False):
+        if picks[name] is not None and needs_whole_output(objective):
             raise ValueError(
                 f"The objective of {label(name)} needs the whole output. Remove pick= for this "
                 "layer."
@@ -156,19 +159,31 @@ def attach(
     sites, own = [], {id(tensor) for tensor in state_of(model)}
     for name, module in selected.items():
         check_pick(picks[name], f"The pick of {label(name)}")
-        site = Site(
-            *(name, module, model, own_forward(module), chosen.get(name), reaches.get(name)),
-            *(picks[name], targets.get(name), masks.get(name), feeds.get(name, [])),
-            wants_input=name in chosen and wants_layer_input(chosen[name]),
-            wants_layer=name in chosen and wants_layer(chosen[name]),
+        parent, _, key = name.rpartition(".")
+        place = Placement(
+            modules[parent] if name else None,
+            key,
+            frozenset(dict(module.named_parameters())),
             may_skip=skips[name],
-            mask_is_optional=isinstance(masks.get(name), Padding),
             sequence_first=is_sequence_first(model, name),
             is_output_layer=module is last,
             may_run_in_pieces=may_run_in_pieces(modules, name) and own_forward(module) is None,
-            rule=rules.get(name),
             calls_out_proj=module in opened.values(),
-            inner_rules=[by_module[inner] for inner in module.modules() if inner in by_module],
+            inner_rules=tuple(by_module[inner] for inner in module.modules() if inner in by_module),
+        )
+        needs = needs_of(chosen.get(name), picks[name])
+        inputs = Inputs(targets.get(name), masks.get(name), isinstance(masks.get(name), Padding))
+        site = Site(
+            *(name, label(name), module, model, SiteState(own_forward(module), needs.needs_axes)),
+            place=place,
+            objective=chosen.get(name),
+            needs=needs,
+            reach=reaches.get(name),
+            pick=picks[name],
+            inputs=inputs,
+            sources=tuple(each_of((inputs.target, inputs.mask))),
+            feeds=tuple(feeds.get(name, ())),
+            rule=rules.get(name),
         )
         sites.append(site)
         if name in rules:
@@ -176,9 +191,11 @@ def attach(
             fit_rule(site, rules[name])
     for site in sites:
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
-        if is_padding(site.mask):
+        if is_padding(site.inputs.mask):
             note_padding(site.objective)
-    return Attached(model, sites, Weights(weights, sites), Plan(isolated, runs_once(model, chosen)))
+    return Attached(
+        model, sites, Weights(weights, sites), Partition(isolated, runs_once(model, chosen))
+    )
 
 
 def _keyed(values: Any) -> dict[Any, Any]:
@@ -230,8 +247,7 @@ def _check_reach(name: str, module: nn.Module, objective: Any, reach: str, weigh
 def _check_skip(name: str, objective: Objective, may_skip: object) -> None:
     if not isinstance(may_skip, bool):
         raise TypeError(f"may_skip of {label(name)} must be True or False, found {may_skip!r}.")
-    parts = objective.modules() if isinstance(objective, nn.Module) else ()
-    if may_skip and any(vars(part).get("gather") for part in parts):
+    if may_skip and any(vars(part).get("gather") for part in built_in_parts(objective)):
         raise ValueError(
             f"{label(name)} may be skipped, but its objective gathers from all ranks, and would "
             "wait for one that skips it. Pass gather=False, or select a module that always runs."

@@ -37,7 +37,8 @@ class Binding:
                 "its terms and heads, and use it there."
             )
         found = self.bound(value, name, "mask")
-        if is_inverted(getattr(found, "keyword", None)) and found.pick is None:  # type: ignore[union-attr]
+        keyword = getattr(found, "keyword", None)
+        if isinstance(found, Source) and found.pick is None and is_inverted(keyword):
             return self.bound(Inverted(found), name, "mask")
         return found
 

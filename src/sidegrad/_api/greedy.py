@@ -84,7 +84,7 @@ class GreedyStage(Predictions):
                 buffers_kept(head) if isinstance(head, nn.Module) else nullcontext(),
             ):
                 super().after(step, run, loss)
-        run.site.untracked.discard("predict")
+        run.site.state.untracked.discard("predict")
 
     def end_view(self, step: Step, output: Any) -> Any:
         return self.found.pop(self.name, output)

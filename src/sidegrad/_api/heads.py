@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sidegrad._engine.site import Site
+from sidegrad._protocol import built_in_parts
 from sidegrad._torch.sizing import adopt, converted, unsized_in
 
 
@@ -60,19 +61,13 @@ def place_unsized(part: object, owner: str, site: Site, of_model: set[int]) -> N
         converted(tensor, beside_layer)
 
 
-def for_picks(objective: Any, pick: Any) -> Any:
-    """An objective for one tensor may have a form for the several that `pick` chooses."""
-    several = isinstance(pick, tuple) and hasattr(objective, "for_several")
-    return objective.for_several(pick) if several else objective
-
-
 def note_padding(objective: object) -> None:
-    for part in objective.modules() if isinstance(objective, nn.Module) else ():
+    for part in built_in_parts(objective):
         if hasattr(part, "mask_is_padding"):
-            part.mask_is_padding = True  # type: ignore[assignment]
+            part.mask_is_padding = True
 
 
 def note_share(objective: object, has_share: bool) -> None:
-    for part in objective.modules() if isinstance(objective, nn.Module) else ():
+    for part in built_in_parts(objective):
         if hasattr(part, "has_share"):
-            part.has_share = has_share  # type: ignore[assignment]
+            part.has_share = has_share

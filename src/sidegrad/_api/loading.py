@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from sidegrad._protocol import is_built_in
 from sidegrad._text import describe
 from sidegrad._torch.randomness import StoredGenerator
 from sidegrad._torch.sizing import LazyModule, unsized_in
@@ -95,7 +96,7 @@ def _input_widths(net: Any) -> dict[nn.Module, int]:
     for site in net._sites:
         head = getattr(site.objective, "head", None)
         is_plain = site.pick is None and site.stock_route() is not None
-        reads_output = getattr(site.objective, "is_settled", None) is not None
+        reads_output = is_built_in(site.objective) and hasattr(site.objective, "is_settled")
         if is_plain and reads_output and isinstance(head, nn.Module):
             stated = [getattr(each, "channel_dim", None) for each in (site.objective, head)]
             if stated == [None, None]:

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from sidegrad._api.heads import note_share
 from sidegrad._engine.scale import checked_factor
-from sidegrad._engine.share import Share
+from sidegrad._engine.share import Share, Weight
 from sidegrad._engine.site import Site
 from sidegrad._text import label
 from sidegrad._torch.private import child
 from sidegrad._torch.sizing import LazyModule
 
 T = TypeVar("T")
-Weight = float | Tensor | Share
 
 
 class ByLayer(LazyModule, Mapping[str, T]):
@@ -77,7 +76,9 @@ class Weights(Mapping[str, Weight]):
         self._weights.update(checked)
         for name, weight in checked.items():
             size = weight.fraction if isinstance(weight, Share) else weight
-            self._sites[name].weight = weight if isinstance(size, Tensor) or size != 0 else None
+            self._sites[name].state.weight = (
+                weight if isinstance(size, Tensor) or size != 0 else None
+            )
             self._make_tensors(self._sites[name])
             note_share(self._sites[name].objective, isinstance(weight, Share))
 
@@ -86,20 +87,20 @@ class Weights(Mapping[str, Weight]):
         parameters = chain(site.module.parameters(), site.model.parameters(), [torch.zeros(0)])
         like = next(p for p in parameters if p.is_floating_point())
         form: Any = {"dtype": torch.promote_types(like.dtype, torch.float32), "device": like.device}
-        weight = site.weight_to_trace = site.weight
+        weight = site.state.weight_to_trace = site.state.weight
         with torch.inference_mode(False):  # torch would take a float64 scalar for a number
             if type(weight) is float:
-                site.weight_to_trace = torch.full((1,), weight, **form)
+                site.state.weight_to_trace = torch.full((1,), weight, **form)
             elif isinstance(weight, Share) and type(weight.fraction) is float:
-                site.weight_to_trace = replace(
+                site.state.weight_to_trace = replace(
                     weight, fraction=torch.full((1,), weight.fraction, **form)
                 )
-            if isinstance(weight, Share) and site.balance is None:
-                site.balance = torch.zeros(3, **form)
+            if isinstance(weight, Share) and site.state.balance is None:
+                site.state.balance = torch.zeros(3, **form)
 
     def _follow_model(self) -> None:
         for site in self._sites.values():
-            site.balance = None
+            site.state.balance = None
             self._make_tensors(site)
 
     def _forget(self, name: str) -> None:
@@ -107,7 +108,7 @@ class Weights(Mapping[str, Weight]):
 
     def _active(self) -> dict[str, Weight]:
         """Those that are not zero."""
-        return {n: w for n, w in self._weights.items() if self._sites[n].weight is not None}
+        return {n: w for n, w in self._weights.items() if self._sites[n].state.weight is not None}
 
     def __getitem__(self, name: str) -> Weight:
         if name not in self._weights:

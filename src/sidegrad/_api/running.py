@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,18 +17,18 @@ from sidegrad._api.shortening import Reached
 from sidegrad._api.signature import signature_of
 from sidegrad._api.stages import Idle, Sizing, Statistics
 from sidegrad._api.tap import SequenceTap, Tap, own_forward
+from sidegrad._compiled import parts
 from sidegrad._compiled.frames import Frames, makes_cuda_graphs
-from sidegrad._compiled.parts import StepInParts
 from sidegrad._compiled.traced import TracedStep
-from sidegrad._engine.call import Call
+from sidegrad._engine.call import Call, Compile
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.log import Latest, Log
 from sidegrad._engine.scale import NO_SCALE, checked_scale
-from sidegrad._engine.site import Site
+from sidegrad._engine.site import Site, bare_site
 from sidegrad._engine.sources import Source
 from sidegrad._engine.stage import Stage
-from sidegrad._engine.step import Step
-from sidegrad._isolation.plan import Plan
+from sidegrad._engine.step import Options, Step
+from sidegrad._isolation.partition import Partition
 from sidegrad._isolation.stage import Isolation
 from sidegrad._loop.loop import loop_of_net
 from sidegrad._protocol import state_of
@@ -50,8 +50,20 @@ from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.trial import trial
 
 
+class Mode(NamedTuple):
+    """How a call meets `torch.compile`. The entry point finds that out, and nothing else asks."""
+
+    is_traced: bool = False  # whether one graph holds the whole step
+    compile: Compile | None = None  # otherwise, what compiles the model and the objectives
+
+
+EAGER = Mode()
+
+
 class Runner(private.Converts):
-    def __init__(self, model: nn.Module, sites: list[Site], weights: Weights, plan: Plan) -> None:
+    def __init__(
+        self, model: nn.Module, sites: list[Site], weights: Weights, partition: Partition
+    ) -> None:
         super().__init__()
         self.training = model.training
         self.model = model
@@ -59,10 +71,10 @@ class Runner(private.Converts):
         self.objectives = ByLayer("objective", objectives)
         rules = {site.name: site.rule for site in sites if site.rule is not None}
         self.feedback = ByLayer("feedback rule", rules)
-        self._plan, self._is_rehearsed = plan, not plan.stepping()
+        self._partition, self._is_rehearsed = partition, not partition.stepping()
         self._weights, self._sites = weights, sites
         self._greedy: Greedy | None = None
-        self._removed, self._may_skip = False, any(site.may_skip for site in sites)
+        self._removed, self._may_skip = False, any(site.place.may_skip for site in sites)
         # In eval mode these run one fused kernel, and call no child unless a hook is registered.
         selected = {site.module for site in sites}
         self._fusing = [
@@ -75,9 +87,9 @@ class Runner(private.Converts):
         self._rules = {site.module: site.rule for site in sites if site.rule is not None}
         modules = dict(model.named_modules(remove_duplicate=False))
         self._outer = list({modules[name]: None for site in sites for name in around(site.name)})
-        self._loose = [site for site in sites if site.may_run_in_pieces]
+        self._loose = [site for site in sites if site.place.may_run_in_pieces]
         self._batch_is_first = all(getattr(m, "batch_first", True) for m in model.modules())
-        self._signature = signature_of(model, sites, plan.cuts)
+        self._signature = signature_of(model, sites, partition.cuts)
         own = set(map(id, model.parameters()))
         self._sharing = [
             n for n, o in objectives.items() if not own.isdisjoint(map(id, state_of(o)))
@@ -102,7 +114,9 @@ class Runner(private.Converts):
         return [self.model, self.objectives, self.feedback, *self._teachers()]
 
     def _has_new_heads(self) -> bool:
-        return any(site.weight_to_trace is not None and site.is_new for site in self._sites)
+        return any(
+            site.state.weight_to_trace is not None and site.state.is_new for site in self._sites
+        )
 
     @entry_point
     def _forward(self, args: Any, kwargs: Any, given: Any, *options: Any) -> Any:
@@ -115,47 +129,49 @@ class Runner(private.Converts):
                     "The first call runs eagerly to initialize the heads. Call net.initialize(x, "
                     "local_target=y) before you compile."
                 )
-            if self._plan.cuts and (torch.is_grad_enabled() or self._greedy is not None):
+            if self._partition.cuts and (torch.is_grad_enabled() or self._greedy is not None):
                 break_graph(
-                    f"{label(next(iter(self._plan.cuts)))} is isolated, so its backward runs "
+                    f"{label(next(iter(self._partition.cuts)))} is isolated, so its backward runs "
                     "during the forward pass, outside compiled graphs. Use fullgraph=False."
                 )
-            return self._run(Call(args, kwargs, *given), None, *options)
+            return self._run(Call(args, kwargs, *given), Mode(is_traced=True), *options)
         compiler = set_compiler(None)
         try:
-            if compiler is not None and self._plan.cuts and torch.is_grad_enabled():
+            if compiler is not None and self._partition.cuts and torch.is_grad_enabled():
                 self._refuse_cuda_graphs(compiler)
             if compiler is not None and not self._compiles_in_parts:
                 self._prepare_for_parts()
-            return self._run(Call(args, kwargs, *given), compiler, *options)
+            mode = EAGER if compiler is None else Mode(False, partial(self._frames.call, compiler))
+            return self._run(Call(args, kwargs, *given), mode, *options)
         finally:
             set_compiler(compiler)
 
     def _refuse_cuda_graphs(self, compiler: Compiler) -> None:
         if makes_cuda_graphs(compiler) and any(map(can_capture, self.model.parameters())):
             raise RuntimeError(
-                f"{label(next(iter(self._plan.cuts)))} is isolated, so its backward runs between "
-                'compiled graphs, and with mode="reduce-overhead" their replays would overwrite '
-                "its gradients. Use the default mode, or capture the step with torch.cuda.graph."
+                f"{label(next(iter(self._partition.cuts)))} is isolated, so its backward runs "
+                'between compiled graphs, and with mode="reduce-overhead" their replays would '
+                "overwrite its gradients. Use the default mode, or capture the step with "
+                "torch.cuda.graph."
             )
 
-    def _run(self, call: Call, compiler: Compiler, injects: bool, scale: Any) -> Any:
+    def _run(self, call: Call, mode: Mode, injects: bool, scale: Any) -> Any:
         options: dict[str, Any] = {"scale": checked_scale(scale), "loop": self._loop}
         stages: list[Stage] = []
         if not torch.is_grad_enabled() and injects and self._greedy is None:
-            return self._run_without_grad(call, compiler)
+            return self._run_without_grad(call, mode)
         ddp = private.running_ddp() if torch.is_grad_enabled() else None
         may_idle = ddp is not None and (self._may_skip or any(map(Site.is_idle, self._sites)))
         if may_idle and not ddp.find_unused_parameters:  # type: ignore[union-attr]
-            stages.append(Idle(self._sites, self._plan))
-        if not is_dynamo_compiling():
+            stages.append(Idle(self._sites, self._partition))
+        if not mode.is_traced:
             self._refuse_sharded_heads()
             self._loop.before_call()
-            is_new = [s for s in self._sites if s.untracked and s.weight is not None]
+            is_new = [s for s in self._sites if s.state.untracked and s.state.weight is not None]
             if is_new and private.is_compiled(private.modules_in(self.model)):
                 self._initialize(call)  # a checkpoint's recomputation would not be eager too
         if (
-            self._plan.cuts
+            self._partition.cuts
             and self.model.training
             and torch.is_grad_enabled()
             and not self._is_rehearsed
@@ -170,26 +186,26 @@ class Runner(private.Converts):
             stage = self._greedy.stage(self.model, self._sites, self._current, call)
             skipped = self._greedy.skipped or ()
             sites = self._sites if torch.is_grad_enabled() or not injects else ()
-            weights = {site.name: site.weight for site in sites if site.name not in skipped}
-            stages, compiler = [stage], None
+            weights = {site.name: site.state.weight for site in sites if site.name not in skipped}
+            stages, mode = [stage], Mode(mode.is_traced)
             options |= {"skipped": skipped, "weights": weights}
-        return self._step(call, stages, self._latest, compiler, injects=injects, **options)
+        return self._step(call, stages, self._latest, mode, injects=injects, **options)
 
-    def _run_without_grad(self, call: Call, compiler: Compiler) -> Any:
+    def _run_without_grad(self, call: Call, mode: Mode) -> Any:
         self._latest.clear()
         if self.training and (norms := Statistics.averaging(self.objectives)):
-            if is_dynamo_compiling():
+            if mode.is_traced:
                 break_graph(
                     "update_bn runs the heads outside compiled graphs. Use fullgraph=False."
                 )
             return self._step(call, [Statistics(norms)], Latest(), weights={}, at_hand=True)[0]
-        return self._bare(call, compiler)
+        return self._bare(call, mode)
 
-    def _bare(self, call: Call, compiler: Compiler) -> Any:
+    def _bare(self, call: Call, mode: Mode) -> Any:
         """The model's own output, for each view."""
         calls = self._split(call)
         with Serving(self._current, None):
-            outputs = [self._call_model(each, compiler) for each in calls]
+            outputs = [self._call_model(each, mode) for each in calls]
         return outputs[0] if calls[0].view is None else tuple(outputs)
 
     def _split(self, call: Call) -> list[Call]:
@@ -197,8 +213,10 @@ class Runner(private.Converts):
 
     def _count_runs(self, call: Call) -> None:
         """Find the layers that run once, so that their blocks can be freed without waiting."""
-        known = self._plan.runs_once
-        if new := [s for s in self._sites if s.name not in known and s.joins(call)]:
+        known = self._partition.runs_once
+        if new := [
+            s for s in self._sites if s.name not in known and s.joins(call.view is not None)
+        ]:
             order = order_of_runs(self.model, self._sites, self._current, call)
             known |= {site.name: order.count(site) == 1 for site in new}
 
@@ -207,7 +225,7 @@ class Runner(private.Converts):
         call: Call,
         stages: Sequence[Stage],
         latest: Latest,
-        compiler: Compiler = None,
+        mode: Mode = EAGER,
         rules: bool = True,
         at_hand: bool = False,  # whether to read the masks that predictions need
         **options: Any,
@@ -216,97 +234,109 @@ class Runner(private.Converts):
         stages, calls = list(stages), self._split(call)
         for each in calls if at_hand else ():
             each.fetch_at_hand(self.local_sources)
-        if not is_dynamo_compiling():
+        if not mode.is_traced:
             self._renew_taps()
-        if torch.is_grad_enabled() and self._plan.cuts:
+        if torch.is_grad_enabled() and self._partition.cuts:
             if calls[0].view is None:
                 self._count_runs(call)
             live = self.model.training if latest is self._latest else None
-            stages.append(Isolation(self, self._plan, call, live, options.get("scale", NO_SCALE)))
+            stages.append(
+                Isolation(self, self._partition, call, live, options.get("scale", NO_SCALE))
+            )
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
-        build: Callable[..., Step] = partial(StepInParts, compiler)
-        build = partial(TracedStep, self._handle) if is_dynamo_compiling() else build
-        step = build(self._sites, calls, Log(latest), self._current, self._rules, stages, **options)
-        if step.is_traced or not (step.tracks or step.has_cuts):
-            return self._take(step)
-        if not step.tracks:
-            # Windows and float16 scaling take more than one backward through a block.
-            with repeatable():
-                return self._take(step)
-        with never_compiled(), Tracking():
-            return self._take(step)
+        if mode.compile is not None:
+            options["evaluate"] = partial(parts.evaluate, mode.compile)
+        sees_all = any(stage.sees_all for stage in stages)
+        fixed = Options(
+            self._current, torch.is_grad_enabled(), private.backward_id(), sees_all, **options
+        )
+        inputs = self._sites, calls, Log(latest), stages, fixed
+        if mode.is_traced:
+            return self._take(TracedStep(self._handle, *inputs), mode)
+        step = Step(*inputs)
+        if step.tracks:  # the axes show only in an eager run
+            with never_compiled(), Tracking():
+                return self._take(step, EAGER)
+        if not (self._partition.cuts and step.has_cuts()):
+            return self._take(step, mode)
+        with (
+            repeatable()
+        ):  # windows and float16 scaling take more than one backward through a block
+            return self._take(step, mode)
 
-    def _take(self, step: Step) -> Any:
+    def _take(self, step: Step, mode: Mode) -> Any:
         for call in step.calls:
-            call.fetch(step.compiler, self._current.frames)
+            call.fetch(mode.compile)
         outputs = []
         for call in step.calls:
             step.begin_view(call)
             with Serving(self._current, step):
-                if step.is_traced and all(layer.training for layer in self._fusing):
+                if mode.is_traced and all(layer.training for layer in self._fusing):
                     output = self.model(*call.args, **call.kwargs)
                 else:
-                    output = self._call_model_in(step, step.compiler)
+                    output = self._call_model_in(step, mode)
             outputs.append(step.end_view(output))
         return step.finish(outputs[0] if step.call.view is None else tuple(outputs))
 
-    def _call_model_in(self, step: Step, compiler: Compiler) -> Any:
+    def _call_model_in(self, step: Step, mode: Mode) -> Any:
         contexts = [each for each in [stage.around() for stage in step.stages] if each is not None]
-        if any(site.may_skip for site in self._loose) and not step.is_traced:
+        if any(site.place.may_skip for site in self._loose) and not mode.is_traced:
             contexts.append(never_compiled())  # a graph would hide the calls of their layers
-            compiler = None
+            mode = EAGER
         fusing = [layer for layer in self._fusing if not layer.training]
         if not (contexts or self._loose or fusing):
-            return self._call_model(step.call, compiler)
+            return self._call_model(step.call, mode)
         with ExitStack() as undo:
             for context in contexts:
                 undo.enter_context(context)
             for layer in fusing:
                 undo.enter_context(layer.register_forward_pre_hook(_nothing))
-            for site in reversed(self._loose) if compiler is None else ():  # inner ones end first
-                LooseRuns(site, step, undo)
+            if mode.compile is None:
+                for site in reversed(self._loose):  # inner ones end first
+                    LooseRuns(site, step, undo)
             try:
-                return self._call_model(step.call, None if contexts else compiler)
+                return self._call_model(step.call, Mode(mode.is_traced) if contexts else mode)
             except Reached as early:
                 return early.output
 
-    def _call_model(self, call: Call, compiler: Compiler) -> Any:
-        is_prepared = is_dynamo_compiling() or self._compiles_in_parts
+    def _call_model(self, call: Call, mode: Mode) -> Any:
+        is_prepared = mode.is_traced or self._compiles_in_parts
         if not is_prepared and private.is_compiled(self._outer):
             self._prepare_for_parts()
-        if compiler is None:
+        if mode.compile is None:
             return self.model(*call.args, **call.kwargs)
-        return self._current.frames.call(compiler, None, _call, self.model, call.args, call.kwargs)
+        return mode.compile(None, _call, self.model, call.args, call.kwargs)
 
     def _refuse_sharded_heads(self) -> None:
-        for name in self._sharing if self._sharing and private.holds_fsdp_unit(self) else ():
+        if self._sharing and private.holds_fsdp_unit(self):
             raise RuntimeError(
-                f"The head of {label(name)} is a part of the model, which FSDP gathers only while "
-                "the model itself runs it. Pass head=copy.deepcopy(head), or use "
-                "DistributedDataParallel."
+                f"The head of {label(self._sharing[0])} is a part of the model, which FSDP "
+                "gathers only while the model itself runs it. Pass head=copy.deepcopy(head), or "
+                "use DistributedDataParallel."
             )
 
     def _renew_taps(self) -> None:
         """Libraries of fused kernels replace a module's forward, and with it the tap."""
         for i, tap in enumerate(self._taps):
-            if vars(tap.site.module).get("forward") is not tap and tap.is_replaced():
+            forward = vars(tap.site.module).get("forward")
+            if getattr(forward, "__self__", None) is not tap and tap.is_replaced():
                 self._taps[i] = tap.renewed()
 
     def _prepare_for_parts(self) -> None:
         """Get ready for a model whose parts are compiled one by one."""
-        names = {outer for name in self._plan.cuts for outer in around(name)}
-        with_cuts = set(map(self.model.get_submodule, (*names, *self._plan.cuts)))
+        names = {outer for name in self._partition.cuts for outer in around(name)}
+        with_cuts = set(map(self.model.get_submodule, (*names, *self._partition.cuts)))
         for name in names:
             module = self.model.get_submodule(name)
             if is_plain_sequential(module) and own_forward(module) is None:
-                site = Site(name, module, self.model, None)
-                self._taps.append(SequenceTap(site, self._current, with_cuts))
+                site = bare_site(name, self.model, module)
+                self._taps.append(SequenceTap(site, self._current, self._frames, with_cuts))
         self._compiles_in_parts = True
 
     def _unsized(self) -> list[str]:
-        parts = (*self.objectives.items(), *self.feedback.items())
-        return [name for name, part in parts if any(map(has_no_size, state_of(part)))]
+        held = (*self.objectives.items(), *self.feedback.items())
+        return [name for name, part in held if any(map(has_no_size, state_of(part)))]
 
     def _initialize(self, call: Call) -> None:
         for evaluating in (False, True) if self._may_skip else (False,):  # eval drops no layer
@@ -317,7 +347,7 @@ class Runner(private.Converts):
                 copy = Call(args, kwargs, call.local_target, call.withheld)
                 self._step(copy, [Sizing()], Latest(), weights=weights)
         if not self._is_rehearsed:
-            self._plan.build_optimizers(self._plan.groups(self, self.objectives))
+            self._partition.build_optimizers(self._partition.groups(self, self.objectives))
             self._is_rehearsed = True
 
     def _keep_only(self, modules: set[nn.Module]) -> None:
@@ -325,7 +355,11 @@ class Runner(private.Converts):
         for site in (site for site in self._sites if site.module not in modules):
             for each in (self.objectives, self.feedback, self._weights):
                 each._forget(site.name)
-            for known in (self._plan.cuts, self._plan.parameters, self._plan.optimizers):
+            for known in (
+                self._partition.cuts,
+                self._partition.parameters,
+                self._partition.optimizers,
+            ):
                 known.pop(site.name, None)
             self._rules.pop(site.module, None)
         self._taps: list[Tap] = [tap for tap in self._taps if tap.site.module in modules]
@@ -335,8 +369,12 @@ class Runner(private.Converts):
         self._outer = [module for module in self._outer if module in modules]
 
     def _install(self) -> None:
-        self._current, self._latest = Current(Frames()), Latest()
-        self._taps = [] if self._removed else [Tap(site, self._current) for site in self._sites]
+        self._current, self._frames, self._latest = Current(self._rules), Frames(), Latest()
+        self._taps = (
+            []
+            if self._removed
+            else [Tap(site, self._current, self._frames) for site in self._sites]
+        )
         self._compiles_in_parts = False
         self._loop = loop_of_net(self, self.model, self.objectives, self.feedback)
         self._make_handle()
@@ -350,7 +388,7 @@ class Runner(private.Converts):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        rebuilt = ("_current", "_latest", "_taps", "_loop", "_handle")
+        rebuilt = ("_current", "_frames", "_latest", "_taps", "_loop", "_handle")
         return {key: value for key, value in state.items() if key not in rebuilt}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

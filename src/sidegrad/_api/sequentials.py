@@ -15,6 +15,7 @@ from torch import nn
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.step import Step
+from sidegrad._reach.any_module import Entry
 from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.modules import around, is_plain_sequential
 from sidegrad._torch.private import backward_id
@@ -42,6 +43,7 @@ class LooseRuns:
         self.position = 0  # of the layer that must come next
         self.latest: Any = None
         self.run: Run | None = None
+        self.entry: Entry | None = None
         for layer in dict.fromkeys(self.layers):
             undo.enter_context(layer.register_forward_pre_hook(self._before, prepend=True))
             undo.enter_context(layer.register_forward_hook(self._after))
@@ -59,11 +61,11 @@ class LooseRuns:
         chained = len(args) == 1 and args[0] is self.latest
         if not (self.position and chained and layer is self.layers[self.position]):
             self.position, self.run = 0, None
-            loose = self.site.name not in self.step.running and self.step.wants(self.site)
+            loose = self.site.name not in self.step.findings.running and self.step.wants(self.site)
             if loose and layer is self.layers[0] and args:
                 self.run = Run(self.site, args, {})
                 self.step.enter(self.run)
-                self.run.enter()
+                self.entry = self.run.enter()
 
     def _after(self, layer: nn.Module, _: Any, output: Any) -> Any:
         if self._is_elsewhere() or self.run is None:
@@ -74,6 +76,7 @@ class LooseRuns:
         run, self.run, self.latest, self.position = self.run, None, None, 0
         with unhooked():
             run.replace_output(output)
-            run.leave()
-            run.note(self.step.call)
-            return self.step.leave(run)
+            entry, self.entry, weight = self.entry, None, self.step.weight_of(self.site)
+            run.leave(entry, self.step.tracks)
+            run.note(self.step.call, weight)
+            return self.step.leave(run, weight)

@@ -11,7 +11,14 @@ from sidegrad._engine.call import Call
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Source, Sources, each_of
 from sidegrad._masks import padding_for
-from sidegrad._protocol import Pick, call_in_precision, keywords_of, part_of, state_of
+from sidegrad._protocol import (
+    Pick,
+    call_in_precision,
+    keywords_of,
+    part_of,
+    predictors_of,
+    state_of,
+)
 from sidegrad._text import label
 from sidegrad._torch import private, trees
 from sidegrad._torch.modules import is_plain_sequential
@@ -32,7 +39,7 @@ def stop(module: nn.Module, inputs: Any, output: Any) -> None:
 
 def shortened(site: Site) -> nn.Module:
     objective: Any = site.objective
-    if not hasattr(objective, "predict"):
+    if not predictors_of(objective):
         raise TypeError(
             f"The objective of {site.label} has no method predict, so cut_at has no head to end "
             "the model with. Attach sg.objectives.CrossEntropy or Probe to this layer, or add "
@@ -40,8 +47,8 @@ def shortened(site: Site) -> nn.Module:
         )
     if any(map(has_no_size, state_of(objective))) or site.has_yet_to_run():
         raise RuntimeError(f"The head of {site.label} is not initialized yet. {INITIALIZE} first.")
-    is_masked = site.mask is not None and "mask" in keywords_of(objective.predict)
-    mask = site.mask if is_masked else None
+    is_masked = site.inputs.mask is not None and "mask" in keywords_of(objective.predict)
+    mask = site.inputs.mask if is_masked else None
     if any(source.layer is not None or source.models for source in each_of(mask)):
         raise ValueError(
             f"The mask of {site.label} comes from {mask}, which the cut model cannot read. Take it "
@@ -51,7 +58,7 @@ def shortened(site: Site) -> nn.Module:
     _drop_later(model, site.name)
     for module in (module for module in model.modules() if own_forward(module) is None):
         vars(module).pop("forward", None)  # where a tap was
-    return CutModel(model, site.name, head, site.pick, mask, site.mask_is_optional)
+    return CutModel(model, site.name, head, site.pick, mask, site.inputs.mask_is_optional)
 
 
 class CutModel(nn.Module):

@@ -10,7 +10,7 @@ from sidegrad._engine.site import Site
 
 def signature_of(model: nn.Module, sites: Sequence[Site], cuts: Mapping[str, Any]) -> str:
     """Equal for wrappers of the same code and options, such as those of several seeds."""
-    parts = [(s.name, s.reach, s.may_skip, _form(s.objective), _form(s.rule)) for s in sites]
+    parts = [(s.name, s.reach, s.place.may_skip, _form(s.objective), _form(s.rule)) for s in sites]
     return repr((_form(model), parts, [(cut.window, cut.skips) for cut in cuts.values()]))
 
 

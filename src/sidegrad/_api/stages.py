@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from sidegrad._engine import term
 from sidegrad._engine.call import RunIndex
-from sidegrad._engine.local_loss import LocalLoss, term_of
+from sidegrad._engine.local_loss import LocalLoss, Occasion, term_of
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
-from sidegrad._isolation.plan import Plan
-from sidegrad._protocol import state_of
+from sidegrad._isolation.partition import Partition
+from sidegrad._protocol import predictors_of, state_of, traits_of
 from sidegrad._text import label
 from sidegrad._torch import trees
 from sidegrad._torch.private import copy_on_write, is_batch_norm
@@ -36,16 +36,17 @@ class Predictions(Stage):
         return output
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
-        if run.local is not None and hasattr(run.site.objective, "predict"):
+        if run.local is not None and predictors_of(run.site.objective):
             local = copy_on_write(run.for_objective())  # a head may work in place
             index = RunIndex(*(count - 1 for count in step.next_run(run.site)))
             output = local if run.unpack is None else run.unpack(local)
-            found = term_of(run.site, step.call, step.current, run.autocast, output, index)
+            occasion = Occasion(step.call, index, (0, ""), step.options.current, run.autocast)
+            found = term_of(run.site, traits_of(run.site.objective), occasion, output)
             each = term.predict(found, local, run.unpack)
             self.found[run.site.name] = next(iter(each.values()))
             if len(each) > 1:
                 self.found |= {f"{run.site.name or 'model'}/{i}": v for i, v in each.items()}
-        run.site.untracked.discard("predict")
+        run.site.state.untracked.discard("predict")
 
 
 class Statistics(Predictions):
@@ -95,8 +96,8 @@ class Idle(Stage):
     DDP waits for every gradient. Elsewhere they stay None, or weight decay would move them.
     """
 
-    def __init__(self, sites: Sequence[Site], plan: Plan) -> None:
-        self.sites, self.plan = sites, plan
+    def __init__(self, sites: Sequence[Site], partition: Partition) -> None:
+        self.sites, self.partition = sites, partition
 
     def needs_eager(self, site: Site) -> bool:
         return False
@@ -104,12 +105,12 @@ class Idle(Stage):
     def finish(self, step: Step) -> None:
         found: list[Tensor] = []
         for site in self.sites:
-            skipped = site.may_skip and site.name not in step.ran
+            skipped = site.place.may_skip and site.name not in step.totals
             if skipped or site.is_idle():
                 dense = [m for m in site.module.modules() if getattr(m, "sparse", None) is not True]
                 found += [p for module in dense for p in module.parameters(recurse=False)]
-                found += [*self.plan.parameters.get(site.name, ()), *state_of(site.objective)]
-                found += [p for rule in site.inner_rules for p in rule.parameters()]
+                found += [*self.partition.parameters.get(site.name, ()), *state_of(site.objective)]
+                found += [p for rule in site.place.inner_rules for p in rule.parameters()]
         if found := trees.distinct([p for p in found if p.requires_grad]):
             zeros = [p[None][:0].sum().real.to(found[0].device, torch.float32) for p in found]
             step.losses.append(torch.stack(zeros).sum())

@@ -12,11 +12,12 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from sidegrad._compiled.frames import resumed, works_in_place
+from sidegrad._compiled import parts
+from sidegrad._compiled.frames import Frames, resumed, works_in_place
 from sidegrad._engine.current import HEAD, Current
 from sidegrad._engine.run import Run
-from sidegrad._engine.site import Site
-from sidegrad._engine.step import Step
+from sidegrad._engine.site import Site, bare_site
+from sidegrad._engine.step import Step, save_as_in_a_step
 from sidegrad._torch.compiling import Compiler, break_graph, entry_point, set_compiler
 from sidegrad._torch.private import saving_is_hooked
 
@@ -30,25 +31,22 @@ class Bypass(NamedTuple):
 class Tap:
     """Replaces `module.forward`. Outside a call of the wrapper it gives the ordinary result."""
 
-    def __init__(self, site: Site, current: Current) -> None:
-        self.site, self.current = site, current
+    def __init__(self, site: Site, current: Current, frames: Frames) -> None:
+        self.site, self.current, self.frames = site, current, frames
         vars(site.module)["forward"] = self._as_forward()
 
     def is_replaced(self) -> bool:
         """Whether the module has another forward, which its objective can simply follow."""
         site = self.site
-        is_plain = site.rule is None and not site.calls_out_proj and type(self) is Tap
+        is_plain = site.rule is None and not site.place.calls_out_proj and type(self) is Tap
         return is_plain and own_forward(site.module) is not self and not site.has_new_parameters()
 
     def renewed(self) -> "Tap":
         """A tap around the new forward. If that still calls this one, it gets the old forward."""
-        site, current = self.site, self.current
-        self.site, self.current = (
-            Site(site.name, site.module, site.model, site.own_forward),
-            current,
-        )
-        site.own_forward = own_forward(site.module)
-        return Tap(site, current)
+        site = self.site
+        self.site = bare_site(site.name, site.model, site.module, site.state.own_forward)
+        site.state.own_forward = own_forward(site.module)
+        return Tap(site, self.current, self.frames)
 
     def _as_forward(self) -> MethodType:
         """A method, since torch.compile guards on a callable's identity, but not on `self`."""
@@ -63,70 +61,87 @@ class Tap:
         attributes = vars(self.site.module)
         if own_forward(self.site.module) is not self:
             return  # another library has wrapped it; the tap stays inside, and does nothing
-        if self.site.own_forward is None:
+        if self.site.state.own_forward is None:
             del attributes["forward"]
         else:
-            attributes["forward"] = self.site.own_forward
+            attributes["forward"] = self.site.state.own_forward
 
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        site, step = self.site, self.current.steps[-1]
         if is_dynamo_compiling():
-            return self._serve(args, kwargs, None)
+            return self._traced(step, args, kwargs)
         compiler = set_compiler(None)
         try:
-            return self._serve(args, kwargs, compiler)
+            if not (isinstance(step, Step) and step.wants(site)):
+                return self._outside(step, args, kwargs, compiler, saving_is_hooked())
+            if compiler is None:
+                return step.run(site, args, kwargs)
+            return parts.run_compiled(step, Run(site, args, kwargs), compiler, self.frames)
         finally:
             set_compiler(compiler)
 
-    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
-        site, step = self.site, self.current.steps[-1]
-        in_step = isinstance(step, Step)
-        in_part = is_dynamo_compiling() and not (in_step and step.is_traced)
+    def _traced(self, step: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        site, in_part = self.site, not (isinstance(step, Step) and step.is_traced)
         if in_part and torch.is_grad_enabled() and saving_is_hooked():
             break_graph(
                 f"{site.label} is in a checkpoint, so it must run outside compiled graphs. Use "
                 "fullgraph=False."
             )
-        if (
-            type(step) is Bypass
-            and site.module.training
-            and site.is_attached
-            and torch.is_grad_enabled()
-        ):
+        if not (isinstance(step, Step) and step.wants(site)):
+            return self._outside(step, args, kwargs, None, False)
+        return (
+            parts.run_in_part(step, site, args, kwargs) if in_part else step.run(site, args, kwargs)
+        )
+
+    def _outside(
+        self,
+        step: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        compiler: Compiler,
+        is_hooked: bool,
+    ) -> Any:
+        """A run that no step takes."""
+        site, has_grad = self.site, torch.is_grad_enabled()
+        if type(step) is Bypass and site.module.training and site.is_attached and has_grad:
             raise RuntimeError(
                 f"net.{step.name} is the model's own method, so it would train with no objective "
                 f"on {site.label}. Call the net itself, or attach to a module whose forward calls "
                 f"that method. To run without objectives, call net.model.{step.name}."
             )
-        if in_step and step.wants(site):
-            return step.run(Run(site, args, kwargs), compiler)
-        hooked = not is_dynamo_compiling() and torch.is_grad_enabled() and saving_is_hooked()
-        has_rule = site.rule is not None or site.calls_out_proj
-        in_head = has_rule and step == HEAD and torch.is_grad_enabled()
+        has_rule = site.rule is not None or site.place.calls_out_proj
+        in_head = has_rule and step == HEAD and has_grad
         if in_head and site.rule is not None and not site.replaces_weight:
             raise RuntimeError(
                 f"{site.label} is also used in a head, but its {type(site.rule).__name__} "
                 "feedback lets no gradient pass through it. Give the head a layer of its own, or "
                 "use another rule there."
             )
-        if in_head or hooked:  # a checkpoint recomputes after the step, and must save the same
-            run = Run(site, args, kwargs, follows_rule=in_head)
-            run.route_for_checkpoint(compiler, self.current.frames)
-            if hooked:
-                run.save_as_placeholder()
+        # A checkpoint recomputes after the step, and must save the same tensors.
+        if in_head or (is_hooked and has_grad):
+            run = Run(site, args, kwargs)
+            if not in_head:
+                run.send_back_through(_the_weight)
+            if compiler is None:
+                run.call_module()
+            else:
+                parts.call_as_in_checkpoint(run, compiler, self.frames)
+            if is_hooked:
+                save_as_in_a_step(run, self.current)
             return run.output
         if compiler is None or works_in_place(site.module):
             return site.forward(*args, **kwargs)
         return self._compiled(args, kwargs, compiler)
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
-        return self.current.frames.call(compiler, self.site.kind, _forward, self.site, args, kwargs)
+        return self.frames.call(compiler, self.site.kind, _forward, self.site, args, kwargs)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """What `inspect.signature` reads."""
         module = self.site.module
-        return self.site.own_forward or MethodType(type(module).forward, module)
+        return self.site.state.own_forward or MethodType(type(module).forward, module)
 
     @property
     def __code__(self) -> CodeType:
@@ -135,16 +150,18 @@ class Tap:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle of the bare model gets the ordinary forward, and needs no sidegrad."""
-        if self.site.own_forward is not None:
-            return getattr, (SimpleNamespace(forward=self.site.own_forward), "forward")
+        if self.site.state.own_forward is not None:
+            return getattr, (SimpleNamespace(forward=self.site.state.own_forward), "forward")
         return getattr, (self.site.module, "forward")  # read before the copy has its attributes
 
 
 class SequenceTap(Tap):
     """For an `nn.Sequential` with a cut in it, which torch would not compile at all."""
 
-    def __init__(self, site: Site, current: Current, with_cuts: set[nn.Module]) -> None:
-        super().__init__(site, current)
+    def __init__(
+        self, site: Site, current: Current, frames: Frames, with_cuts: set[nn.Module]
+    ) -> None:
+        super().__init__(site, current, frames)
         self.with_cuts = with_cuts
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
@@ -158,7 +175,7 @@ class SequenceTap(Tap):
             while layers and works_in_place(layers[0]):
                 x = layers.pop(0)(x)
             if layers:
-                x = self.current.frames.call(compiler, tuple(layers), _chain, layers, x)
+                x = self.frames.call(compiler, tuple(layers), _chain, layers, x)
         return x
 
 
@@ -172,6 +189,10 @@ _as_method.__name__ = "__call__"  # a pickle reads this attribute of the ordinar
 
 def _forward(site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return site.forward(*args, **kwargs)
+
+
+def _the_weight(weight: torch.Tensor) -> torch.Tensor:
+    return weight
 
 
 def _chain(layers: list[nn.Module], x: Any) -> Any:

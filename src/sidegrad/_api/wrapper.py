@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from sidegrad._api.greedy import Greedy
 from sidegrad._api.loading import STATE_FORMAT, refuse_bare_keys, refuse_misfits, undone_on_error
-from sidegrad._api.mappings import Weight, Weights
+from sidegrad._api.mappings import Weights
 from sidegrad._api.running import Runner
 from sidegrad._api.selection import select
 from sidegrad._api.shortening import shortened
@@ -23,7 +23,7 @@ from sidegrad._engine.call import Call
 from sidegrad._engine.current import Serving
 from sidegrad._engine.log import Latest
 from sidegrad._engine.scale import Scale
-from sidegrad._engine.share import Balance, Share, balance_of
+from sidegrad._engine.share import Balance, Share, Weight, balance_of
 from sidegrad._engine.site import Site
 from sidegrad._isolation.stepping import ONE_OPTIMIZER
 from sidegrad._protocol import Objective, count_of, state_of
@@ -33,6 +33,7 @@ from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.optimizers import stop_listening
 from sidegrad._torch.sizing import INITIALIZE
 from sidegrad.integrations._deepspeed import refuse_zero_3
+from sidegrad.integrations._transformers import REPLACED_FORWARD
 
 _EAGER = "net.predict and net.initialize run outside compiled graphs. Use fullgraph=False."
 
@@ -145,7 +146,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
             )
             found[f"{kind}/{name or 'model'}"] = torch.as_tensor(value).detach().float()
         for name in self.losses:
-            terms = getattr(self.objectives[name], "term_losses", ())
+            terms = getattr(self.objectives[name], "_term_losses", ())
             found |= {f"loss/{name or 'model'}/{i}": loss for i, loss in enumerate(terms)}
         for name, balance in self.balance.items():
             found |= {f"balance/{name or 'model'}/{k}": v for k, v in balance._asdict().items()}
@@ -168,7 +169,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         call = self._split(Call(args, kwargs, local_target))[0]
         call.fetch_at_hand(self.local_sources)
         return {
-            s.name: count_of(s.objective, call.read(s.target), _mask_of(s, call))
+            s.name: count_of(s.objective, call.read(s.inputs.target), _mask_of(s, call))
             for s in self._sites
             if s.objective is not None
         }
@@ -214,7 +215,9 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
     def balance(self) -> dict[str, Balance]:
         """How `g` and the local gradient compared, in the last run of each layer with a `Share`."""
         logged = self._latest.balances.items()
-        return {name: balance_of(values, scale) for name, (values, scale) in logged if len(values)}
+        return {
+            name: balance_of(values, scale.value) for name, (values, scale) in logged if len(values)
+        }
 
     @property
     def losses(self) -> dict[str, Tensor]:
@@ -227,22 +230,24 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         The key None holds the rest. A shared parameter is listed once, under its first block.
         Blocks are read from the graph, so the net must have been called with grad enabled.
         """
-        for name in (name for name in self._plan.cuts if name not in self._plan.parameters):
+        for name in (
+            name for name in self._partition.cuts if name not in self._partition.parameters
+        ):
             raise RuntimeError(
                 f"The block that ends at {label(name)} is known only from the graph of a call that "
                 f"runs it with grad. {INITIALIZE} first, which runs all blocks."
             )
-        return self._plan.groups(self, self.objectives)
+        return self._partition.groups(self, self.objectives)
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
         """The optimizers of blocks that have their own, after `initialize` or the first step."""
-        return self._plan.optimizers
+        return self._partition.optimizers
 
     @property
     def steps_in_forward(self) -> list[str]:
         """The layers whose blocks have an optimizer of their own, or are to get one."""
-        return self._plan.stepping()
+        return self._partition.stepping()
 
     def remove(self) -> nn.Module:
         """Restore the model and return it. The wrapper cannot be called afterwards."""
@@ -302,7 +307,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         return str(inner._get_name())
 
     def _before_ddp(self) -> None:
-        for name in self._plan.stepping():
+        for name in self._partition.stepping():
             raise RuntimeError(
                 f"{label(name)} has its own optimizer, which does not support "
                 "DistributedDataParallel: it steps before the gradients are averaged. "
@@ -347,9 +352,10 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
 
 def _before_tracing(net: Callable[[], Attached], is_training: Callable[[], bool]) -> None:
     """Heads are initialized during tracing, unless an eager call lets torch reuse a graph."""
-    for site in net()._sites if is_training() and not may_start_eagerly(Attached.forward) else ():
-        if site.weight is not None:
-            site.note_call(has_run=False)
+    if is_training() and not may_start_eagerly(Attached.forward):
+        for site in net()._sites:
+            if site.state.weight is not None:
+                site.state.note_call(has_run=False)
 
 
 def _refuse_unreached(net: Attached, *_: Any) -> None:
@@ -357,15 +363,15 @@ def _refuse_unreached(net: Attached, *_: Any) -> None:
     if not net._is_reached and torch.is_grad_enabled() and len(net.objectives):
         raise RuntimeError(
             "Something has replaced the wrapper's forward with one that goes straight to the "
-            f"model, so the objective of {label(next(iter(net.objectives)))} never runs. With a "
-            "trainer of TRL, use class Ours(TrainerMixin, SFTTrainer), with TrainerMixin from "
-            "sidegrad.integrations.transformers."
+            f"model, so the objective of {label(next(iter(net.objectives)))} never runs. "
+            f"{REPLACED_FORWARD}"
         )
 
 
 def _mask_of(site: Site, call: Call) -> Any:
-    applies = site.mask is not None and (site.mask_fitted or not site.mask_is_optional)
-    return call.read(site.mask) if applies else None
+    _, mask, is_optional = site.inputs
+    applies = mask is not None and (site.state.has_checked_mask or not is_optional)
+    return call.read(mask) if applies else None
 
 
 def _title(objective: Objective) -> str:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from sidegrad._api.running import EAGER
 from sidegrad._api.wrapper import Attached
 from sidegrad._audit.report import Audit, LossReport, Problem, RuleReport
 from sidegrad._audit.watch import Watch, cosine, norm
@@ -90,7 +91,7 @@ class _Auditor:
             _, task_loss, task_grads = self._step([], task=True)
             task = self._measured(None, task_loss, task_grads)
         objectives = {}
-        plain = self._step(None, task=True)[2] if self.task and self.net._plan.cuts else {}
+        plain = self._step(None, task=True)[2] if self.task and self.net._partition.cuts else {}
         losses, each = watch.latest.by_layer(), self._each_objective(watch.within_reach())
         for name in self.net.objectives:
             grads = each.get(name, {})
@@ -114,9 +115,9 @@ class _Auditor:
             return {}
         update = self._step(list(self.weights), task=True)[2]
         names = {id(p): name for name, p in self.net.named_parameters() if name in backprop}
-        groups = self.net._plan.groups(self.net, self.net.objectives)
+        groups = self.net._partition.groups(self.net, self.net.objectives)
         angles = {}
-        for block in self.net._plan.cuts:
+        for block in self.net._partition.cuts:
             own = [names[id(p)] for p in groups.get(block, ()) if id(p) in names]
             angles[block] = _degrees(cosine({name: backprop[name] for name in own}, update))
         return angles
@@ -151,11 +152,11 @@ class _Auditor:
             weights = {name: 1.0 if isinstance(w, Share) else w for name, w in weights.items()}
         with trial(self.net._roots(), self.arguments) as (args, kwargs):
             if names is None:
-                output, loss = self.net._bare(Call(args, kwargs, None), None), torch.zeros(())
+                output, loss = self.net._bare(Call(args, kwargs, None), EAGER), torch.zeros(())
             else:
                 call = Call(args, kwargs, self.target)
                 options: dict[str, Any] = {"rules": rules, "weights": weights}
-                output, loss = self.net._step(call, [watch], watch.latest, None, **options)
+                output, loss = self.net._step(call, [watch], watch.latest, **options)
             if task and self.task is not None:
                 loss = loss + _scalar(self.task(output))
             named = {n: p for n, p in self.net.named_parameters() if not is_lazy(p)}
@@ -215,8 +216,8 @@ class _Auditor:
 
 def _not_optimized(net: Attached, optimizer: torch.optim.Optimizer) -> Iterator[Problem]:
     known = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    groups = net._plan.groups(net, net.objectives)
-    known |= {id(p) for name in net._plan.stepping() for p in groups.get(name, ())}
+    groups = net._partition.groups(net, net.objectives)
+    known |= {id(p) for name in net._partition.stepping() for p in groups.get(name, ())}
     for kind, parts in (("head", net.objectives), ("backward weight", net.feedback)):
         for name, part in parts.items():
             if any(t.requires_grad and id(t) not in known for t in state_of(part)):

@@ -13,6 +13,7 @@ from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
 from sidegrad._engine.ties import tie
 from sidegrad._kernels.rows import unit_rows
+from sidegrad._protocol import lonely_anchors_of
 from sidegrad._reach.conv_linear import BackwardWeight
 from sidegrad._torch import graph, trees
 from sidegrad._torch.precision import at_least_float32
@@ -31,21 +32,21 @@ class Watch(Stage):
 
     def before(self, step: Step, run: Run) -> None:
         name, rule = run.site.name, run.site.rule
-        if rule is not None and (run.stock is not None or run.site.replaces_weight):
+        if rule is not None and (run.route.stock is not None or run.site.replaces_weight):
             run.map_arguments(partial(self._listen, name))
         if rule is not None and run.site.replaces_weight:
             run.send_back_through(partial(self._compare, name, rule._for_run(sends_back=True)))
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         site = run.site
-        if site.rule is not None and run.stock is None and not site.replaces_weight:
+        if site.rule is not None and run.route.stock is None and not site.replaces_weight:
             picked = site.picked(run.output)
             run.replace_output(
                 trees.replaced(run.output, [picked], [self._listen(site.name, picked)])
             )
         if loss is None:
             return
-        own = [p for part in (site.module, *site.inner_rules) for p in part.parameters()]
+        own = [p for part in (site.module, *site.place.inner_rules) for p in part.parameters()]
         self.terms.append((loss, loss.local.grad_fn if site.reach == "layer" else None, own))
         values = run.picked.detach()
         if not values.isfinite().all():
@@ -54,23 +55,19 @@ class Watch(Stage):
             units = unit_rows(at_least_float32(values).flatten(1).real)
             spread = float(units.var(0).sum().sqrt())
             self.spreads[site.name] = min(spread, self.spreads.get(site.name, spread))
-        ask = getattr(site.objective, "lonely_anchors", None)
-        if (
-            ask
-            and loss.is_prepared
-            and loss.term
-            and (
-                count := ask(values if run.unpack is None else run.unpack(values), loss.term.target)
-            )
-            is not None
-        ):
-            self.lonely[site.name] = self.lonely.get(site.name, 0) + count
+        if loss.is_prepared and loss.term is not None:
+            output = values if run.unpack is None else run.unpack(values)
+            count = lonely_anchors_of(site.objective, output, loss.term.target)
+            if count is not None:
+                self.lonely[site.name] = self.lonely.get(site.name, 0) + count
 
     def finish(self, step: Step) -> None:
         self.never_ran = [
-            site.name for site in step.sites if site.name not in step.ran and not site.may_skip
+            site.name
+            for site in step.sites
+            if site.name not in step.totals and not site.place.may_skip
         ]
-        step.ran.update(self.never_ran)  # a finding, and no error
+        step.totals.update(dict.fromkeys(self.never_ran, 0))  # a finding, and no error
 
     def within_reach(self) -> dict[str, set[int]]:
         """For each layer, the ids of all parameters that its objective might reach."""

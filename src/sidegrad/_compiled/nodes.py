@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sidegrad._compiled.frames import ddp_divides_graphs
 from sidegrad._compiled.tracing import break_unless_repeatable, pass_tag
+from sidegrad._engine.call import Call
 from sidegrad._engine.share import Join, Joint, Parts, Share, is_among
 from sidegrad._reach.any_module import Confine, Confinement, MarkEntry
 from sidegrad._torch import private, trees
@@ -47,12 +48,12 @@ def _leave_in_graph(entry: Tensor, output: Tensor, parameters: list[Tensor]) -> 
     return Confine.apply(module, 1, entry, output, *parameters)[0]
 
 
-def joined(run: Any, share: Share, local: Tensor, view: int | None) -> tuple[Any, Tensor, Any]:
+def joined(run: Any, share: Share, local: Tensor, call: Call) -> tuple[Any, Tensor, Any]:
     outputs, given = trees.tensors(run.output), trees.tensors((run.args, run.kwargs))
-    balance, is_packed = run.site.balance, run.unpack is not None
+    balance, is_packed = run.site.state.balance, run.unpack is not None
     options = share.conflict, balance.new_ones(()) * share.fraction, balance
     found = _join_in_graph(*options, run.sources, is_packed, local, outputs, given)
-    if run.tracks:
+    if call.tracks:
         for before, after in zip((*outputs, local), found, strict=True):
             pass_tag(before, after)
     return trees.replaced(run.output, outputs, found[:-1]), found[-1], _InGraph(balance)

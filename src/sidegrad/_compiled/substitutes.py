@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from sidegrad import _layout, _text
 from sidegrad._compiled import nodes, tracing
-from sidegrad._engine import log, scale, share, term
-from sidegrad._protocol import state_of
-from sidegrad._reach import any_module, conv_linear
+from sidegrad._engine import local_loss, log, plan, run, scale, share, term
+from sidegrad._protocol import follows_autocast, preparer_of, state_of, traits_of
+from sidegrad._reach import any_module, conv_linear, intercepting
 from sidegrad._torch import (
     axis_tags,
     capture,
@@ -57,6 +57,7 @@ _gives(trees._identity)  # torch would guard on the identity of an object whose 
 _gives(scale.is_one, False)
 _gives(_direct.mend_group_norms)
 _gives(_teacher.check_runs)
+_gives(local_loss.run_next_to)
 
 instead_of(compiling.while_tracing)(tracing.while_tracing)
 instead_of(compiling.changing)(tracing.changing)
@@ -72,6 +73,12 @@ instead_of(private.split_for_writing)(lambda flat, sizes: [t.clone() for t in fl
 instead_of(extra_passes.unhooked)(lambda: nullcontext())
 instead_of(log.losses_of_checkpoint)(lambda owner: (None, {}))
 
+# A graph's guards take the place of a plan's signature.
+instead_of(plan.route_of)(lambda site: plan.new_route(site))
+instead_of(plan.plan_of)(lambda site, rules: plan.Plan(traits_of(site.objective)))
+
+instead_of(run.as_it_is)(lambda picked: picked.clone())
+instead_of(intercepting.intercepting)(lambda module: nullcontext())
 instead_of(conv_linear.split)(lambda *args: conv_linear.Split.apply(*args))
 instead_of(private.check)(lambda holds, message, may_wait: torch._assert_async(holds, message))
 instead_of(scale.filled)(lambda like, value: torch.ones_like(like) * value)
@@ -81,6 +88,13 @@ instead_of(private.saving_is_hooked)(lambda: _is_hooked_now())
 @torch.compiler.assume_constant_result
 def _is_hooked_now() -> bool:
     return private.saving_is_hooked()
+
+
+@instead_of(run.call_forward)
+def _call_forward(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    output = forward(*args, **kwargs)
+    tracing.follow_side_effects()
+    return output
 
 
 @instead_of(private.contents)
@@ -143,9 +157,10 @@ def _size_heads_now(*inputs: Callable[[], Any]) -> None:
     if not any(map(has_no_size, state_of(objective))):
         return
     output, target, keywords, layer_input = (each() for each in inputs[1:])
-    found = term.Term(None, objective, target, keywords, None, None)
+    found = term.Term(None, objective, target, keywords, None, None, follows_autocast(objective))  # type: ignore[arg-type]
     with axis_tags.Tracking(), trial([objective], output) as output:
-        getattr(objective, "prepare_local", lambda *_: None)(output, target)
+        if (prepare := preparer_of(objective)) is not None:
+            prepare(output, target)
         if any(map(has_no_size, state_of(objective))):
             term.call_objective(found, objective, output, None, (target,), keywords, layer_input)
 

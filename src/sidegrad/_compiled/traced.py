@@ -10,9 +10,10 @@ from sidegrad._compiled import outputs
 from sidegrad._compiled.overwriting import keep_overwritten_inputs
 from sidegrad._compiled.tracing import follow_side_effects
 from sidegrad._engine import term
-from sidegrad._engine.local_loss import Inputs, LocalLoss
+from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, Weighted, seeds
+from sidegrad._engine.share import Weight
 from sidegrad._engine.site import Site
 from sidegrad._engine.step import Step
 from sidegrad._engine.ties import total
@@ -26,8 +27,8 @@ class TracedStep(Step):
 
     is_traced = True
 
-    def __init__(self, handle: Tensor, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(self, handle: Tensor, *args: Any) -> None:
+        super().__init__(*args)
         self.handle, self.number = handle, outputs.begin_call()
 
     def enter(self, run: Run) -> None:
@@ -40,7 +41,11 @@ class TracedStep(Step):
 
     def finish(self, output: Any) -> Any:
         for site in self.sites:
-            if site.may_skip and site.may_run_in_pieces and site.name not in self.ran:
+            if (
+                site.place.may_skip
+                and site.place.may_run_in_pieces
+                and site.name not in self.totals
+            ):
                 break_graph(
                     f"{site.label} was not called, but the model may have called its layers one "
                     "by one, which only an eager call can see. Use fullgraph=False."
@@ -49,13 +54,14 @@ class TracedStep(Step):
         outputs.end_call(self.number)
         return output
 
-    def _must_track(self, sites: Sequence[Site]) -> bool:
-        return True
+    def weight_of(self, site: Site) -> Weight | None:
+        weights = self.options.weights
+        if weights is None or site.reach is None:
+            return site.state.weight_to_trace
+        return weights.get(site.name)
 
-    def weight_of(self, site: Site) -> Any:
-        if self.weights is None or not site.is_attached:
-            return site.weight_to_trace
-        return self.weights.get(site.name)
+    def _wiring(self, run: Run, weight: Weight) -> None:
+        """The compiler decides what to copy."""
 
     def _pass_over(self, run: Run) -> None:
         """The compiler decides what to save."""
@@ -66,8 +72,8 @@ class TracedStep(Step):
     def _wait_or_evaluate(self) -> tuple[list[Tensor], list[Weighted]]:
         return self._evaluate_all()
 
-    def _evaluate(self, loss: LocalLoss, inputs: Inputs) -> Tensor:
-        value = term.evaluate(*inputs)
+    def _evaluate(self, loss: LocalLoss) -> Tensor:
+        value = term.evaluate(loss.prepared(), loss.local, loss.layer_input, loss.unpack)
         follow_side_effects()
         return value
 
@@ -75,7 +81,7 @@ class TracedStep(Step):
         keep_overwritten_inputs()
 
     def _reporting(self, loss: Tensor) -> Tensor:
-        return delivered([loss], None, 1.0, self.handle, self._plain_report(), self.number)[0]
+        return delivered([loss], None, 1.0, self.handle, self._report(), self.number)[0]
 
     def _leaks(self, loss: LocalLoss) -> bool:
         """The graph cannot be read yet."""
@@ -90,7 +96,12 @@ class TracedStep(Step):
     ) -> Sequence[Tensor]:
         loss = total(self.losses, self.losses[-1].device)
         return delivered(
-            outputs, (loss, 1.0, report.layer), self.factor, self.handle, report, self.number
+            outputs,
+            (loss, 1.0, report.layer),
+            self.gate.multiplier.value,
+            self.handle,
+            report,
+            self.number,
         )
 
 
@@ -128,7 +139,7 @@ class _Delivered(torch.autograd.Function):
         return None, None, None, None, reported, *grads
 
 
-def _report(
+def _tell_loops(
     grads: list[Tensor],
     start: Tensor,
     handle: Tensor,
@@ -159,6 +170,6 @@ def _report(
 
 # The tag keeps it out of CUDA graphs, whose replays run no Python.
 _report_op = torch.library.custom_op(
-    "sidegrad::report_backward", _report, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+    "sidegrad::report_backward", _tell_loops, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 _report_op.register_fake(lambda grads, start, *_: torch.empty_like(start))

@@ -1,17 +1,15 @@
 """The arguments of one run of the model, and what the sources of targets have given for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sidegrad._compiled.frames import Frames
 from sidegrad._engine.sources import Source, Sources, key_of
 from sidegrad._engine.views import Views, count_views, of_view
-from sidegrad._protocol import part_of
+from sidegrad._protocol import Reader, part_of
 from sidegrad._text import describe
-from sidegrad._torch.compiling import Compiler
-from sidegrad._torch.private import copy_on_write
+from sidegrad._torch.private import copy_on_write, version
 from sidegrad._torch.trees import map_tensors, tensors
 
 
@@ -23,6 +21,8 @@ class RunIndex(NamedTuple):
 
 
 FIRST = RunIndex()
+# `compile(kind, function, *args)` runs a function under the compiler around the wrapper.
+Compile = Callable[..., Any]
 
 
 class Call:
@@ -50,6 +50,7 @@ class Call:
         self.values: dict[tuple[int, int | None], Any] = {}
         self.outputs: dict[int, list[Any]] = {}  # of layers, for the teachers that they feed
         self.reused: list[int] = []  # the keys of layers whose first run was used for a later one
+        self.readings: dict[object, tuple[Tensor, Any]] = {}  # each with the target that was read
 
     def split(self, batch_is_first: bool = True) -> list["Call"]:
         arguments = [*self.args, *self.kwargs.values(), self.local_target]
@@ -79,12 +80,12 @@ class Call:
     def user(self, source: Source) -> str:
         return self.wanted[key_of(source)][1] if key_of(source) in self.wanted else "A layer"
 
-    def fetch(self, compiler: Compiler, frames: Frames) -> None:
+    def fetch(self, compile: Compile | None) -> None:
         """Read the wanted sources that are known before the model runs."""
         for key, (source, _) in list(self.wanted.items()):
             if source.layer is None and (key, self.view) not in self.values:
-                if compiler is not None and source.models:
-                    frames.call(compiler, key, _fetch, source, self, source.models)
+                if compile is not None and source.models:
+                    compile(key, _fetch, source, self, source.models)
                 else:
                     source._fetch(self)
 
@@ -153,6 +154,14 @@ class Call:
         if number < len(runs):
             return runs[number]
         return runs[0] if sources._serves_all(len(runs)) else None
+
+    def reading(self, reader: Reader, target: Tensor) -> Any:
+        """What `reader` gives, which terms share, so that labels are converted and counted once."""
+        key = reader, id(target), version(target)
+        found = self.readings.get(key)
+        if found is None:
+            found = self.readings[key] = target, reader.read(target)
+        return found[1]
 
     def captured(self, source: Source, output: Any) -> Any:
         """A copy of the picked part of `output`, which no later in-place op can change."""

@@ -1,6 +1,7 @@
 """What a step checks of its layers and masks."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from sidegrad._text import add_context, label
 from sidegrad._torch import private, trees
 from sidegrad._torch.capture import is_capturing
 from sidegrad._torch.modules import remember
+from sidegrad.integrations._transformers import FUSED_OUTPUT
 
 SENDS_NOTHING = (
     'so with reach="layer" its objective would send the model no gradient. Pass reach="upstream", '
@@ -21,25 +23,40 @@ SENDS_NOTHING = (
 )
 
 
+class Ended(Protocol):
+    """What the checks read of a step whose model has returned."""
+
+    sites: list[Site]
+    calls: Sequence[Call]
+    runs: list[dict[str, int]]
+    totals: dict[str, int]
+    pending: dict[int, Any]
+
+    def weight_of(self, site: Site) -> object: ...
+
+
 def refuse_no_grad(site: Site) -> None:
     raise RuntimeError(
         f"{site.label} ran without grad, so its {site.purpose} would be lost. If it is inside a "
-        f"checkpoint, pass use_reentrant=False. If it is under no_grad(), {site.how_to_skip}."
+        f"checkpoint, pass use_reentrant=False. If it is under no_grad(), {_how_to_skip(site)}."
     )
 
 
-def refuse_useless(run: Run, call: Call, injects: bool) -> None:
-    """Refuse an objective that sends its layer nothing, unless that is plainly meant."""
-    site = run.site
-    if run.share is not None and site.wants_layer:
+def refuse_share_of_layer(site: Site) -> None:
+    if site.needs.wants_layer:
         raise ValueError(
             f"{site.label} has a Share, which scales the gradient at its output, but its "
             "objective has a parameter `layer`, and so may send gradients straight to the "
             "weights. Pass weight=1.0 for this layer."
         )
-    if run.local.requires_grad or not run.had_grad or private.transforms_active():  # type: ignore[union-attr]
+
+
+def refuse_useless(run: Run, call: Call, injects: bool) -> None:
+    """Refuse an objective whose input needs no gradient, unless that is plainly meant."""
+    site = run.site
+    if not run.had_grad or private.transforms_active():
         return
-    if site.sends_nothing and not site.wants_layer:
+    if site.needs.sends_nothing and not site.needs.wants_layer:
         return
     site.refuse_adapters()
     if not any(p.requires_grad for p in site.model.parameters()):  # the model is frozen as a whole
@@ -52,7 +69,7 @@ def refuse_useless(run: Run, call: Call, injects: bool) -> None:
     if run.is_cut_off:
         raise RuntimeError(f"{site.label} has no parameter to train, {SENDS_NOTHING}")
     heads = site.objective.parameters() if isinstance(site.objective, nn.Module) else ()
-    targets = trees.tensors(call.read(site.target))
+    targets = trees.tensors(call.read(site.inputs.target))
     if not any(tensor.requires_grad for tensor in (*heads, *targets)):
         raise RuntimeError(
             f"The objective of {site.label} trains nothing: every parameter that it reaches is "
@@ -62,32 +79,40 @@ def refuse_useless(run: Run, call: Call, injects: bool) -> None:
         )
 
 
-def refuse_absent(step: Any) -> None:
-    """Refuse a step in which a selected module did not run, or had gained an adapter."""
+def check_sites(step: Ended) -> str:
+    """Returns a layer, if any, within whose objective a loss halves its one run into two views."""
+    stacked = ""
     for site in step.sites:
         site.refuse_adapters()
-        if site.name in step.ran or site.may_skip:
-            continue
-        needed = site.rule is not None or step.weight_of(site) is not None
-        if needed:
-            site.refuse_replaced()
-        if needed and site.is_output_layer:
-            raise RuntimeError(
-                f"{site.label} has {site.attachment} but never ran in this call. A trainer "
-                "may fuse the output layer into its loss, as TRL and Liger do. Select the last "
-                "norm, and pass this layer as the objective's head=, as in "
-                "SoftTargets(head=model.lm_head)."
-            )
-        if needed:
-            raise RuntimeError(
-                f"{site.label} has {site.attachment} but never ran in this call. If the model "
-                "drops it at random, pass may_skip=True to attach. If its parent uses its weights "
-                "directly, as MultiheadAttention does with out_proj, select the parent. If you "
-                f"compiled the model, attach before that. Otherwise {site.how_to_skip}."
-            )
+        if site.name not in step.totals and not site.place.may_skip:
+            if site.rule is not None or step.weight_of(site) is not None:
+                _refuse_absent(site)
+        elif site.needs.hides_views and step.weight_of(site) is not None:
+            _refuse_hidden_views(site, step.totals.get(site.name, 0))
+            stacked = site.label
+    return stacked
 
 
-def refuse_hidden_views(site: Site, runs: int) -> None:
+def _refuse_absent(site: Site) -> None:
+    site.refuse_replaced()
+    what = "an objective" if site.rule is None else "a feedback rule"
+    if site.place.is_output_layer:
+        raise RuntimeError(f"{site.label} has {what} but never ran in this call. {FUSED_OUTPUT}")
+    raise RuntimeError(
+        f"{site.label} has {what} but never ran in this call. If the model "
+        "drops it at random, pass may_skip=True to attach. If its parent uses its weights "
+        "directly, as MultiheadAttention does with out_proj, select the parent. If you "
+        f"compiled the model, attach before that. Otherwise {_how_to_skip(site)}."
+    )
+
+
+def _how_to_skip(site: Site) -> str:
+    if site.changes_task_gradient:
+        return "leave it out of the selection"
+    return f'set net.weights["{site.name}"] = 0 or select another module'
+
+
+def _refuse_hidden_views(site: Site, runs: int) -> None:
     if runs > 1:
         raise RuntimeError(
             f"{site.label} ran {runs} times, but its objective gets each run by itself, and a loss "
@@ -102,14 +127,15 @@ def refuse_new_logits(outputs: list[tuple[Site, Any]], returned: list[Tensor]) -
     for site, held in outputs:
         output = held if isinstance(held, Tensor) else held()
         if any(output is tensor for tensor in returned):
-            for head in site.logit_heads:
-                head.refuse_model_output(site.label)  # type: ignore[operator]
+            for head in site.needs.logit_heads:
+                head.refuse_model_output(site.label)
 
 
-def refuse_unfit_targets(step: Any) -> None:
+def refuse_unfit_targets(step: Ended) -> None:
     """Refuse a target that has not one value for each run, or is no longer as it was."""
-    for site in (site for site in step.sites if site.sources and step.weight_of(site) is not None):
-        _refuse_other_counts(site, step)
+    for site in step.sites:
+        if site.sources and step.weight_of(site) is not None:
+            _refuse_other_counts(site, step)
     for loss in step.pending.values():
         for tensor, version in loss.versions:
             if private.version(tensor) != version:
@@ -142,10 +168,12 @@ def _too_late(site: Site, source: Source) -> RuntimeError:
     )
 
 
-def _refuse_other_counts(site: Site, step: Any) -> None:
+def _refuse_other_counts(site: Site, step: Ended) -> None:
     for call, runs in zip(step.calls, step.runs, strict=True):
         whole = RunIndex(runs.get(site.name, 0), step.totals.get(site.name, 0))
-        for source in site.sources if whole.in_view else ():
+        if not whole.in_view:
+            continue
+        for source in site.sources:
             count, wanted = len(call.runs_of(source)), source._index(whole)
             if not count and source.layer is not None:
                 raise RuntimeError(
@@ -174,13 +202,13 @@ def _other_count(site: Site, source: Source, count: int, runs: str) -> RuntimeEr
 
 def mask_for(site: Site, mask: Any, output: Any) -> dict[str, Any]:
     """The keyword `mask`, if the site's mask applies to this output."""
-    if site.mask_is_optional and mask is not None:
+    if site.inputs.mask_is_optional and mask is not None:
         mask = padding_for(mask, trees.tensors(output), site.label)
     try:
         for part in trees.tensors(mask):
-            flags_of(part, may_wait=not site.mask_fitted and not is_capturing(part))
+            flags_of(part, may_wait=not site.state.has_checked_mask and not is_capturing(part))
     except ValueError as error:
-        add_context(error, f"It is the mask of {site.label}, from {site.mask}.")
+        add_context(error, f"It is the mask of {site.label}, from {site.inputs.mask}.")
         raise
-    remember(site, "mask_fitted", mask is not None)
-    return {} if mask is None and site.mask_is_optional else {"mask": mask}
+    remember(site.state, "has_checked_mask", mask is not None)
+    return {} if mask is None and site.inputs.mask_is_optional else {"mask": mask}

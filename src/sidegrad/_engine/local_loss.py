@@ -1,29 +1,38 @@
 """One local loss of a step, from the run of its layer until it is evaluated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from sidegrad._engine import checks, injection, term
+from sidegrad._engine import checks, term
 from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.log import Slot
+from sidegrad._engine.plan import Plan, form_of, keep_form, plan_of
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, snapshot
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Source, Sources
 from sidegrad._engine.term import Term
-from sidegrad._protocol import in_type_of
+from sidegrad._protocol import Traits, in_type_of
 from sidegrad._reach.packing import concatenated
 from sidegrad._runs import ByRun, ByView
 from sidegrad._torch import private, trees
 from sidegrad._torch.extra_passes import unhooked
 from sidegrad._torch.precision import at_least_float32
 
-Inputs = tuple[Term, Tensor, Tensor | None, term.Unpack]  # those of `term.evaluate`
+
+class Occasion(NamedTuple):
+    """Which run of which call a loss belongs to."""
+
+    call: Call
+    run: RunIndex
+    slot: Slot
+    current: Current
+    autocast: torch.dtype | None
 
 
 class LocalLoss:
@@ -31,49 +40,106 @@ class LocalLoss:
 
     term: Term | None = None
     is_prepared = False
-    placeholder: Tensor | None = None  # if a checkpoint has taken the output, and the term waits
-    versions: Any = ()  # of its target and its mask
+    value: Tensor | None = None  # unweighted, once it is evaluated in forward
+    placeholder: Tensor | None = None  # if it was made before the model had returned
+    versions: Sequence[tuple[Tensor, int]] = ()  # of its target and its mask
     time = 0  # the number of the next autograd node, when its layer had run
 
-    def __init__(
-        self, run: Run, slot: Slot, weight: Any, call: Call, index: RunIndex, current: Current
-    ) -> None:
-        self.site, self.slot, self.current = run.site, slot, current
-        self.call, self.index = call, index
-        self.weight: Factor = weight if type(weight) is float else snapshot(weight)
+    def __init__(self, run: Run, plan: Plan, weight: Factor, occasion: Occasion) -> None:
+        self.site, self.plan, self.occasion = run.site, plan, occasion
+        self.weight = weight if type(weight) is float else snapshot(weight)
         self.local: Any = run.for_objective()  # None once a placeholder holds it
-        self.layer_input, self.unpack, self.autocast = run.layer_input, run.unpack, run.autocast
-        self.value = run.loss  # unweighted, with its graph, once it is evaluated in forward
-        self.joins = run.site.joins(call)  # whether it has yet to be joined with the other runs
+        self.layer_input, self.unpack = run.layer_input, run.unpack
+        # Whether it has yet to be joined with the other runs.
+        in_views = occasion.call.view is not None
+        self.joins = plan.traits.joins_runs or (in_views and plan.traits.joins_views)
 
     def is_ready(self) -> bool:
         """Whether its target and its mask are there."""
-        return self.call.missing(self.site.sources, self.index) is None
+        sources = self.site.sources
+        return len(sources) == 0 or self.occasion.call.missing(sources, self.occasion.run) is None
 
-    def prepared(self) -> Term:
-        found = self._own_term()
-        if not self.is_prepared:
-            term.prepare(found, self.local, self.layer_input, self.unpack)
-            self.is_prepared = True
+    def keep(self, run: Run, prepares: bool) -> None:
+        """Keep what the objective needs of the run's output, where no in-place op reaches it."""
+        inputs, (call, index, *_), shrink = self.site.inputs, self.occasion, self.plan.shrink
+        if not self.site.sources and type(target := call.local_target) is Tensor:
+            self.versions = [(target, private.version(target))]
+        elif self.site.sources or call.local_target is not None:
+            mask = None if inputs.mask is None else call.read(inputs.mask, index)
+            given = [*trees.tensors(call.read(inputs.target, index)), *trees.tensors(mask)]
+            self.versions = [(tensor, private.version(tensor)) for tensor in given]
+        is_copy, is_pooled = run.is_copy, run.is_pooled
+        if (prepares or shrink is not None) and self.value is None and self.is_ready():
+            if self.joins:
+                found = self._own_term()
+            else:
+                found = self.prepared(run.picked if is_pooled else self.local)
+            if shrink is not None and self.unpack is None and not is_pooled:
+                with unhooked():
+                    self.term, self.local = term.shrink(found, shrink, self.local)
+                assert run.local is not None
+                is_copy = is_copy or not private.is_alias(run.local, self.local)
+        if not is_copy:
+            self.local = private.copy_on_write(self.local)
+
+    def prepared(self, output: Tensor | None = None) -> Term:
+        """The term, once the objective has checked its inputs and sized its heads.
+
+        A built-in does so once for each form of them.
+        """
+        found = self._own_term() if self.term is None else self.term
+        if self.is_prepared:
+            return found
+        output, checked = self.local if output is None else output, self.plan.checked
+        form = None if checked is None or self.unpack is not None else form_of(output, found.target)
+        if checked is None or form not in checked:
+            has_checks = term.prepare(found, output, self.layer_input, self.unpack)
+            if checked is not None and form is not None:
+                keep_form(checked, form, None)
+            if has_checks:  # they may have given its heads a size
+                self.plan = plan_of(self.site, self.occasion.current.rules)
+        self.is_prepared = True
         return found
+
+    def planned(self) -> Term:
+        """The prepared term, with the built-in's formula if it has one for these inputs."""
+        found, formulas = self.prepared(), self.plan.formulas
+        if (
+            formulas is None
+            or found.keywords
+            or self.unpack is not None
+            or found.portion is not None
+        ):
+            return found
+        if (form := form_of(self.local, found.target)) is None:
+            return found
+        if form not in formulas:
+            keep_form(formulas, form, term.formula_of(found, self.local))
+        if (formula := formulas[form]) is None:
+            return found
+        return Term(
+            *found[:-2], formula.loss, self.occasion.call.reading(formula.reader, found.target)
+        )
 
     def _own_term(self) -> Term:
         if self.term is None:
-            site, call = self.site, self.call
+            site, (call, index, _, current, _) = self.site, self.occasion
             if site.sources and not self.is_ready():
-                with Serving(self.current, None):
-                    call.reuse(site.sources, self.index)
-                checks.refuse_missing(site, call, self.index)
-            is_packed = self.unpack is not None and site.mask_is_optional
-            output = self.unpack(self.local.detach()) if is_packed else self.local  # type: ignore[misc]
-            self.term = term_of(site, call, self.current, self.autocast, output, self.index)
+                with Serving(current, None):
+                    call.reuse(site.sources, index)
+                checks.refuse_missing(site, call, index)
+            output = self.local
+            if self.unpack is not None and site.inputs.mask_is_optional:
+                output = self.unpack(self.local.detach())
+            self.term = term_of(site, self.plan.traits, self.occasion, output)
         return self.term
 
     def join(self, runs: list["LocalLoss"]) -> None:
         """Become the one loss of all these runs of the layer, of which this is the last."""
-        kind = ByRun if self.call.view is None else ByView
+        call = self.occasion.call
+        kind = ByRun if call.view is None else ByView
         terms = [run._own_term() for run in runs]
-        target = _joined(self.site.target, [each.target for each in terms], self.call, kind)
+        target = _joined(self.site.inputs.target, [each.target for each in terms], call, kind)
         keywords = dict(terms[-1].keywords)
         if any(each.keywords.get("mask") is not None for each in terms):
             keywords["mask"] = kind([each.keywords.get("mask") for each in terms])
@@ -86,62 +152,55 @@ class LocalLoss:
         split: Callable[[Tensor], list[Tensor]] = _as_list
         if len(runs) > 1:
             self.local, split = concatenated([run.local for run in runs])
-            if (
-                not is_dynamo_compiling()
-                and not private.transforms_active()
-                and self.local.requires_grad
-            ):
-                private.run_next_to(self.local.grad_fn, last.grad_fn)
+            run_next_to(self.local, last)
         self.unpack = partial(_unpacked, kind, split, [run.unpack for run in runs])
         self.layer_input, self.joins = None, False
 
-    def evaluated(self, evaluate: Callable[["LocalLoss", Inputs], Tensor]) -> Tensor:
+    def evaluate(self, function: Callable[["LocalLoss"], Tensor]) -> Tensor:
         if self.value is None:
-            inputs = self.prepared(), self.local, self.layer_input, self.unpack
-            self.value = evaluate(self, inputs)
+            self.value = function(self)
         return self.value
 
-    def keep(self, run: Run, prepares: bool) -> None:
-        """Keep what the objective needs of the run's output, where no in-place op reaches it."""
-        site, call, is_copy = self.site, self.call, run.is_copy
-        self.time = private.next_node_number()
-        if site.sources or call.local_target is not None:
-            given = trees.tensors(call.read(site.target, self.index))
-            given += () if site.mask is None else trees.tensors(call.read(site.mask, self.index))
-            self.versions = [(tensor, private.version(tensor)) for tensor in given]
-        if (prepares or run.shrinks) and self.value is None and self.is_ready():
-            found = self._own_term() if self.joins else self.prepared()
-            if run.shrinks and self.unpack is None:
-                with unhooked():
-                    self.term, self.local = term.shrink(found, run.shrink, self.local)
-                is_copy = not private.is_alias(run.local, self.local)  # type: ignore[arg-type]
-        if not is_copy:
-            self.local = private.copy_on_write(self.local)
+    def take_value(self, value: Tensor | None) -> None:
+        """One compiled graph has held the module and its objective."""
+        self.value = value
 
-    def wait_now(self, kept: injection.WaitingInputs, factor: Factor, drops: bool) -> None:
-        """Make its placeholder now, so that the checkpoint around it frees the saved output."""
-        (self.placeholder,) = injection.placeholders_for([kept], factor)
-        if drops:
+    def note_time(self) -> None:
+        self.time = private.next_node_number()
+
+    def start_from(self, local: Tensor) -> None:
+        self.local = local
+
+    def hand_over(self, placeholder: Tensor, keeps_output: bool = False) -> None:
+        """From now on `placeholder` sends its gradient."""
+        self.placeholder = placeholder
+        self.value = None if self.value is None else self.value.detach()
+        if not keeps_output:
             self.local = self.layer_input = None
 
     def widen(self) -> None:
         self.local = at_least_float32(self.local)
 
 
-def term_of(
-    site: Site, call: Call, current: Current, autocast: Any, output: Any, index: RunIndex
-) -> Term:
+def term_of(site: Site, traits: Traits, occasion: Occasion, output: Any) -> Term:
+    (call, index, _, current, autocast), (target, mask, _) = occasion, site.inputs
     assert site.objective is not None
-    keywords = (
-        {} if site.mask is None else checks.mask_for(site, call.read(site.mask, index), output)
-    )
-    if keywords and isinstance(site.mask, Source):
-        site.mask._check_meaning(call, site.label)
-    if site.wants_layer:
+    keywords = {} if mask is None else checks.mask_for(site, call.read(mask, index), output)
+    if keywords and isinstance(mask, Source):
+        mask._check_meaning(call, site.label)
+    if site.needs.wants_layer:
         keywords = {**keywords, "layer": site.module}
     portion = None if call.portions is None else call.portions.get(site.name)
-    target = call.read(site.target, index)
-    return Term(site, site.objective, target, keywords, autocast, current, portion)
+    value = call.local_target if target is None else call.read(target, index)
+    return Term(
+        site, site.objective, value, keywords, autocast, current, traits.follows_autocast, portion
+    )
+
+
+def run_next_to(joined: Tensor, last: Tensor) -> None:
+    """Have backward split the gradient of all runs when it comes to the last of them."""
+    if joined.requires_grad and not private.transforms_active():
+        private.run_next_to(joined.grad_fn, last.grad_fn)
 
 
 def _joined(sources: Sources, targets: list[Any], call: Call, kind: type[ByRun]) -> Any:

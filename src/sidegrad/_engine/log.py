@@ -20,7 +20,7 @@ class Latest:
 
     def __init__(self) -> None:
         self.losses: dict[Slot, Tensor] = {}
-        self.balances: dict[str, Any] = {}  # of each layer's last run, with the local_scale
+        self.balances: dict[str, Any] = {}  # of each layer's last run, with its `Multiplier`
         self.backward_id: int | None = None
         self.is_bare = False  # whether the latest call ran the model alone, without grad
 

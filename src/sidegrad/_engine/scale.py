@@ -27,6 +27,13 @@ class Scaling(NamedTuple):
 NO_SCALE = Scaling(None, False)
 
 
+class Multiplier:
+    """The factor on a step's injected gradients. The nodes that send them read it in backward."""
+
+    def __init__(self, value: Factor = 1.0) -> None:
+        self.value = value
+
+
 def checked_factor(value: Any, what: str) -> Factor:
     """A number, or a scalar tensor that its owner may go on changing in place."""
     if not isinstance(value, Tensor):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sidegrad import _checks
+from sidegrad._engine.call import Call
 from sidegrad._engine.scale import Factor, checked_factor, snapshot
 from sidegrad._reach.packing import flattened, has_channels_last
 from sidegrad._torch import private, trees
@@ -48,6 +49,9 @@ class Share:
         _checks.one_of(self.conflict, ("keep", "project", "drop"), "conflict")
 
 
+Weight = float | Tensor | Share
+
+
 class Balance(NamedTuple):
     """How the task's gradient and a layer's unweighted local one compare, before any projection."""
 
@@ -64,27 +68,27 @@ def balance_of(values: Sequence[Tensor], factor: Factor) -> Balance:
     return Balance(task_norm, norm / abs(factor or 1), cosine)
 
 
-def join(run: Any, view: int | None) -> tuple[Any, Tensor, Any]:
+def join(run: Any, share: Share, call: Call) -> tuple[Any, Tensor, Any]:
     """Send a run's output and its copy through one node, whose backward sets `h` from `g`.
 
     Returns what takes the place of each, and the joint.
     """
-    site, share, local = run.site, run.share, run.local
+    site, local = run.site, run.local
     if private.transforms_active():
         raise RuntimeError(f"{site.label}: a Share does not support torch.func. {_FIXED}")
     if not run.picked.requires_grad:
         return run.output, local, None
-    return joined(run, share, local, view)
+    return joined(run, share, local, call)
 
 
-def joined(run: Any, share: Share, local: Tensor, view: int | None) -> tuple[Any, Tensor, Any]:
+def joined(run: Any, share: Share, local: Tensor, call: Call) -> tuple[Any, Tensor, Any]:
     site, is_packed = run.site, run.unpack is not None
     outputs, given = trees.tensors(run.output), trees.tensors((run.args, run.kwargs))
     parts = Parts(outputs, run.sources, is_packed, site.label)
     wholes = parts.holders(outputs)
     joint = Joint(site.label, share.conflict, snapshot(share.fraction), parts, [])
-    if view is not None:
-        joint.advice = f"View {view} has no task loss: the task's loss must use every view."
+    if call.view is not None:
+        joint.advice = f"View {call.view} has no task loss: the task's loss must use every view."
     *aliases, local = _join(joint, *wholes, local)
     joint.held = [
         (partial(lambda t: t, t) if is_among(t, given) else weakref.ref(t), private.version(t))

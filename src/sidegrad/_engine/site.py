@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from sidegrad._engine.sources import Source, Sources, each_of
-from sidegrad._protocol import Objective, Pick, part_of
+from sidegrad._engine.share import Weight
+from sidegrad._engine.sources import Source, Sources
+from sidegrad._protocol import Needs, Objective, Pick, built_in_parts, part_of
 from sidegrad._reach.own_forward import with_backward_weight
 from sidegrad._reach.projections import projection_route
 from sidegrad._reach.rule import Rule
-from sidegrad._reach.torch_layers import stock_route
+from sidegrad._reach.torch_layers import StockRoute, stock_route
 from sidegrad._runs import joins
 from sidegrad._text import describe, label
 from sidegrad._torch import trees
@@ -23,128 +24,142 @@ from sidegrad._torch.weight_calls import CONVS, TRANSPOSED
 REACHES = ("layer", "upstream", "isolated")
 
 
-@dataclass(eq=False)
-class Site:
-    name: str
-    module: nn.Module
-    model: nn.Module
-    own_forward: Callable[..., Any] | None  # set on the instance by someone else
-    objective: Objective | None = None
-    reach: str | None = None  # None if it has no objective
-    pick: Pick | None = None
-    target: Sources = None
-    mask: Sources = None  # here None means that there is none
-    feeds: list[Source] = field(default_factory=list)  # the sources that read its output
-    wants_input: bool = False
-    wants_layer: bool = False
+class Placement(NamedTuple):
+    """Where a selected module stands in its model."""
+
+    parent: nn.Module | None = None
+    key: str = ""  # its name in the parent
+    parameters: frozenset[str] = frozenset()  # the names that it had at `attach`
     may_skip: bool = False
-    rule: Rule | None = None
-    calls_out_proj: bool = False  # an attention layer whose out_proj has a rule
-    inner_rules: list[Rule] = field(default_factory=list)  # they learn with the module
-    weight: Any = None  # None while it is zero
-    # The weight as a tensor, so that a new value needs no recompilation.
-    weight_to_trace: Any = None
-    balance: Tensor | None = None  # where a compiled Share writes how g and h compare
-    mask_is_optional: bool = False  # the call's padding mask, used only by layers with positions
-    mask_fitted: bool | None = None  # in the latest run; None until a mask has been checked
     sequence_first: bool = False
     is_output_layer: bool = False  # of a language model
     may_run_in_pieces: bool = False  # a Sequential whose layers the model may call one by one
+    calls_out_proj: bool = False  # an attention layer whose out_proj has a rule
+    inner_rules: tuple[Rule, ...] = ()  # they learn with the module
 
-    def __post_init__(self) -> None:
-        self.label, self.sources = label(self.name), each_of((self.target, self.mask))
-        parts = [*self.objective.modules()] if isinstance(self.objective, nn.Module) else []
-        self.needs_axes = any(hasattr(part, "is_settled") for part in parts)
-        # True if the loss depends on which axis is the batch, unless `pick` has arranged the axes.
-        self.pairs_samples = not callable(self.pick) and any(
-            getattr(part, "pairs_samples", False) for part in parts
-        )
-        # Looked up now, since compiled code must not touch an objective that disables compilation.
-        self.may_shrink = any(
-            hasattr(o, "shrink_local") for o in (type(self.objective), self.objective)
-        )
+
+class Inputs(NamedTuple):
+    """Where an objective's target and mask come from."""
+
+    target: Sources = None
+    mask: Sources = None  # here None means that there is none
+    mask_is_optional: bool = False  # the call's padding mask, used only by layers with positions
+
+
+class SiteState:
+    """All of a site that changes after `attach`."""
+
+    def __init__(self, own_forward: Callable[..., Any] | None, needs_axes: bool = False) -> None:
+        self.own_forward = own_forward  # set on the instance by someone else
+        self.weight: Weight | None = None  # None while it is zero
+        # The weight as a tensor, so that a new value needs no recompilation.
+        self.weight_to_trace: Weight | None = None
+        self.balance: Tensor | None = None  # where a compiled Share writes how g and h compare
+        self.has_checked_mask = False  # whether the latest run had one
         # The methods that have not run yet with axis tracking on, and so may not know their axes.
-        self.untracked = {"loss", "predict"} if self.needs_axes else set()
-        self.is_new = self.needs_axes  # until a call, eager or traced, has had its objective
-        self.sends_nothing = getattr(self.objective, "sends_nothing", False)
-        self.logit_heads = [part for part in parts if hasattr(part, "refuse_model_output")]
-        self.hides_views = not getattr(self.objective, "joins_runs", False) and any(
-            getattr(part, "splits_single_run", False) for part in parts
-        )
-        self.is_attached = self.reach is not None or self.rule is not None
-        self.replaces_weight = self.rule is not None and self.rule._replaces_weight
-        path, _, self._key = self.name.rpartition(".")
-        self._parent = self.model.get_submodule(path) if self.name else None
-        self._known = set(dict(self.module.named_parameters()))
-        # Whether it acts even when its objective's weight is zero.
-        self.changes_task_gradient = self.rule is not None or self.reach == "isolated"
-        self.changes_task_gradient |= self.calls_out_proj
-        self.attachment = "an objective" if self.rule is None else "a feedback rule"
-        self.purpose = "local gradient" if self.rule is None else "feedback"
-        self.how_to_skip = f'set net.weights["{self.name}"] = 0 or select another module'
-        if self.changes_task_gradient:
-            self.how_to_skip = "leave it out of the selection"
-
-    @cached_property
-    def kind(self) -> str:
-        """Sites of one kind can share their compiled graphs."""
-        return repr((self.module, self.objective, self.reach, self.pick, self.rule))
-
-    def joins(self, call: Any) -> bool:
-        """Whether its objective is evaluated once, for all its runs in `call`."""
-        return joins(self.objective, in_views=call.view is not None)
+        self.untracked = {"loss", "predict"} if needs_axes else set()
+        self.is_new = needs_axes  # until a call, eager or traced, has had its objective
+        self.kept: dict[str, Any] = {}  # the plans, which are built again after a copy
 
     def note_call(self, has_run: bool) -> None:
         self.is_new = False
         if has_run:
             self.untracked.clear()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"kept": {}}
+
+
+@dataclass(eq=False, frozen=True)
+class Site:
+    name: str
+    label: str
+    module: nn.Module
+    model: nn.Module
+    state: SiteState
+    place: Placement = field(default_factory=Placement)
+    objective: Objective | None = None
+    needs: Needs = field(default_factory=Needs)
+    reach: str | None = None  # None if it has no objective
+    pick: Pick | None = None
+    inputs: Inputs = field(default_factory=Inputs)
+    sources: tuple[Source, ...] = ()  # all that `inputs` names
+    feeds: tuple[Source, ...] = ()  # the sources that read its output
+    rule: Rule | None = None
+
+    @property
+    def is_attached(self) -> bool:
+        return self.reach is not None or self.rule is not None
+
+    @property
+    def replaces_weight(self) -> bool:
+        return self.rule is not None and self.rule._replaces_weight
+
+    @property
+    def changes_task_gradient(self) -> bool:
+        """Whether it acts even when its objective's weight is zero."""
+        return self.rule is not None or self.reach == "isolated" or self.place.calls_out_proj
+
+    @property
+    def purpose(self) -> str:
+        return "local gradient" if self.rule is None else "feedback"
+
+    @property
+    def kind(self) -> str:
+        """Sites of one kind can share their compiled graphs."""
+        kept = self.state.kept
+        if "kind" not in kept:
+            kept["kind"] = repr((self.module, self.objective, self.reach, self.pick, self.rule))
+        return str(kept["kind"])
+
+    def joins(self, in_views: bool) -> bool:
+        """Whether its objective is evaluated once, for all its runs in a call."""
+        return joins(self.objective, in_views)
+
     def is_idle(self) -> bool:
         """Whether its objective leaves parameters that it reaches without a gradient."""
         if self.reach is None:
             return False
-        return self.weight_to_trace is None or (self.sends_nothing and self.reach == "isolated")
+        is_cut_off = self.needs.sends_nothing and self.reach == "isolated"
+        return self.state.weight_to_trace is None or is_cut_off
 
     def is_settled(self) -> bool:
-        parts = self.objective.modules() if isinstance(self.objective, nn.Module) else ()
-        return all(getattr(part, "is_settled", True) for part in parts)
+        return all(getattr(part, "is_settled", True) for part in built_in_parts(self.objective))
 
     def has_yet_to_run(self) -> bool:
         """Whether its objective needs the axes, and no loss or prediction has shown them."""
-        return len(self.untracked) == 2
+        return len(self.state.untracked) == 2
 
-    def stock_route(self) -> Callable[..., Any] | None:
-        """The function that replaces the forward of a conv or linear layer with torch's own
-        forward, if this is one.
-        """
-        return stock_route(self.module) if self.own_forward is None else None
+    def stock_route(self) -> StockRoute | None:
+        """What replaces the forward, if this is a conv or linear layer with torch's own."""
+        return stock_route(self.module) if self.state.own_forward is None else None
 
     def projection_route(self) -> Callable[..., Any] | None:
         """What stands in for another forward, given the module and its backward weight."""
-        found = projection_route(self.module) if self.own_forward is None else None
-        if found is None and isinstance(self.module, (nn.Linear, *CONVS, *TRANSPOSED)):
-            return (
-                partial(with_backward_weight, self.forward) if self.stock_route() is None else None
-            )
-        return found
+        if self.state.own_forward is None and (found := projection_route(self.module)) is not None:
+            return found
+        if isinstance(self.module, (nn.Linear, *CONVS, *TRANSPOSED)) and self.stock_route() is None:
+            return partial(with_backward_weight, self.forward)
+        return None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The module's ordinary forward."""
-        if self.own_forward is not None:
-            return self.own_forward(*args, **kwargs)
+        if (own := self.state.own_forward) is not None:
+            return own(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def has_new_parameters(self) -> bool:
-        return not self._known.issuperset(dict(self.module.named_parameters()))
+        return not self.place.parameters.issuperset(dict(self.module.named_parameters()))
 
     def refuse_adapters(self) -> None:
         """Refuse a layer that has gained trainable parts around its tap, which `h` would miss."""
-        outer = None if self._parent is None else child(self._parent, self._key)
+        place = self.place
+        outer = None if place.parent is None else child(place.parent, place.key)
         if outer is self.module and _is_tap(vars(outer).get("forward")):
             return
         if outer is None or all(part is not self.module for part in outer.modules()):
             return
-        known = {id(p) for name, p in self.module.named_parameters() if name in self._known}
+        known = {id(p) for name, p in self.module.named_parameters() if name in place.parameters}
         for name, parameter in outer.named_parameters():
             if parameter.requires_grad and id(parameter) not in known:
                 raise RuntimeError(
@@ -154,7 +169,8 @@ class Site:
                 )
 
     def refuse_replaced(self) -> None:
-        outer = None if self._parent is None else child(self._parent, self._key)
+        place = self.place
+        outer = None if place.parent is None else child(place.parent, place.key)
         if self.name and all(part is not self.module for part in self.model.modules()):
             found = "removed" if outer is None else f"replaced by a new {type(outer).__name__}"
             raise RuntimeError(
@@ -190,5 +206,10 @@ class Site:
         return picked
 
 
+def bare_site(name: str, model: nn.Module, module: nn.Module, own_forward: Any = None) -> Site:
+    """A site with nothing attached."""
+    return Site(name, label(name), module, model, SiteState(own_forward))
+
+
 def _is_tap(forward: Any) -> bool:
-    return hasattr(forward, "site") or hasattr(getattr(forward, "__self__", None), "site")
+    return hasattr(getattr(forward, "__self__", forward), "site")

@@ -1,31 +1,74 @@
-"""One eager call of the wrapper. `traced.py` and `parts.py` have what the compiler adds."""
+"""One call of the wrapper."""
 
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sidegrad._engine import checks, injection, share, term
-from sidegrad._engine.call import Call, RunIndex
+from sidegrad._engine import checks, early, injection, share, term
+from sidegrad._engine.call import FIRST, Call, RunIndex
 from sidegrad._engine.current import Current
-from sidegrad._engine.local_loss import Inputs, LocalLoss
+from sidegrad._engine.local_loss import LocalLoss, Occasion
 from sidegrad._engine.log import Log
+from sidegrad._engine.plan import Plan, plan_of
 from sidegrad._engine.run import Run
-from sidegrad._engine.scale import NO_SCALE, Factor, Scaling, Weighted, factor_of, times
-from sidegrad._engine.share import Share
+from sidegrad._engine.scale import NO_SCALE, Multiplier, Scaling, Weighted, factor_of, times
+from sidegrad._engine.share import Share, Weight
 from sidegrad._engine.site import Site
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.ties import Gate, carriers_in, tie, total
 from sidegrad._loop.loop import Loop
 from sidegrad._loop.report import BackwardReport
-from sidegrad._protocol import has_state
+from sidegrad._reach.conv_linear import Wiring
 from sidegrad._torch import graph, private, trees
-from sidegrad._torch.compiling import Compiler
 from sidegrad._torch.extra_passes import in_second_pass, unhooked
 from sidegrad._torch.precision import carriers
+
+_COPYING = Wiring(copies=True)
+
+
+class Options(NamedTuple):
+    """What is fixed when a step begins."""
+
+    current: Current
+    has_grad: bool
+    backward_id: int | None
+    sees_all: bool  # whether a stage also needs the runs of layers that would do nothing
+    injects: bool = False
+    scale: Scaling = NO_SCALE
+    loop: Loop | None = None
+    weights: Mapping[str, Weight | None] | None = None  # in place of the sites' own
+    skipped: Collection[str] = ()  # sites that act as if they were not selected
+    evaluate: Callable[[LocalLoss], Tensor] | None = None  # in forward, under a compiler
+
+
+class Findings:
+    """What a step gathers for the checks at its end, and for those of the training loop."""
+
+    def __init__(self, open_inputs: list[Tensor], exits: set[graph.Edge]) -> None:
+        self.open_inputs, self.exits = open_inputs, exits  # the call's inputs that require grad
+        self.count = 0  # of local losses
+        self.leaking = ""  # a layer whose local gradient may go on to those inputs
+        self.stacked = ""  # a layer whose objective has taken its single run for two views
+        self.needs_backward = False  # whether a stage has left gradients for it to deliver
+        self.running: set[str] = set()  # Sequentials that were called whole, and have not returned
+        self.joints: list[tuple[str, share.Joint]] = []
+        self.logits: list[tuple[Site, Any]] = []  # outputs that must not be the model's own
+        self.returned: list[Tensor] = []
+
+
+class Backlog:
+    """The latest run that a compiled part of the model has made, and has left for its step."""
+
+    def __init__(self, run: Run | None, before: "Backlog | None") -> None:
+        self.run, self.before = run, before
+
+
+# Not None, since a change of type would make torch compile those parts again.
+_NO_BACKLOG = Backlog(None, None)
 
 
 class Step:
@@ -37,55 +80,43 @@ class Step:
     """
 
     is_traced = False
-    compiler: Compiler = None
 
     def __init__(
         self,
         sites: Sequence[Site],
         calls: Sequence[Call],  # one for each view
         log: Log,
-        current: Current,
-        rules: Mapping[nn.Module, nn.Module],
         stages: Sequence[Stage],
-        *,
-        weights: Mapping[str, Any] | None = None,  # in place of the sites' own
-        injects: bool = False,
-        scale: Scaling = NO_SCALE,
-        loop: Loop | None = None,
-        skipped: Collection[str] = (),  # sites that act as if they were not selected
+        options: Options,
     ) -> None:
         self.calls, self.call = calls, calls[0]  # the latter is the view that the model runs on
-        self.log, self.rules, self.stages = log, rules, stages
-        self.weights, self.injects, self.scale, self.loop = weights, injects, scale, loop
-        self.current, self.backward_id = current, private.backward_id()
-        self.grad_enabled, self.skipped = torch.is_grad_enabled(), skipped
-        sites = [site for site in sites if site.name not in skipped] if skipped else sites
-        self.sees_all = any(stage.sees_all for stage in stages)
-        self.sites = [site for site in sites if self._acts(site)]
-        self.has_cuts = any(site.reach == "isolated" for site in self.sites)
-        for site in self.sites:
-            if site.sources and self.weight_of(site) is not None:
-                self.call.want(site.sources, site.label)
-        self.tracks = self._must_track(sites)
+        self.log, self.stages, self.options = log, stages, options
+        self.sites: list[Site] = []  # those that act
+        self.tracks = self.is_traced  # whether an objective does not know its axes yet
+        for site in sites:
+            if site.name not in options.skipped:
+                self._add(site)
         for call in calls:
             call.tracks = self.tracks
-        self.ran: set[str] = set()
-        self.running: set[str] = set()
+        self.plans: dict[str, Plan] = {}
         self.runs: list[dict[str, int]] = []  # how often each layer has run, for each view
         self.totals: dict[str, int] = {}
-        self.count = 0  # of local losses
         self.pending: dict[int, LocalLoss] = {}  # by their numbers
         self.losses: list[Tensor] = []  # weighted; a stage adds those that it takes
-        self.joints: list[Any] = []
         self.gate = Gate()
-        self.factor: Factor = 1.0  # on injected gradients
-        self.leaking = ""  # a layer whose local gradient may go on to the call's inputs
-        self.open_inputs = [tensor for call in calls for tensor in call.open_inputs()]
-        self.exits = set() if self.is_traced else graph.edges_into(self.open_inputs)
-        self.returned: list[Tensor] = []
-        self.needs_backward = False  # whether a stage has left gradients for it to deliver
-        self.logits: list[tuple[Site, Any]] = []  # outputs that must not be the model's own
-        self.stacked = ""  # a layer whose objective has taken its single run for two views
+        self.left = _NO_BACKLOG
+        inputs = [tensor for call in calls for tensor in call.open_inputs()]
+        self.findings = Findings(inputs, set() if self.is_traced else graph.edges_into(inputs))
+
+    def _add(self, site: Site) -> None:
+        is_weighted = self.weight_of(site) is not None
+        if is_weighted or (self.options.has_grad and site.changes_task_gradient):
+            self.sites.append(site)
+        if is_weighted and site.sources:
+            self.call.want(site.sources, site.label)
+        if not self.tracks and (untracked := site.state.untracked):
+            is_predicted = self.options.sees_all and "predict" in untracked
+            self.tracks = is_predicted or (is_weighted and "loss" in untracked)
 
     # While the model runs.
 
@@ -96,196 +127,258 @@ class Step:
     def next_run(self, site: Site) -> RunIndex:
         return RunIndex(self.runs[-1].get(site.name, 0), self.totals.get(site.name, 0))
 
-    def weight_of(self, site: Site) -> Any:
+    def weight_of(self, site: Site) -> Weight | None:
         """None if the site has no objective in this step."""
-        if self.weights is None or not site.is_attached:
-            return site.weight
-        return self.weights.get(site.name)
+        weights = self.options.weights
+        return (
+            site.state.weight if weights is None or site.reach is None else weights.get(site.name)
+        )
+
+    def plan_of(self, site: Site) -> Plan:
+        plan = self.plans.get(site.name)
+        if plan is None or plan.snapshot is None:
+            plan = self.plans[site.name] = plan_of(site, self.options.current.rules)
+        return plan
 
     def wants(self, site: Site) -> bool:
-        # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
-        if self.skipped and site.name in self.skipped:
+        options = self.options
+        if options.skipped and site.name in options.skipped:
             return len(site.feeds) > 0
-        selected = self._acts(site) or (self.sees_all and site.is_attached) or len(site.feeds) > 0
-        return selected and private.backward_id() in (None, self.backward_id)
+        is_wanted = (
+            self.weight_of(site) is not None
+            or (options.has_grad and site.changes_task_gradient)
+            or (options.sees_all and site.is_attached)
+            or len(site.feeds) > 0
+        )
+        # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
+        return is_wanted and private.backward_id() in (None, options.backward_id)
 
-    def run(self, run: Run, compiler: Compiler) -> Any:
+    def run(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a selected module, and return what the model goes on with."""
+        run, weight = Run(site, args, kwargs), self.weight_of(site)
         self.enter(run)
-        self.running.add(run.site.name)
-        self._route(run, compiler)
-        self.running.discard(run.site.name)
-        return self.leave(run)
+        if is_sequence := site.place.may_run_in_pieces:
+            self.findings.running.add(site.name)
+        run.call_module(None if weight is None else self._wiring(run, weight), self.tracks)
+        if is_sequence:
+            self.findings.running.discard(site.name)
+        run.note(self.call, weight)
+        return self.leave(run, weight)
+
+    def _wiring(self, run: Run, weight: Weight) -> Wiring | None:
+        """Have a conv or linear layer copy or pool its output within its own Function."""
+        site, route = run.site, run.route
+        if route.stock is None:
+            return None
+        plan = self.plan_of(site)
+        if plan.pooling is None:
+            return _COPYING if route.splits and plan.shrink is None else None
+        is_batch = len(run.args) == 1 and type(run.args[0]) is Tensor and run.args[0].ndim == 4
+        if not (is_batch and route.op is not None and route.op.rank == 2):
+            return None
+        if self.tracks or self.stages or type(weight) is Share:
+            return None
+        _, mask, is_optional = site.inputs
+        if mask is not None and not (is_optional and self.call.read(mask) is None):
+            return None
+        # A checkpoint would recompute the plain conv; a returned loss may be used in any way.
+        if not route.splits and (not self.options.injects or private.saving_is_hooked()):
+            return None
+        return plan.pooling
 
     def enter(self, run: Run) -> None:
-        weight = self.weight_of(run.site)
-        run.begin(weight if type(weight) is Share else None, self.tracks)
+        if self.left is not _NO_BACKLOG:
+            self._admit_backlog()
         for stage in self.stages:
             stage.before(self, run)
 
-    def _route(self, run: Run, compiler: Compiler) -> None:
-        run.route_with(None)
-        run.note(self.call)
-
-    def leave(self, run: Run) -> Any:
-        loss = self._admit(run)
+    def leave(self, run: Run, weight: Weight | None, value: Tensor | None = None) -> Any:
+        if self.left is not _NO_BACKLOG:
+            self._admit_backlog()
+        loss = self._admit(run, weight, value)
         for stage in self.stages:
             stage.after(self, run, loss)
-        if self.tracks and loss is not None and run.site.logit_heads:
-            outputs = map(private.base, trees.tensors(run.output))
-            self.logits += [(run.site, t if self.is_traced else weakref.ref(t)) for t in outputs]
+        if self.tracks and loss is not None and run.site.needs.logit_heads:
+            for output in map(private.base, trees.tensors(run.output)):
+                held = output if self.is_traced else weakref.ref(output)
+                self.findings.logits.append((run.site, held))
         return run.release()
 
-    def _admit(self, run: Run) -> LocalLoss | None:
+    def _admit_backlog(self) -> None:
+        runs = []
+        while self.left.run is not None and self.left.before is not None:
+            runs.append(self.left.run)
+            self.left = self.left.before
+        with unhooked():  # they ran before any checkpoint that is open now
+            for run in runs[::-1]:
+                self._admit(run, self.weight_of(run.site), None)
+
+    def _admit(self, run: Run, weight: Weight | None, value: Tensor | None) -> LocalLoss | None:
         """Take note of a run that has ended, and give its loss a place in `pending`."""
-        site, weight = run.site, self.weight_of(run.site)
-        if self.grad_enabled and not run.had_grad and site in self.sites:
+        site, options, findings = run.site, self.options, self.findings
+        name, runs, totals = site.name, self.runs[-1], self.totals
+        if options.has_grad and not run.had_grad and site in self.sites:
             checks.refuse_no_grad(site)
-        self.ran.add(site.name)
-        index = self.next_run(site)
-        self.runs[-1][site.name], self.totals[site.name] = index[0] + 1, index[1] + 1
+        index = self.next_run(site) if name in totals else FIRST
+        runs[name], totals[name] = index[0] + 1, index[1] + 1
         if site.feeds:
             self.call.receive(site.feeds, run.captured)
         if weight is None or run.local is None:
             self._pass_over(run)
             return None
-        checks.refuse_useless(run, self.call, self.injects)
-        self.count += 1
-        if self.injects and (self.count == 1 or run.autocast == torch.float16):
-            self.factor = factor_of(self.scale, site.label, run.autocast)
+        if isinstance(weight, Share):
+            checks.refuse_share_of_layer(site)
+        if not run.local.requires_grad:
+            checks.refuse_useless(run, self.call, options.injects)
+        findings.count = number = findings.count + 1
+        if options.injects and (number == 1 or run.autocast == torch.float16):
+            self.gate.multiplier.value = factor_of(options.scale, site.label, run.autocast)
         if run.joint is not None:
-            self.joints.append((site.label, run.joint))
-            self.log.balances[site.name] = run.joint.balance, self.factor
-        weight = 1.0 if run.share is not None else weight
-        loss = LocalLoss(run, (self.count, site.name), weight, self.call, index, self.current)
-        may_leak = self.open_inputs and self.injects and not self.scale.has_number
-        if may_leak and not self.leaking and site.reach != "layer" and self._leaks(loss):
-            self.leaking = site.label
-        self.pending[self.count] = loss
+            findings.joints.append((site.label, run.joint))
+            self.log.balances[name] = run.joint.balance, self.gate.multiplier
+        occasion = Occasion(self.call, index, (number, name), options.current, run.autocast)
+        factor = 1.0 if isinstance(weight, Share) else weight
+        loss = self.pending[number] = LocalLoss(run, self.plan_of(site), factor, occasion)
+        if value is not None:
+            loss.take_value(value)
+        may_leak = findings.open_inputs and options.injects and not options.scale.has_number
+        if may_leak and not findings.leaking and site.reach != "layer" and self._leaks(loss):
+            findings.leaking = site.label
         self._keep(loss, run)
         return loss
 
     def _leaks(self, loss: LocalLoss) -> bool:
         """Whether the graph of this loss leads to an input of the call."""
-        return graph.reaches(loss.local, self.exits)
+        return graph.reaches(loss.local, self.findings.exits)
 
     def _pass_over(self, run: Run) -> None:
-        run.save_as_placeholder()
+        save_as_in_a_step(run, self.options.current)
 
     def _keep(self, loss: LocalLoss, run: Run) -> None:
         site, is_hooked = run.site, private.saving_is_hooked()
-        injects = self.injects and site.reach != "isolated"
+        injects = self.options.injects and site.reach != "isolated"
         if injects:
             self.gate.watch(run.sources, run.local, site.label)  # type: ignore[arg-type]
-        loss.keep(run, prepares=is_hooked or bool(self.stages))
-        if not is_hooked or run.shrinks:
+        if self.stages:
+            loss.note_time()
+        loss.keep(run, is_hooked or bool(self.stages))
+        if not is_hooked or loss.plan.shrink is not None:
             return
-        if injects and loss.is_prepared and (kept := self._waiting(loss)) is not None:
-            # An isolated block may still need it.
-            loss.wait_now(kept, self.factor, drops=not self.has_cuts)
-        else:
+        # With a placeholder now, the checkpoint around this run frees the saved output.
+        kept = (
+            self._waiting(loss, injection.surroundings()) if injects and loss.is_prepared else None
+        )
+        if kept is None:
             injection.save_as_placeholder(loss.local, loss.layer_input)
+        else:
+            (placeholder,) = injection.placeholders_for([kept], self.gate.multiplier)
+            loss.hand_over(placeholder, keeps_output=self.has_cuts())
+
+    def has_cuts(self) -> bool:
+        return any(site.reach == "isolated" for site in self.sites)
 
     # When the model has returned.
 
     def end_view(self, output: Any) -> Any:
+        if self.left is not _NO_BACKLOG:
+            self._admit_backlog()
         self.call.complete()
-        self.returned += [private.base(t) for t in trees.tensors(output)] if self.logits else []
+        if self.findings.logits:
+            self.findings.returned += [private.base(t) for t in trees.tensors(output)]
         for stage in self.stages[::-1]:
             output = stage.end_view(self, output)
         return output
 
     def finish(self, output: Any) -> Any:
         """Turn the model's output, or those of all views, into the wrapper's."""
+        findings, injects = self.findings, self.options.injects
         checks.refuse_unfit_targets(self)
         for stage in self.stages[::-1]:
             stage.finish(self)
-        checks.refuse_absent(self)
-        self._note_stacked_views()
-        share.refuse_changed(self.joints)
+        findings.stacked = checks.check_sites(self) or findings.stacked
+        share.refuse_changed(findings.joints)
         with unhooked():  # a checkpoint's recomputation need not repeat this
             self.join(list(self.pending.values()))
-            placeholders, losses = (
-                self._wait_or_evaluate() if self.injects else self._evaluate_all()
-            )
-        checks.refuse_new_logits(self.logits, self.returned)
-        self._end_tracking()
-        if not self.injects:
+            placeholders, losses = self._wait_or_evaluate() if injects else self._evaluate_all()
+        checks.refuse_new_logits(findings.logits, findings.returned)
+        if self.tracks:
+            self._end_tracking()
+        if not injects:
             return output, self._returned(output)
         if not (placeholders or losses or self.losses):
             return output
         layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
-        found = carriers_in(output, layer if self.count else None)
-        report = self._plain_report()._replace(layer=layer)
-        if self.count:
-            factor = self.scale.factor
-            is_off = factor is not None and not isinstance(factor, Tensor) and factor == 0
-            is_awaited = bool(self.pending or self.needs_backward) and not is_off
-            report = report._replace(
-                has_number=self.scale.has_number,
-                has_scaler=self.scale.has_scaler,
-                leaking=self.leaking,
-                is_awaited=is_awaited and not self.log.is_repeat,
-            )
-        if self.loop is not None and not self.is_traced:
-            self.loop.check_trainer(report)
-        if self.loop is not None and report.is_awaited:
-            self.loop.await_backward(report)
+        found = carriers_in(output, layer if findings.count else None)
+        report = self._report(layer)
+        if (loop := self.options.loop) is not None:
+            if not self.is_traced:
+                loop.check_trainer(report)
+            if report.is_awaited:
+                loop.await_backward(report)
         return trees.replaced(output, found, self._tied(found, placeholders, losses, report))
 
-    def _plain_report(self) -> BackwardReport:
-        return BackwardReport(has_open_input=bool(self.open_inputs), stacked=self.stacked)
-
-    def _note_stacked_views(self) -> None:
-        """An objective within one of the user's sees only one run, and halves that."""
-        for site in self.sites:
-            if site.hides_views and self.weight_of(site) is not None:
-                checks.refuse_hidden_views(site, self.totals.get(site.name, 0))
-                self.stacked = site.label
+    def _report(self, layer: str = "") -> BackwardReport:
+        findings, (factor, has_number, has_scaler) = self.findings, self.options.scale
+        is_open = len(findings.open_inputs) > 0
+        if not (self.options.injects and findings.count):
+            return BackwardReport(layer, has_open_input=is_open, stacked=findings.stacked)
+        is_off = factor is not None and not isinstance(factor, Tensor) and factor == 0
+        has_gradient = bool(self.pending or findings.needs_backward) and not is_off
+        about = is_open, findings.leaking, findings.stacked, has_gradient and not self.log.is_repeat
+        return BackwardReport(layer, has_number, has_scaler, *about)
 
     def _evaluate_all(self) -> tuple[list[Tensor], list[Weighted]]:
         self.losses += [self.weighted(loss) for loss in self.pending.values()]
         return [], []
 
     def _wait_or_evaluate(self) -> tuple[list[Tensor], list[Weighted]]:
-        """The placeholders of the pending losses that can wait for backward, and the others'
-        values.
-        """
+        """The pending losses' placeholders, and the values of those that have none."""
         placeholders, waiting, losses = [], [], []
+        around, multiplier = injection.surroundings(), self.gate.multiplier
         for loss in self.pending.values():
+            is_open = loss.placeholder is None and loss.value is None
+            if is_open and (kept := self._waiting(loss, around)) is not None:
+                waiting.append(kept)
+            elif is_open and not (self._compiles() or self.log.earlier) and early.is_worth_it(loss):
+                losses += early.differentiate(loss, self.value, multiplier)
+            elif loss.placeholder is None:
+                losses.append((self.value(loss), loss.weight, loss.site.label))
             if loss.placeholder is not None:
                 placeholders.append(loss.placeholder)
-            elif loss.value is None and (kept := self._waiting(loss)) is not None:
-                waiting.append(kept)
-            else:
-                losses.append((self.value(loss), loss.weight, loss.site.label))
-        return placeholders + injection.placeholders_for(waiting, self.factor), losses
+        return placeholders + injection.placeholders_for(waiting, multiplier), losses
 
-    def _waiting(self, loss: LocalLoss) -> injection.WaitingInputs | None:
+    def _waiting(
+        self, loss: LocalLoss, around: injection.Surroundings
+    ) -> injection.WaitingInputs | None:
         """The loss's term, if it is right to evaluate that in backward."""
-        found, contents = loss.prepared(), self.contents(loss.site.objective)
-        if self.tracks and loss.site.untracked and not loss.site.is_settled():
+        found = loss.planned()
+        if self.tracks and loss.site.state.untracked and not loss.site.is_settled():
             return None
-        if self.compiler is not None or not injection.can_wait(found, contents, loss.local):
+        if self._compiles() or not injection.can_wait(found, loss.plan, loss.local):
             return None
-        write = partial(self.log.losses.__setitem__, loss.slot)
-        waiting = injection.Waiting(found, contents, loss.unpack, loss.weight, write)
+        log = self.log.losses, loss.occasion.slot
+        waiting = injection.Waiting(found, loss.plan, loss.unpack, loss.weight, log, around)
         return waiting, loss.local, loss.layer_input
 
+    def _compiles(self) -> bool:
+        """The axes show only in an eager run."""
+        return self.options.evaluate is not None and not self.tracks
+
     def _end_tracking(self) -> None:
-        for site in self.sites if self.tracks else ():
+        for site in self.sites:
             if self.weight_of(site) is not None:
-                site.note_call(has_run=site.name in self.ran)
+                site.state.note_call(has_run=site.name in self.totals)
 
     def _returned(self, output: Any) -> Tensor:
         """The sum of the losses, on the device where the task's loss will be."""
         beside = [*carriers(trees.tensors(output)), *self.losses, *trees.tensors(output)]
         loss = total(self.losses, beside[0].device if beside else None)
-        is_watched = self.loop is not None and loss.requires_grad
+        is_watched = self.options.loop is not None and loss.requires_grad
         return self._reporting(loss) if is_watched and not private.transforms_active() else loss
 
     def _reporting(self, loss: Tensor) -> Tensor:
-        loss.register_hook(partial(_report, self.loop, self._plain_report(), self.gate))
+        assert self.options.loop is not None
+        loss.register_hook(partial(_report_returned, self.options.loop, self._report(), self.gate))
         return loss
 
     def _tied(
@@ -296,17 +389,14 @@ class Step:
         report: BackwardReport,
     ) -> Sequence[Tensor]:
         """Aliases of `outputs`, whose backward also runs `placeholders` and starts the losses."""
-        if self.loop is not None:
-            self.gate.first.append(partial(self.loop.in_backward, report, self.factor))
-        known = {
-            each.slot: each.value.detach()
-            for each in self.pending.values()
-            if each.value is not None
-        }
-        self.gate.first.append(partial(self.log.arrive, known))
-        injecting = next((each.site.label for each in self.pending.values()), None)
+        gate, pending = self.gate, self.pending.values()
+        if self.options.loop is not None:
+            gate.first.append(partial(_report_injected, self.options.loop, report, gate.multiplier))
+        known = {e.occasion.slot: e.value.detach() for e in pending if e.value is not None}
+        gate.first.append(partial(self.log.arrive, known))
+        injecting = next((each.site.label for each in pending), None)
         losses += [(loss, 1.0, report.layer) for loss in self.losses]
-        placeholder = self.gate.bundle(injecting, placeholders, losses, self.factor)
+        placeholder = gate.bundle(injecting, placeholders, losses)
         return [tie(tensor, placeholder) for tensor in outputs]
 
     # Evaluating in forward, which stages do too. Call these under `unhooked`.
@@ -318,77 +408,65 @@ class Step:
             if loss.joins:
                 joining.setdefault(loss.site.name, []).append(loss)
         for name, runs in joining.items():
-            site = runs[-1].site
+            last = runs[-1]
             if len(runs) < self.totals[name]:
                 raise RuntimeError(
-                    f"The objective of {site.label} computes one loss over all runs of the layer, "
-                    "but these are in different isolated blocks. Select a module that runs in one "
-                    "block."
+                    f"The objective of {last.site.label} computes one loss over all runs of the "
+                    "layer, but these are in different isolated blocks. Select a module that runs "
+                    "in one block."
                 )
-            if len(runs) == 1 and getattr(site.objective, "splits_single_run", False):
-                self.stacked = site.label
-            runs[-1].join(runs)
+            if len(runs) == 1 and last.plan.traits.splits_single_run:
+                self.findings.stacked = last.site.label
+            last.join(runs)
             self.drop(runs[:-1])
         return [loss for loss in losses if not loss.joins] if joining else losses
 
     def take(self, losses: Collection[LocalLoss]) -> None:
         """Hand these pending losses over to the calling stage.
 
-        Earlier objectives with buffers are evaluated first, so that buffers change in forward
-        order.
+        Earlier objectives with buffers are evaluated first, so that those change in forward order.
         """
-        if len(self.pending) > len(losses) and any(self.is_stateful(each.site) for each in losses):
+        if len(self.pending) > len(losses) and any(each.plan.has_state for each in losses):
             for loss in self.pending.values():
-                is_due = not loss.joins and loss.is_ready() and self.is_stateful(loss.site)
+                is_due = not loss.joins and loss.is_ready() and loss.plan.has_state
                 if is_due or loss in losses:
                     self.value(loss)
         self.drop(losses)
 
     def drop(self, losses: Iterable[LocalLoss]) -> None:
         for loss in list(losses):
-            del self.pending[loss.slot[0]]
+            del self.pending[loss.occasion.slot[0]]
 
     def value(self, loss: LocalLoss) -> Tensor:
         """The unweighted loss, which is evaluated once."""
-        return self.log.noted(loss.slot, loss.evaluated(self._evaluate))
+        return self.log.noted(loss.occasion.slot, loss.evaluate(self._evaluate))
 
     def weighted(self, loss: LocalLoss) -> Tensor:
         """The same times its weight, and logged."""
         value = self.value(loss)
-        self.log.add(loss.slot, value.detach())
+        self.log.add(loss.occasion.slot, value.detach())
         return times(value, loss.weight, loss.site.label)
 
-    def _evaluate(self, loss: LocalLoss, inputs: Inputs) -> Tensor:
-        repeated = self.log.repeated(loss.slot)
-        return term.evaluate_and_check(*inputs)[0] if repeated is None else repeated
-
-    def contents(self, objective: Any) -> injection.Contents:
-        """The modules and tensors of an objective, with those of any rules in it."""
-        if not isinstance(objective, nn.Module):
-            return (), ()
-        modules, parameters, buffers = private.contents(objective)
-        if self.rules and (rules := [self.rules[each] for each in modules if each in self.rules]):
-            modules, parameters, buffers = private.contents(objective, *rules)
-        return modules, parameters + buffers
-
-    def is_stateful(self, site: Site) -> bool:
-        return any(map(has_state, self.contents(site.objective)[0]))
-
-    def _acts(self, site: Site) -> bool:
-        changes = self.grad_enabled and site.changes_task_gradient
-        return changes or self.weight_of(site) is not None
-
-    def _must_track(self, sites: Sequence[Site]) -> bool:
-        """Whether an objective does not know its batch and channel axes yet."""
-        return any(
-            (self.sees_all and "predict" in site.untracked)
-            or ("loss" in site.untracked and self.weight_of(site) is not None)
-            for site in sites
-            if site.untracked
-        )
+    def _evaluate(self, loss: LocalLoss) -> Tensor:
+        if self.log.earlier and (repeated := self.log.repeated(loss.occasion.slot)) is not None:
+            return repeated
+        if self.options.evaluate is not None and not self.tracks:
+            return self.options.evaluate(loss)
+        return term.evaluate_and_check(loss.planned(), loss.local, loss.layer_input, loss.unpack)[0]
 
 
-def _report(loop: Any, report: BackwardReport, gate: Gate, grad: Tensor | None) -> None:
+def save_as_in_a_step(run: Run, current: Current) -> None:
+    """In a checkpoint, a run with no loss must save as many tensors as one with a loss."""
+    is_saved = run.local is not None and private.saving_is_hooked()
+    if is_saved and plan_of(run.site, current.rules).shrink is None:
+        injection.save_as_placeholder(run.for_objective(), run.layer_input)
+
+
+def _report_injected(loop: Loop, report: BackwardReport, multiplier: Multiplier) -> None:
+    loop.in_backward(report, multiplier.value)
+
+
+def _report_returned(loop: Loop, report: BackwardReport, gate: Gate, grad: Tensor | None) -> None:
     if grad is not None and not in_second_pass():
         loop.in_backward(report)
         for action in gate.first:

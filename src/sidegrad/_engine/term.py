@@ -1,17 +1,19 @@
 """An objective with all its inputs but the output, and the one function that evaluates it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from sidegrad._engine.current import HEAD, Current
 from sidegrad._protocol import (
+    Formula,
     Objective,
-    follows_autocast,
     in_type_of,
     keywords_of,
+    predictors_of,
+    preparer_of,
     state_of,
     wants_layer_input,
     with_portion,
@@ -26,14 +28,27 @@ from sidegrad._torch.private import base, transforms_active
 Unpack = Callable[[Tensor], Any] | None  # gives back the several tensors that were packed into one
 
 
+class Origin(Protocol):
+    """What an error says of a term."""
+
+    @property
+    def label(self) -> str: ...
+
+    @property
+    def sources(self) -> Sequence[object]: ...
+
+
 class Term(NamedTuple):
-    origin: Any  # for errors: it has the layer's `label` and the target's `sources`
+    origin: Origin
     objective: Objective
     target: Any
     keywords: Mapping[str, Any]  # the mask, if it has one
     autocast: torch.dtype | None  # of the call
     current: Current | None  # of the wrapper, whose model may share parts with the head
+    follows_autocast: bool
     portion: Any = None  # of an accumulated step; a list has one for each term of a sum
+    formula: Callable[[Tensor, Any], Tensor] | None = None  # in place of a built-in objective
+    reading: Any = None  # of the target, for that formula
 
 
 @traced_or_eager
@@ -61,6 +76,8 @@ def evaluate_and_check(
     term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpack
 ) -> tuple[Tensor, list[Tensor]]:
     """The loss, once its graph is seen to lead to `local`, and the graph's other leaves."""
+    if term.formula is not None:
+        return call_objective(term, term.formula, local, None, (term.reading,), {}, None), []
     origin = base(local).grad_fn  # an in-place op on a view goes around the view's node
     loss, leaves = evaluate(term, local, layer_input, unpack), []
     if origin is None or transforms_active():  # the graph is not open to reading
@@ -70,7 +87,8 @@ def evaluate_and_check(
         if node is origin or node is None:
             continue
         if not (edges := node.next_functions):
-            leaves += graph.leaves_among([node])
+            if (leaf := graph.leaf_of(node)) is not None:
+                leaves.append(leaf)
         elif len(edges) == 3:  # as a GroupNorm has
             fix_group_norms([node])
         for to, _ in edges:
@@ -82,12 +100,19 @@ def evaluate_and_check(
     return loss, leaves
 
 
-def prepare(term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpack) -> None:
-    """Let an objective that can do so check its inputs now, in forward."""
+def prepare(term: Term, local: Tensor, layer_input: Tensor | None, unpack: Unpack) -> bool:
+    """Let an objective check its inputs now, in forward. Returns whether it has such checks."""
     given = local if unpack is None else unpack(local)
     size_heads(term, given, layer_input)
-    if (check := getattr(term.objective, "prepare_local", None)) is not None:
+    if (check := preparer_of(term.objective)) is not None:
         _explained(term, check, given, term.target)
+    return check is not None
+
+
+def formula_of(term: Term, local: Tensor) -> Formula | None:
+    """That of a built-in, for inputs of this form."""
+    plan = getattr(term.objective, "_formula", None)
+    return None if plan is None else _explained(term, plan, local, term.target)
 
 
 def size_heads(term: Term, output: Any, layer_input: Tensor | None) -> None:
@@ -102,8 +127,7 @@ def shrink(term: Term, method: Any, local: Tensor) -> tuple[Term, Tensor]:
 
 def predict(term: Term, local: Tensor, unpack: Unpack) -> dict[int, Any]:
     """The prediction of each term of a sum, by its number. Any other objective is one term."""
-    objective: Any = term.objective
-    methods = objective.predictors() if hasattr(objective, "predictors") else {0: objective.predict}
+    methods = predictors_of(term.objective)
     mask, found = term.keywords.get("mask"), {}
     for i, method in methods.items():
         keywords = {"mask": mask} if mask is not None and "mask" in keywords_of(method) else {}
@@ -124,7 +148,7 @@ def call_objective(
     objective, dtype = term.objective, term.autocast
     if layer_input is not None:
         keywords = {**keywords, "layer_input": in_type_of(objective, layer_input)}
-    if not follows_autocast(objective):
+    if not term.follows_autocast:
         is_plain = output.dtype is torch.float32 and not isinstance(objective, nn.Module)
         output, dtype = output if is_plain else in_type_of(objective, output), None
     given = output if unpack is None else unpack(output)

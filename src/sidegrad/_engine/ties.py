@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidegrad._engine.scale import Factor, Weighted, seeds
+from sidegrad._engine.scale import Multiplier, Weighted, seeds
 from sidegrad._text import RETURN_IT, describe
 from sidegrad._torch import graph, trees
 from sidegrad._torch.compiling import traced_or_eager
@@ -52,7 +52,7 @@ class Gate:
     """
 
     def __init__(self) -> None:
-        self.armed = False
+        self.armed, self.multiplier = False, Multiplier()
         self.first: list[Callable[[], None]] = []  # run before any gradient is sent
         self.node: Callable[[], Any] = lambda: None
 
@@ -71,7 +71,6 @@ class Gate:
         layer: str | None,
         placeholders: Sequence[Tensor],
         losses: Sequence[Weighted],
-        factor: Factor,
     ) -> Tensor:
         """One placeholder that runs `placeholders` and starts `losses`, so that each output needs
         one tie.
@@ -82,7 +81,7 @@ class Gate:
         starts = [(loss.detach(), weight, name) for loss, weight, name in losses]
         # If no input requires grad, autograd makes no node, and the loss would not be logged.
         anchor = [] if placeholders or layer is None else [graph.anchor(scalars[0])]
-        placeholder: Tensor = _bundle(self, layer, starts, factor, *scalars, *placeholders, *anchor)
+        placeholder: Tensor = _bundle(self, layer, starts, *scalars, *placeholders, *anchor)
         if placeholder.grad_fn is not None:
             self.armed, self.node = True, weakref.ref(placeholder.grad_fn)
         return placeholder
@@ -103,10 +102,8 @@ class Gate:
 
 class _Bundle(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, gate: Gate, layer: Any, losses: Any, factor: Any, *tensors: Tensor
-    ) -> Tensor:
-        ctx.gate, ctx.layer, ctx.losses, ctx.factor = gate, layer, losses, factor
+    def forward(ctx: Any, gate: Gate, layer: Any, losses: Any, *tensors: Tensor) -> Tensor:
+        ctx.gate, ctx.layer, ctx.losses = gate, layer, losses
         ctx.placeholders = list(map(Tensor.detach, tensors[len(losses) :]))
         ctx.set_materialize_grads(False)
         return tensors[-1].new_empty((0,))
@@ -126,7 +123,7 @@ class _Bundle(torch.autograd.Function):
         for action in gate.first:
             action()
         gate.armed = False
-        return None, None, None, None, *seeds(ctx.losses, ctx.factor), *ctx.placeholders
+        return None, None, None, *seeds(ctx.losses, gate.multiplier.value), *ctx.placeholders
 
 
 _bundle = quick_apply(_Bundle)

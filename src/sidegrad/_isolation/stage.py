@@ -18,12 +18,11 @@ from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
 from sidegrad._isolation import blocks
 from sidegrad._isolation.gradients import HalfObjective, differentiate
-from sidegrad._isolation.plan import Plan
+from sidegrad._isolation.partition import Partition
 from sidegrad._isolation.skips import Detaching
 from sidegrad._isolation.stepping import Stepping
 from sidegrad._isolation.sums import Sum
 from sidegrad._isolation.windows import KeptBlock, Window
-from sidegrad._protocol import follows_autocast
 from sidegrad._text import label
 from sidegrad._torch import private, trees
 from sidegrad._torch.cutting import cut
@@ -48,9 +47,9 @@ class Isolation(Stage):
     """If `live`, blocks with an optimizer step; `scale` is then the call's `local_scale`."""
 
     def __init__(
-        self, net: nn.Module, plan: Plan, call: Call, live: bool | None, scale: Any
+        self, net: nn.Module, partition: Partition, call: Call, live: bool | None, scale: Any
     ) -> None:
-        layer = label(next(iter(plan.cuts)))
+        layer = label(next(iter(partition.cuts)))
         if private.transforms_active():
             raise RuntimeError(
                 f"{layer} is isolated, which does not support torch.func: its backward runs "
@@ -62,9 +61,12 @@ class Isolation(Stage):
                 f"{layer} is isolated, which does not support FSDP: its backward runs during the "
                 'forward pass. Use DistributedDataParallel, or reach="layer" or "upstream".'
             )
-        self.plan, self.cuts = plan, blocks.Cuts((call.args, call.kwargs), call.local_target)
+        self.partition, self.cuts = (
+            partition,
+            blocks.Cuts((call.args, call.kwargs), call.local_target),
+        )
         self.parameters: dict[str, dict[int, nn.Parameter]] = {}
-        self.widest = max(options.window for options in plan.cuts.values())
+        self.widest = max(options.window for options in partition.cuts.values())
         self.window, self.closed, self.last_window = Window(), 0, 1
         self.kept: list[tuple[str, int, KeptBlock, Any]] = []  # with its layer, view and node
         self.firsts = [0]  # for each view so far, the earliest block that a loss may yet reach
@@ -72,9 +74,9 @@ class Isolation(Stage):
         self.sums: dict[str, Sum] = {}
         self.joined: set[str] = set()  # the layers whose joined loss has been differentiated
         self.outputs: list[Any] = []
-        detaching = [label(name) for name, each in plan.cuts.items() if each.skips == "detach"]
+        detaching = [label(name) for name, each in partition.cuts.items() if each.skips == "detach"]
         self.detaching = Detaching(self.cuts, detaching) if detaching else None
-        self.stepping = Stepping(plan, live, scale) if plan.stepping() else None
+        self.stepping = Stepping(partition, live, scale) if partition.stepping() else None
 
     def needs_eager(self, site: Site) -> bool:
         return site.reach == "isolated" or self.detaching is not None
@@ -88,14 +90,14 @@ class Isolation(Stage):
             run.map_arguments(self.detaching.detached)
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
-        if run.site.name in step.skipped or run.site.reach != "isolated":
+        if run.site.name in step.options.skipped or run.site.reach != "isolated":
             return None
         if self.detaching is None:
             return self._cut(step, run, loss)
         self.detaching.paused = True
         run.replace_output(trees.map_tensors(self.detaching.detached, run.output))
         self._cut(step, run, loss)
-        if self.plan.cuts[run.site.name].skips == "detach":
+        if self.partition.cuts[run.site.name].skips == "detach":
             self.detaching.note_cut(run.site.label)
         self.detaching.paused = False
         return None
@@ -121,13 +123,14 @@ class Isolation(Stage):
             self._close(step, self.open.pop(name))
         self._free()
         self._note_runs(step)
-        self.plan.parameters |= {name: [*own.values()] for name, own in self.parameters.items()}
+        self.partition.parameters |= {
+            name: [*own.values()] for name, own in self.parameters.items()
+        }
         rest = self.cuts.trace([])
         for loss in step.pending.values():
             self.cuts.trace(trees.tensors(loss.local), rest).refuse_bypass(loss.site.label)
         if self.stepping is not None:
-            objectives = {each.site.name: each.site.objective for each in step.pending.values()}
-            heads = [t for each in objectives.values() for t in step.contents(each)[1]]
+            heads = [t for each in step.pending.values() for t in each.plan.tensors]
             first = self.cuts.trace([t for each in self.outputs for t in each[:1]], rest)
             self.stepping.claim(None, None, [*_parameters(first), *heads])
         fix_group_norms(self.cuts.trace([t for each in self.outputs for t in each], rest).nodes)
@@ -136,7 +139,7 @@ class Isolation(Stage):
             carriers = {name: each.delivering() for name, each in self.sums.items()}
         step.losses += carriers.values()
         if any(each.grads for each in self.sums.values()):
-            step.needs_backward = True
+            step.findings.needs_backward = True
         if self.stepping is not None:
             self._finish_stepping(step, self.stepping, carriers)
 
@@ -147,7 +150,7 @@ class Isolation(Stage):
         # A block in the task's window steps after backward, even one that does not enter it.
         for name, _, kept, _ in self.kept:
             if kept.step is not None and name in stepping.pending:
-                step.needs_backward = True
+                step.findings.needs_backward = True
                 step.gate.first.append(partial(private.after_backward, kept.step))
 
     def _cut(self, step: Step, run: Run, own: LocalLoss | None) -> None:
@@ -158,7 +161,9 @@ class Isolation(Stage):
         block.refuse_bypass(site.label)
         self.cuts.claim(block, site.label)
         # A graph that the compiler has made of the module and its objective is freed as a whole.
-        freed = block if run.loss is None else self.cuts.trace([*outputs, run.loss])
+        freed = (
+            block if own is None or own.value is None else self.cuts.trace([*outputs, own.value])
+        )
         inside = self._losses_in(step, freed, own)
         # In a checkpoint, each pass makes the model recompute once more than it otherwise would.
         recomputable = site.model if private.in_foreign_checkpoint() else None
@@ -169,7 +174,7 @@ class Isolation(Stage):
             kept = KeptBlock(number, site.label, self.window, block, outputs, held)
         if others := [each.local for each in inside if each is not own and each.local is not None]:
             self.cuts.trace(others, block)
-        self.closed, self.last_window = number + 1, self.plan.cuts[site.name].window
+        self.closed, self.last_window = number + 1, self.partition.cuts[site.name].window
         taken = set(map(id, _parameters(block)))
         found = self._opened(site, number, block, inside)
         found.keeps, found.recomputable = kept is not None, found.recomputable or recomputable
@@ -220,7 +225,7 @@ class Isolation(Stage):
         joining = [loss for loss in found.losses if loss.joins]
         for loss in joining if self.joined else ():
             if loss.site.name in self.joined:
-                self.plan.runs_once[loss.site.name] = False
+                self.partition.runs_once[loss.site.name] = False
                 raise RuntimeError(
                     f"{loss.site.label} ran once in earlier calls, so its isolated block was "
                     "differentiated after the first run, but now it runs again. Make this call "
@@ -229,12 +234,12 @@ class Isolation(Stage):
         if joining and step.call is not step.calls[-1]:
             return False
         names = (loss.site.name for loss in reversed(joining))
-        return all(self.plan.runs_once.get(name) and name in step.runs[-1] for name in names)
+        return all(self.partition.runs_once.get(name) and name in step.runs[-1] for name in names)
 
     def _note_runs(self, step: Step) -> None:
         for name in self.joined:
             is_once = all(runs.get(name, 0) <= 1 for runs in step.runs)
-            self.plan.runs_once[name] = self.plan.runs_once.get(name, True) and is_once
+            self.partition.runs_once[name] = self.partition.runs_once.get(name, True) and is_once
 
     def _run_of(self, found: _Open) -> Any:
         """Identifies a run of a block, for runs that each need their own optimizer step."""
@@ -266,7 +271,7 @@ class Isolation(Stage):
 
     def _close(self, step: Step, found: _Open) -> None:
         site = found.site
-        self.window.first = found.number + 1 - self.plan.cuts[site.name].window
+        self.window.first = found.number + 1 - self.partition.cuts[site.name].window
         if found.losses:
             undo = nullcontext() if found.recomputable is None else buffers_kept(found.recomputable)
             with undo, unhooked():
@@ -283,14 +288,12 @@ class Isolation(Stage):
         site, block, which = found.site, found.block, self._run_of(found)
         self.joined.update(each.site.name for each in found.losses if each.joins)
         losses, borders = step.join(found.losses), []
-        if any(torch.float16 in (each.local.dtype, each.autocast) for each in losses):
+        if any(torch.float16 in (each.local.dtype, each.occasion.autocast) for each in losses):
             borders = [_border(each) for each in losses]
         step.take(losses)
         *others, loss = map(step.weighted, losses)
         half_objectives = [
-            HalfObjective(
-                step.value(each), border, each.weight, step.contents(each.site.objective)[1]
-            )
+            HalfObjective(step.value(each), border, each.weight, each.plan.tensors)
             for each, border in zip(losses, borders, strict=False)
         ]
         for other in others:
@@ -312,7 +315,7 @@ class Isolation(Stage):
 
 def _border(loss: LocalLoss) -> GradientEdge | None:
     """Where the gradient of an objective in float16 is measured."""
-    if loss.value is None and not follows_autocast(loss.site.objective):
+    if loss.value is None and not loss.plan.traits.follows_autocast:
         loss.widen()  # where it can neither vanish nor overflow
     return get_gradient_edge(loss.local) if loss.local.requires_grad else None
 

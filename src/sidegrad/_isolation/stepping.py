@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sidegrad._engine.scale import Scaling
-from sidegrad._isolation.plan import Plan
+from sidegrad._isolation.partition import Partition
 from sidegrad._reach.merging import sum_of
 from sidegrad._text import label
 from sidegrad._toolkit.growing import add_new_parameters
@@ -21,14 +21,14 @@ ONE_OPTIMIZER = "remove optimizer= from sg.Isolated, and use one optimizer for a
 class Stepping:
     """One step's gradients on their way to the optimizers. In a trial, `live` is None."""
 
-    def __init__(self, plan: Plan, live: bool | None, scale: Scaling) -> None:
-        self.plan, self.live, self.names = plan, live, set(plan.stepping())
+    def __init__(self, partition: Partition, live: bool | None, scale: Scaling) -> None:
+        self.partition, self.live, self.names = partition, live, set(partition.stepping())
         self.owners: dict[int, tuple[Any, Any]] = {}  # each parameter's layer, and that one's run
         self.pending: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
         self.factor = 1.0 if scale.factor is None else scale.factor
         if live is not False and (scale.has_scaler or isinstance(self.factor, Tensor)):
             raise self._refusal(
-                plan.stepping()[0],
+                partition.stepping()[0],
                 "a GradScaler, or a tensor as local_scale. Use bfloat16, and a Python float",
             )
 
@@ -87,9 +87,9 @@ class Stepping:
         if not (kept := self.pending.pop(name, None)):
             return
         parameters = [parameter for parameter, _ in kept.values()]
-        if name not in self.plan.optimizers:  # the block was frozen or skipped until now
-            self.plan.build_optimizers({name: parameters})  # type: ignore[dict-item]
-        optimizer = self.plan.optimizers[name]
+        if name not in self.partition.optimizers:  # the block was frozen or skipped until now
+            self.partition.build_optimizers({name: parameters})  # type: ignore[dict-item]
+        optimizer = self.partition.optimizers[name]
         if not {id(p) for group in optimizer.param_groups for p in group["params"]} >= kept.keys():
             add_new_parameters(optimizer, nn.ParameterList(parameters))
         optimizer.zero_grad()

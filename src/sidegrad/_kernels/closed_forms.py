@@ -187,12 +187,12 @@ def binary_divergences(logits: Tensor, goal: Tensor, temperature: float) -> Tens
     dtype = torch.promote_types(logits.dtype, torch.float32)
     largest = torch.finfo(dtype).max
     pair = [(t.to(dtype) / temperature).clamp(-largest, largest) for t in (logits, goal.detach())]
-    total = 0
+    total = torch.zeros_like(pair[0])
     for ours, theirs in (pair, [-t for t in pair]):
         logs, wanted = F.logsigmoid(ours), F.logsigmoid(theirs)
         shares = wanted.exp()  # the last term makes the gradient of equal logits exactly zero
-        total += shares * (wanted - logs) + (logs.exp() - shares)
-    return total  # type: ignore[return-value]
+        total = total + shares * (wanted - logs) + (logs.exp() - shares)
+    return total
 
 
 def centred_products(rows: Tensor, dtype: torch.dtype) -> Tensor:

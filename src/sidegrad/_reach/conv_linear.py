@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sidegrad._reach.merging import DeferredGradients, sum_of
-from sidegrad._reach.operators import ConvOp, LinearOp, Op, Size, per_axis
+from sidegrad._reach.operators import ConvOp, LinearOp, Op, Size
 from sidegrad._torch import private
 from sidegrad._torch.cutting import twin
-from sidegrad._torch.precision import autocast, autocast_dtype
+from sidegrad._torch.precision import autocast, autocast_dtype, autocast_off
 
 BackwardWeight = Callable[[Tensor], Tensor]
 Routed = tuple[Tensor, Tensor | None]
@@ -32,6 +32,9 @@ class Wiring:
     backward_weight: BackwardWeight | None = None  # maps the weight to what backward uses
     copies: bool = False  # whether that second one is a copy, which in-place ops do not reach
     parameters: frozenset[int] = frozenset()  # the ids of weight and bias, if `merging` may apply
+    # For a 2-D conv: the grid, if any, to which an output is averaged for the objective.
+    grid_for: Callable[[Tensor], tuple[int, int] | None] | None = None
+    upstream: bool = False  # whether the local gradient goes on to the input
 
 
 def linear(wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None) -> Routed:
@@ -83,30 +86,28 @@ def conv(
     output_padding: Size | None = None,
 ) -> Routed:
     """`F.conv{rank}d` as a route. An `output_padding` makes it the transpose."""
-    stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
-    usual = (
-        _is_plain(input, weight)
-        and weight.ndim == rank + 2
-        and input.ndim in (rank + 1, rank + 2)
-        and len(stride) == len(dilation) == rank
-    )
-    if isinstance(padding, str):
-        known = padding == "valid" or (padding == "same" and max(stride, default=1) == 1)
-        usual = usual and known and output_padding is None
-    if not usual:
-        call = ConvOp(rank, stride, padding, dilation, groups, output_padding)
-        return _by_forwards(wiring, call, input, weight, bias)
+    op = ConvOp(rank, stride, padding, dilation, groups, output_padding)
+    return convolve(op, wiring, input, weight, bias)
 
-    if isinstance(padding, str):
-        spans = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
-        spans = spans if padding == "same" else [0] * rank
+
+def convolve(
+    op: ConvOp, wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None
+) -> Routed:
+    rank = op.rank
+    has_usual_axes = weight.ndim == rank + 2 and input.ndim in (rank + 1, rank + 2)
+    if not (op.is_usual and has_usual_axes and _is_plain(input, weight)):
+        return _by_forwards(wiring, op, input, weight, bias)
+    if wiring.upstream and type(weight) not in (Tensor, torch.nn.Parameter):
+        return _by_forwards(wiring, op, input, weight, bias)
+    if isinstance(op.padding, str):
+        spans = [d * (k - 1) for d, k in zip(op.dilation, weight.shape[2:], strict=True)]
+        spans = spans if op.padding == "same" else [0] * rank
         if any(span % 2 for span in spans):  # as in torch, the odd cell goes at the end
             input = F.pad(input, [side for span in reversed(spans) for side in (0, span % 2)])
-        padding = [span // 2 for span in spans]
-    call = ConvOp(rank, stride, padding, dilation, groups, output_padding)
+        op = ConvOp(rank, op.stride, [span // 2 for span in spans], op.dilation, op.groups)
     if input.ndim == rank + 2:
-        return _route(wiring, call, input, weight, bias)
-    output, local = _route(wiring, call, input.unsqueeze(0), weight, bias)
+        return _route(wiring, op, input, weight, bias)
+    output, local = _route(wiring, op, input.unsqueeze(0), weight, bias)
     return output.squeeze(0), None if local is None else local.squeeze(0)
 
 
@@ -128,6 +129,9 @@ def _by_forwards(
     That is exact for complex, sparse and nested tensors and under `torch.func`, and torch reports
     any bad argument.
     """
+    if wiring.upstream:
+        output = op.forward(input, weight, bias)
+        return output, output.clone()
     matrix = _matrix(wiring, weight)
     if matrix is None:
         local = op.forward(input.detach(), weight, bias) if wiring.local else None
@@ -153,7 +157,7 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
         bias = None if bias is None else autocast(bias)
     matrix = None if matrix is None else matrix.to(weight.dtype)
     frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
-    if frozen and wiring.backward_weight is None:
+    if frozen and wiring.backward_weight is None and not wiring.upstream:
         output = op.forward(input, weight, bias)
         return output, _second(wiring, output.detach())
     outputs = split(op, wiring, input, weight, bias, matrix)
@@ -167,6 +171,11 @@ def split(
 
 
 def _second(wiring: Wiring, output: Tensor) -> Tensor:
+    if wiring.grid_for is not None and (grid := wiring.grid_for(output)) is not None:
+        if autocast_dtype(output) is None:
+            return F.adaptive_avg_pool2d(output, grid)
+        with autocast_off(output):  # which would first make a float32 copy
+            return F.adaptive_avg_pool2d(output, grid)
     return private.copy_on_write(output) if wiring.copies else twin(output)
 
 
@@ -192,23 +201,32 @@ class Split(torch.autograd.Function):
         output = op.forward(input, weight, bias)
         if private.base(output) is not output:  # in-place ops on it would be forbidden
             output = output.detach()
+        ctx.upstream, ctx.unpooled = wiring.upstream, None
         if not wiring.local:
             return (output,)
-        return output, _second(wiring, output)
+        local = _second(wiring, output)
+        if wiring.grid_for is not None and local.shape != output.shape:
+            ctx.unpooled = output.shape
+        return output, local
 
     @staticmethod
     def backward(ctx: Any, g: Tensor | None, h: Tensor | None = None) -> tuple[Tensor | None, ...]:
         for check in ctx.watchers:
             check((g,))
+        if h is not None and ctx.unpooled is not None:
+            h = private.pooling_gradient(h, h.new_empty(ctx.unpooled) if g is None else g)
         _, _, *wanted, matrix_wanted = ctx.needs_input_grad
         if (deferred := ctx.deferred) is not None and deferred.owner is not None:
             deferred.keep(g)
             wanted = [wanted[0] and deferred.input_wanted, False, False]
         elif deferred is not None:
             h = deferred.take()
-        both = sum_of(g, h)
+        is_own = ctx.unpooled is not None and not torch.is_grad_enabled()
+        both = h.add_(g) if is_own and g is not None and h is not None else sum_of(g, h)
         if both is None:
             return (None,) * 6
+        if ctx.upstream:
+            g, h = both, None
         op, (input, weight) = ctx.op, ctx.saved_tensors
         if not torch.is_grad_enabled():
             grads = op.grads(g, both, input, weight if ctx.matrix is None else ctx.matrix, wanted)

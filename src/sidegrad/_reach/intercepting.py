@@ -18,11 +18,21 @@ from torch.overrides import TorchFunctionMode
 
 from sidegrad._reach import conv_linear
 from sidegrad._reach.conv_linear import Routed, Wiring
-from sidegrad._torch.compiling import traced_or_eager
-from sidegrad._torch.private import quick_apply, saving_is_hooked, transforms_active
+from sidegrad._torch.compiling import repeatable, traced_or_eager
+from sidegrad._torch.private import (
+    is_compiled,
+    modules_in,
+    quick_apply,
+    saving_is_hooked,
+    transforms_active,
+)
 
 
-def intercepting() -> AbstractContextManager[Any]:
+def intercepting(module: nn.Module) -> AbstractContextManager[Any]:
+    """A context for the forward of `module`."""
+    # A checkpoint's recomputation is not intercepted, so compiled modules would recompile.
+    if is_compiled(modules_in(module)):
+        return repeatable()
     return nullcontext() if transforms_active() else _Intercepting()
 
 

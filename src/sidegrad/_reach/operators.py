@@ -1,7 +1,6 @@
 """The forward and the gradients of linear and conv layers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Size = int | Sequence[int]
+Functions = tuple[Callable[..., Tensor], ...]
+
+_CONVS: Functions = F.conv1d, F.conv2d, F.conv3d
+_TRANSPOSES: Functions = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
+_backward = torch.ops.aten.convolution_backward.default
 
 
 def per_axis(size: Any, rank: int) -> list[int]:
@@ -31,46 +35,49 @@ class LinearOp:
         ]
 
 
-@dataclass
 class ConvOp:
-    rank: int
-    stride: list[int]
-    padding: Size | str
-    dilation: list[int]
-    groups: int
-    output_padding: Size | None
+    """A conv's options, in the forms that torch's functions take. `output_padding` transposes."""
+
+    def __init__(
+        self,
+        rank: int,
+        stride: Size,
+        padding: Size | str,
+        dilation: Size,
+        groups: int,
+        output_padding: Size | None = None,
+    ) -> None:
+        stride, dilation = per_axis(stride, rank), per_axis(dilation, rank)
+        self.rank, self.stride, self.dilation, self.groups = rank, stride, dilation, groups
+        self.padding = padding if isinstance(padding, str) else per_axis(padding, rank)
+        self.is_transposed = output_padding is not None
+        self.output_padding = per_axis(0 if output_padding is None else output_padding, rank)
+        self.is_usual = len(stride) == len(dilation) == rank  # else torch reports the error
+        if isinstance(padding, str):
+            is_known = padding == "valid" or (padding == "same" and max(stride, default=1) == 1)
+            self.is_usual = self.is_usual and is_known and not self.is_transposed
 
     def forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        shared = (input, weight, bias, self.stride, self.padding)
-        if self.output_padding is None:
-            output: Tensor = getattr(F, f"conv{self.rank}d")(*shared, self.dilation, self.groups)
-        else:
-            transpose = getattr(F, f"conv_transpose{self.rank}d")
-            output = transpose(*shared, self.output_padding, self.groups, self.dilation)
-        return output
+        shared = input, weight, bias, self.stride, self.padding
+        if self.is_transposed:
+            transpose = _TRANSPOSES[self.rank - 1]
+            return transpose(*shared, self.output_padding, self.groups, self.dilation)
+        return _CONVS[self.rank - 1](*shared, self.dilation, self.groups)
 
     def grads(
         self, g: Tensor | None, both: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
-        padding = per_axis(self.padding, self.rank)
-        transposed = self.output_padding is not None
-        output_padding = per_axis(self.output_padding if transposed else 0, self.rank)
-        bias_size = [both.shape[1]] if wanted[2] else None
-        options = (self.stride, padding, self.dilation, transposed, output_padding, self.groups)
-        shared = (input, weight, bias_size, *options)
-        if g is both:
-            return _backward(both, shared, list(wanted))
-        grads = _backward(both, shared, [False, *wanted[1:]])
-        if g is not None:
-            grads[0] = _backward(g, shared, [wanted[0], False, False])[0]
-        return grads
-
-
-def _backward(grad: Tensor, shared: tuple[Any, ...], wanted: list[bool]) -> list[Tensor | None]:
-    if not any(wanted):
-        return [None, None, None]
-    grads = torch.ops.aten.convolution_backward.default(grad, *shared, wanted)
-    return [found if asked else None for found, asked in zip(grads, wanted, strict=True)]
+        for_input, for_weight, for_bias = wanted
+        options = self.stride, self.padding, self.dilation, self.is_transposed, self.output_padding
+        shared = input, weight, [both.shape[1]] if for_bias else None, *options, self.groups
+        is_joint = for_input and g is both
+        found: Sequence[Tensor | None] = None, None, None
+        if is_joint or for_weight or for_bias:
+            found = _backward(both, *shared, [is_joint, for_weight, for_bias])
+        at_input = found[0] if is_joint else None
+        if for_input and not is_joint and g is not None:
+            at_input = _backward(g, *shared, [True, False, False])[0]
+        return [at_input, found[1] if for_weight else None, found[2] if for_bias else None]
 
 
 Op = LinearOp | ConvOp

@@ -9,8 +9,9 @@ from torch.nn.parameter import is_lazy
 
 from sidegrad._reach import conv_linear
 from sidegrad._reach.conv_linear import Routed, Wiring
+from sidegrad._reach.operators import ConvOp
 from sidegrad._torch import private
-from sidegrad._torch.weight_calls import shape_of
+from sidegrad._torch.weight_calls import CONVS, shape_of
 
 StockRoute = Callable[..., Routed]
 
@@ -29,6 +30,23 @@ def stock_route(module: nn.Module) -> StockRoute | None:
     return None
 
 
+def op_of(layer: Any, route: StockRoute | None) -> ConvOp | None:
+    """What `route` takes after the layer. A transposed conv's options depend on the call."""
+    if route is not _conv:
+        return None
+    padding = layer.padding if layer.padding_mode == "zeros" else 0
+    return ConvOp(len(layer.kernel_size), layer.stride, padding, layer.dilation, layer.groups)
+
+
+def signature_of_layer(layer: nn.Module) -> tuple[object, ...] | None:
+    """All that `stock_route` and `op_of` read. None if a list could change unseen."""
+    kind = type(layer)
+    if not isinstance(layer, CONVS):
+        return kind, kind.forward
+    options = private.conv_options(layer)
+    return None if list in map(type, options) else (kind, kind.forward, options)
+
+
 def weight_shape(layer: Any) -> tuple[int, ...] | None:
     """The shape of a stock layer's weight, found without reading it; None if it has none yet."""
     if any(map(is_lazy, layer.parameters())):
@@ -42,22 +60,18 @@ def weight_shape(layer: Any) -> tuple[int, ...] | None:
 # Each reads `weight` once, as torch does: a read may run a parametrization that has state.
 
 
-def _linear(layer: Any, wiring: Wiring, input: Tensor) -> Routed:
+def _linear(layer: Any, op: None, wiring: Wiring, input: Tensor) -> Routed:
     return conv_linear.linear(wiring, input, layer.weight, layer.bias)
 
 
-def _conv(layer: Any, wiring: Wiring, input: Tensor) -> Routed:
-    padding = layer.padding
+def _conv(layer: Any, op: ConvOp, wiring: Wiring, input: Tensor) -> Routed:
     if layer.padding_mode != "zeros":
-        input, padding = F.pad(input, private.mode_padding(layer), layer.padding_mode), 0
-    options = (layer.stride, padding, layer.dilation, layer.groups)
-    return conv_linear.conv(
-        len(layer.kernel_size), wiring, input, layer.weight, layer.bias, *options
-    )
+        input = F.pad(input, private.mode_padding(layer), layer.padding_mode)
+    return conv_linear.convolve(op, wiring, input, layer.weight, layer.bias)
 
 
 def _conv_transpose(
-    layer: Any, wiring: Wiring, input: Tensor, output_size: list[int] | None = None
+    layer: Any, op: None, wiring: Wiring, input: Tensor, output_size: list[int] | None = None
 ) -> Routed:
     output_padding = private.output_padding(layer, input, output_size)
     options = (layer.stride, layer.padding, output_padding, layer.groups, layer.dilation)

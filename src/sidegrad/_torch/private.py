@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -28,6 +29,17 @@ will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 # Whether it is a `backward()` with no `inputs`, and so reaches every leaf.
 is_plain_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+# The live dict of a tensor's hooks from `register_hook`.
+gradient_hooks: Callable[[Tensor], dict[Any, Any] | None] = attrgetter("_backward_hooks")
+conv_options = attrgetter(
+    "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "_conv_forward"
+)
+# As `version`, but it raises for an inference tensor.
+quick_version: Callable[[Tensor], int] = attrgetter("_version")
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+registries_and_hooks = attrgetter("_parameters", "_buffers", "_modules", *_HOOKS)
 
 
 def backward_id() -> int | None:
@@ -183,11 +195,6 @@ def base(tensor: Tensor) -> Tensor:
     return tensor if found is None else found
 
 
-def gradient_hooks(tensor: Tensor) -> dict[Any, Any] | None:
-    """The live dict of the hooks from `tensor.register_hook`."""
-    return tensor._backward_hooks
-
-
 def is_hooked(tensor: Tensor) -> bool:
     """Whether a hook waits for the gradient of the leaf `tensor`, or for its accumulation."""
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
@@ -227,6 +234,11 @@ def default_device() -> torch.device | None:
         return None
     modes = torch.overrides._get_current_function_mode_stack()
     return next((mode.device for mode in modes[::-1] if isinstance(mode, DeviceContext)), None)
+
+
+def pooling_gradient(grad: Tensor, like: Tensor) -> Tensor:
+    """The backward of `adaptive_avg_pool2d`, for an input of the form of `like`."""
+    return torch.ops.aten._adaptive_avg_pool2d_backward.default(grad, like)  # type: ignore[no-any-return]
 
 
 def child(module: nn.Module, name: str) -> nn.Module | None:
@@ -292,10 +304,6 @@ def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
-def has_buffers(module: nn.Module) -> bool:
-    return any(buffer is not None for buffer in module._buffers.values())
-
-
 def is_fsdp_unit(module: nn.Module) -> bool:
     return _is_fsdp_class(type(module))  # type: ignore[arg-type]
 
@@ -314,17 +322,12 @@ def _is_fsdp_class(kind: type) -> bool:
 
 def is_observed(*modules: Any) -> bool:
     """Whether calling one of `modules` does more than run its class's forward."""
-    every = nn.modules.module
-    if every._global_forward_hooks or every._global_forward_pre_hooks:
-        return True
-    if every._global_backward_hooks or every._global_backward_pre_hooks:
-        return True
     for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+        if any(getattr(module, name) for name in _HOOKS) or "forward" in module.__dict__:
             return True
-        if module._backward_hooks or module._backward_pre_hooks:
+        if module._compiled_call_impl is not None:
             return True
-    return any(module._compiled_call_impl is not None for module in modules)
+    return any(GLOBAL_HOOKS)
 
 
 def is_compiled(modules: Sequence[nn.Module]) -> bool:

@@ -51,8 +51,8 @@ class Pipeline:
         parts = _parts(net, ranks, blocks)
         _check_tail(net, parts[-1], task_loss)
         self._links = Links(torch.device(device), depth, timeout)
-        last_cut = [name for name, _ in parts[-1] if name in net._plan.cuts][-1]
-        self._build = net._plan.cuts[last_cut].optimizer
+        last_cut = [name for name, _ in parts[-1] if name in net._partition.cuts][-1]
+        self._build = net._partition.cuts[last_cut].optimizer
         for name, _ in (layer for i, part in enumerate(parts) if i != rank for layer in part):
             path, _, key = name.rpartition(".")
             registries(net.model.get_submodule(path))[2][key] = nn.Identity()
@@ -158,7 +158,7 @@ class Pipeline:
 
 
 def _check_tail(net: Attached, layers: list[tuple[str, nn.Module]], task_loss: Any) -> None:
-    last = max(i for i, (name, _) in enumerate(layers) if name in net._plan.cuts)
+    last = max(i for i, (name, _) in enumerate(layers) if name in net._partition.cuts)
     for name, layer in layers[last + 1 :] if task_loss is None else ():
         if any(p.requires_grad for p in layer.parameters()):
             raise ValueError(
@@ -183,7 +183,7 @@ def _parts(
     net: Attached, ranks: int, blocks: Sequence[int] | None
 ) -> list[list[tuple[str, nn.Module]]]:
     """Each rank's layers. Everything is checked here, before the net is changed."""
-    chain, cuts = _layers(net.model, "", {site.module for site in net._sites}), net._plan.cuts
+    chain, cuts = _layers(net.model, "", {site.module for site in net._sites}), net._partition.cuts
     ends = [i + 1 for i, (name, _) in enumerate(chain) if name in cuts]
     for name, cut in cuts.items():
         if not name or name not in dict(chain):

@@ -34,7 +34,7 @@ class _Projection(Stage):
         return isinstance(site.rule, Direct)
 
     def before(self, step: Step, run: Run) -> None:
-        if run.stock is not None and isinstance(rule := run.site.rule, Direct):
+        if run.route.stock is not None and isinstance(rule := run.site.rule, Direct):
             run.map_arguments(partial(self._divert, run.site, rule))
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
@@ -46,7 +46,7 @@ class _Projection(Stage):
                 f"before the cut after {site.label}, which keeps the task's gradient out. Use "
                 "another rule there, or the objective DRTP."
             )
-        if run.stock is None and site.reach != "isolated" and isinstance(site.rule, Direct):
+        if run.route.stock is None and site.reach != "isolated" and isinstance(site.rule, Direct):
             picked = site.picked(run.output)
             diverted = self._divert(site, site.rule, picked)
             run.replace_output(trees.replaced(run.output, [picked], [diverted]))

@@ -10,7 +10,7 @@ from sidegrad._protocol import keywords_of
 from sidegrad._torch.precision import autocast_dtype, type_for
 from sidegrad._torch.private import is_observed
 from sidegrad.heads._defaults import ConvProjection, PooledProjection
-from sidegrad.heads._layer import Pointwise
+from sidegrad.heads._layer import Pointwise, shrunk
 from sidegrad.heads._mlp import MLP
 
 Head = Callable[[Tensor], Tensor]
@@ -84,8 +84,23 @@ class PoolsFirst(Headed):
             and getattr(self.head, "pools_first", False)
             and not is_observed(self, self.head)
         ):
-            return self.head.shrunk  # type: ignore[no-any-return]
+            return self._shrunk
         raise AttributeError("shrink_local")
+
+    def _shrunk(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
+        return shrunk(output, self.head._channel_dim(output), self.head.pooled_cells(output), mask)
+
+    def _grid(self, output: Tensor) -> tuple[int, int] | None:
+        """What `shrink_local` would pool a conv's maps to. None if it reads other axes."""
+        is_as_it_lies = self.arrange_local(output) is output  # type: ignore[operator]
+        if not (is_as_it_lies and self.head._channel_dim(output) in (None, 1)):
+            return None
+        cells = self.head.pooled_cells(output)
+        return cells, cells
+
+    def _planned_head(self, output: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """The tensor work of the default head. None for any other."""
+        return self.head.planned(output) if type(self.head) is PooledProjection else None
 
 
 def through_head(head: Head, output: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:

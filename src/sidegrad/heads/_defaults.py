@@ -1,5 +1,6 @@
 """The heads that built-in objectives have by default."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from sidegrad._resizing import interpolated, nearest, pooled
 from sidegrad._torch.modules import remember
 from sidegrad._torch.precision import for_weight
 from sidegrad._torch.sizing import INITIALIZE, has_no_size
-from sidegrad.heads._layer import LazyLayer, Pointwise, head_maps, shrunk
+from sidegrad.heads._layer import LazyLayer, Pointwise, head_maps
 
 _GRID = 3
 _MOST_FEATURES = 4096
@@ -64,20 +65,33 @@ class PooledProjection(LazyLayer, WithAxes):
             )
 
     def forward(self, output: Tensor, mask: Any = None) -> Tensor:
-        maps = head_maps(output, self._channel_dim(output))
-        features = pooled(maps, [self._cells(maps)] * (maps.ndim - 2), valid_in(maps, mask))
-        self._size_for(features.shape[1], output)
+        return self.planned(output, mask)(output)
+
+    def planned(self, output: Tensor, mask: Any = None) -> Callable[[Tensor], Tensor]:
+        """Check and size. Returns what does the tensor work, for any output of this form."""
+        axis = self._channel_dim(output)
+        maps = head_maps(output, axis)
+        cells, axes = self._cells(maps), maps.ndim - 2
+        grid, valid = [cells] * axes, valid_in(maps, mask)
+        self._size_for(maps.shape[1] * cells**axes, output)
+        is_small = valid is None and maps.shape[2:] == tuple(grid)
         weight: Tensor = self.weight
-        weight = weight if weight.ndim == 2 else weight.flatten(1)
-        return F.linear(for_weight(features, weight), weight, self.bias)
+        bias = self.bias
+
+        def project(output: Tensor) -> Tensor:
+            maps = output if axis in (None, 1) else channels_first(output, axis)
+            features = maps.flatten(1) if is_small else pooled(maps, grid, valid)
+            matrix = weight if weight.ndim == 2 else weight.flatten(1)
+            return F.linear(for_weight(features, matrix), matrix, bias)
+
+        return project
 
     @property
     def pools_first(self) -> bool:
         return type(self) is PooledProjection
 
-    def shrunk(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
-        axis = self._channel_dim(output)
-        return shrunk(output, axis, self._cells(channels_first(output, axis)), mask)
+    def pooled_cells(self, output: Tensor) -> int:
+        return self._cells(channels_first(output, self._channel_dim(output)))
 
     def extra_repr(self) -> str:
         return f"out_features={self.width}"

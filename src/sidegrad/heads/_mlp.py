@@ -11,7 +11,7 @@ from sidegrad._layout import WithAxes
 from sidegrad._masks import any_valid, flags_of, valid_in, zeroed
 from sidegrad._resizing import averaged, pooled
 from sidegrad._torch.sizing import has_no_size
-from sidegrad.heads._layer import LazyLayer, Pointwise, head_maps, pointwise, shrunk
+from sidegrad.heads._layer import LazyLayer, Pointwise, head_maps, pointwise
 from sidegrad.heads._norm import KINDS, Kind, Norm
 from sidegrad.heads._stored import Misfits, Shapes, chain_misfits
 
@@ -99,8 +99,8 @@ class MLP(WithAxes):
     def pools_first(self) -> bool:
         return self.cells is not None and type(self) is MLP
 
-    def shrunk(self, output: Tensor, mask: Any) -> tuple[Tensor, Any]:
-        return shrunk(output, self._channel_dim(output), self.cells or 1, mask)
+    def pooled_cells(self, output: Tensor) -> int:
+        return self.cells or 1
 
 
 def _norms_in(head: MLP) -> list[Norm]:

@@ -63,7 +63,8 @@ class ChannelWise(Matching, Headed):
                 zeroed(t, valid).to(dtype).where(valid | ~present, -torch.inf)
                 for t in (ours, theirs)
             )
-            each = divergences(*(tempered(t, self.temperature, 2) for t in (ours, theirs)), dim=2)
+            logits, goal = (tempered(t, self.temperature, 2) for t in (ours, theirs))
+            each = divergences(logits, goal, dim=2)
         loss = valid_mean(each, present) * self.temperature * self.temperature
         return self._beyond_rounding(loss, ours, theirs)
 

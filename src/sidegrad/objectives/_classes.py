@@ -1,6 +1,6 @@
 """Class labels, and what the objectives that take them share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -36,14 +36,41 @@ class Labelled(ForLevels, WithAxes):
 
     def _kept(self, target: Any, like: Tensor, valid: Tensor | None = None) -> Tensor:
         """The labels beside `like`, with -100 for each sample that is ignored or all padding."""
-        labels = labels_beside(target, like)
-        if self.ignore_index != IGNORED_LABEL:
-            labels = labels.where(labels != self.ignore_index, IGNORED_LABEL)
+        labels = ignoring(self.ignore_index, labels_beside(target, like))
         return (
             labels
             if (present := any_valid(valid)) is None
             else labels.where(present, IGNORED_LABEL)
         )
+
+
+def ignoring(ignore_index: int, labels: Tensor) -> Tensor:
+    if ignore_index == IGNORED_LABEL:
+        return labels
+    return labels.where(labels != ignore_index, IGNORED_LABEL)
+
+
+class LabelReader(NamedTuple):
+    """Gives checked labels in the form of `Labelled._kept`."""
+
+    ignore_index: int
+    device: torch.device
+
+    def read(self, target: Tensor) -> Tensor:
+        return ignoring(self.ignore_index, moved(target.flatten(), self.device, torch.int64))
+
+
+class CountingReader(NamedTuple):
+    """Gives those labels, and the weights that make their summed cross-entropy a mean."""
+
+    labels: LabelReader
+    classes: int
+    dtype: torch.dtype
+    class_weights: Tensor | None
+
+    def read(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        labels = self.labels.read(target)
+        return labels, weights_of_mean(labels, self.classes, self.dtype, self.class_weights)
 
 
 class MeanOverSamples(Labelled):
@@ -102,6 +129,7 @@ class ClassWeighted(nn.Module):
     """For an objective with the option `class_weights`. They follow `to`, and are not stored."""
 
     class_weights: Tensor | None
+    _constant_buffers = ("class_weights",)
 
     def _set_class_weights(self, weights: Any) -> None:
         if weights is not None:
@@ -142,17 +170,21 @@ def cross_entropy(
     logits: Tensor, labels: Tensor, label_smoothing: float = 0.0, weights: Tensor | None = None
 ) -> Tensor:
     """`F.cross_entropy`, but zero where every label is ignored."""
-    logits, kept = at_least_float32(two_logits(logits)), labels != IGNORED_LABEL
+    logits = at_least_float32(two_logits(logits))
     # torch copies channels-last logits, which pays only on a CPU, for too few classes to vectorise.
     as_rows = logits.stride(1) == 1 and (logits.shape[1] >= 16 or not logits.is_cpu)
     if logits.ndim > 2 and (as_rows or must_repeat(logits)):
-        logits, labels, kept = (
-            logits.movedim(1, -1).flatten(0, -2),
-            labels.flatten(),
-            kept.flatten(),
-        )
-    total = smoothed(logits, labels, label_smoothing, weight=weights, reduction="sum")
+        logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
+    weights = weights_of_mean(labels, logits.shape[1], logits.dtype, weights)
+    return smoothed(logits, labels, label_smoothing, weight=weights, reduction="sum")
+
+
+def weights_of_mean(
+    labels: Tensor, classes: int, dtype: torch.dtype, weights: Tensor | None
+) -> Tensor:
+    """Class weights with which a sum is the mean, and is zero where every label is ignored."""
+    kept = labels != IGNORED_LABEL
     if weights is None:
-        return total / kept.sum().clamp(min=1)
+        return kept.sum().clamp(min=1).to(dtype).reciprocal().repeat(classes)
     count = (weights[labels.where(kept, 0)] * kept).sum()
-    return total / count.where(count > 0, 1)
+    return (weights / count.where(count > 0, 1)).to(dtype)

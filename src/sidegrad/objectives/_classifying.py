@@ -14,6 +14,7 @@ from sidegrad._kernels.closed_forms import sum_of_squares
 from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels
 from sidegrad._layout import samples_of
 from sidegrad._masks import any_valid, flags_of, over_positions, valid_in, valid_mean, zeroed
+from sidegrad._protocol import Formula
 from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.copying import moved
 from sidegrad._torch.precision import at_least_float32
@@ -24,6 +25,8 @@ from sidegrad.heads._defaults import PooledProjection
 from sidegrad.heads._layer import Pointwise
 from sidegrad.objectives._classes import (
     ClassWeighted,
+    CountingReader,
+    LabelReader,
     MeanOverSamples,
     TakesProbabilities,
     cross_entropy,
@@ -104,6 +107,21 @@ class CrossEntropy(MeanOverSamples, TakesProbabilities, ClassWeighted, PoolsFirs
         goal = goal + self.label_smoothing * (0.5 - goal)
         losses = F.binary_cross_entropy_with_logits(logits, goal, weights, reduction="none")
         return valid_mean(losses, kept)
+
+    def _formula(self, output: Tensor, target: Any) -> Formula | None:
+        project, smoothing = self._planned_head(output), self.label_smoothing
+        if project is None or self.head.width == 1 or self._table(target, len(output)) is not None:
+            return None
+        classes, weight = self.head.width, self.head.weight
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        labels = LabelReader(self.ignore_index, output.device)
+        reader = CountingReader(labels, classes, dtype, self._weights_for(weight, classes))
+
+        def loss(output: Tensor, counted: tuple[Tensor, Tensor]) -> Tensor:
+            logits = project(output).to(dtype)
+            return F.cross_entropy(logits, *counted, reduction="sum", label_smoothing=smoothing)
+
+        return Formula(reader, loss)
 
     def count_local(self, target: Any, mask: Any = None) -> Tensor | None:
         if target is None:
@@ -288,6 +306,7 @@ class DRTP(MeanOverSamples, LazyModule):
     """
 
     projection: Tensor
+    _constant_buffers = ("projection",)
 
     def __init__(
         self, classes: int, *, channel_dim: int | None = None, ignore_index: int = IGNORED_LABEL

@@ -11,12 +11,13 @@ from sidegrad._kernels.labels import IGNORED_LABEL, checked_labels, lonely_rows
 from sidegrad._kernels.losses import check_embeddings, map_labels, map_rows
 from sidegrad._layout import samples_of
 from sidegrad._masks import any_valid, valid_in, zeroed
+from sidegrad._protocol import Formula
 from sidegrad._runs import of_run
 from sidegrad._torch.modules import remember
 from sidegrad._torch.randomness import StoredGenerator
 from sidegrad.heads._calling import Head, PoolsFirst, check_head, size_head
 from sidegrad.heads._defaults import PooledProjection
-from sidegrad.objectives._classes import Labelled
+from sidegrad.objectives._classes import Labelled, LabelReader
 from sidegrad.objectives._gathering import Gathering, in_group
 from sidegrad.objectives._rounding import Shared, constant_if
 from sidegrad.objectives._views import HasViews, runs_in, through_head_by_run
@@ -127,6 +128,16 @@ class SupCon(Contrastive, PoolsFirst):
         if self.gather:
             rows, labels = self._gathered(rows, labels, self._private_labels, len(runs))
         return self._loss(self._contrast(), rows, labels)
+
+    def _formula(self, output: Tensor, target: Any) -> Formula | None:
+        project, contrast = self._planned_head(output), self._contrast()
+        if project is None or self.gather or self._private_labels:
+            return None
+
+        def loss(output: Tensor, labels: Tensor) -> Tensor:
+            return self._loss(contrast, project(output), labels)
+
+        return Formula(LabelReader(self.ignore_index, output.device), loss)
 
     def _labels(self, runs: list[Tensor], target: Any) -> list[Tensor]:
         return [checked_labels(of_run(target, k), samples_of(run)) for k, run in enumerate(runs)]

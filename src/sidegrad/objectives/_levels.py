@@ -33,6 +33,7 @@ class ForLevels:
 class Levels(nn.ModuleList):
     """The sum of the copies' losses. A target or a mask may hold an item for each."""
 
+    _holds_objectives = True
     follows_autocast = True
     mask_is_padding = False  # then it is only for the tensors that have positions
 

@@ -44,6 +44,7 @@ class WeightedSum(nn.Module):
     tensor(5.)
     """
 
+    _holds_objectives = True
     follows_autocast = True  # each term gets its own precision
     scheduled = ("weights",)
 
@@ -95,11 +96,11 @@ class WeightedSum(nn.Module):
     @property
     def predict(self) -> Callable[..., Any]:
         """That of the first term that has one."""
-        for method in self.predictors().values():
+        for method in self._predictors().values():
             return method
         raise AttributeError("predict")
 
-    def predictors(self) -> dict[int, Callable[..., Any]]:
+    def _predictors(self) -> dict[int, Callable[..., Any]]:
         """The `predict` of each term that has one, by the term's number."""
         return {
             i: update_wrapper(partial(call_in_precision, term, term.predict), term.predict)
@@ -108,7 +109,7 @@ class WeightedSum(nn.Module):
         }
 
     @property
-    def term_losses(self) -> list[Tensor]:
+    def _term_losses(self) -> list[Tensor]:
         """For `net.metrics()`. A single term is the layer's loss itself."""
         return self.losses if len(self.losses) > 1 else []
 

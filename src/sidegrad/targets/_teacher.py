@@ -267,7 +267,7 @@ class _Taught(Source):
         return f"the teacher's {label(self.theirs) if self.theirs else 'output'}"
 
 
-Hooks = list[tuple[nn.Module, Callable[..., None]]]
+Hooks = Sequence[tuple[nn.Module, Callable[..., None]]]
 
 
 def teach_with_hooks(

@@ -11,7 +11,7 @@ from sidegrad._protocol import state_of
 from sidegrad._text import describe, label
 
 
-class Plan:
+class Partition:
     def __init__(self, cuts: dict[str, Isolated], once: list[str]) -> None:
         self.cuts = cuts
         # Whether a layer runs once on each view. Only then is a joined loss whole before the end.

@@ -1,4 +1,5 @@
 import ast
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -83,3 +84,20 @@ def test_no_two_classes_share_a_name():
     )
     assert "Probe" in names
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_integrations_names_other_libraries():
+    names = re.compile(r"transformers|timm|GPT-2|TRL|torchvision|DeepSpeed|Lightning|PEFT|MONAI")
+    naming = set()
+    for path in ROOT.rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+        if any(names.search(str(text)) for text in texts):
+            naming.add(path.relative_to(ROOT).parts[0])
+    assert naming == {"integrations"}
+
+
+@pytest.mark.parametrize("part", ["_engine", "_loop", "_layout.py", "_protocol.py", "heads"])
+def test_the_eager_path_does_not_ask_whether_torch_is_compiling(part):
+    files = list((ROOT / part).rglob("*.py")) or [ROOT / part]
+    assert [file.name for file in files if "_compiling()" in file.read_text()] == []

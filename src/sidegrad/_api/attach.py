@@ -10,7 +10,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sidegrad import _checks
 from sidegrad._api.binding import Binding
-from sidegrad._api.exits import check_exits, output_layer
 from sidegrad._api.heads import note_padding, one_per_layer, place_unsized
 from sidegrad._api.mappings import Weights
 from sidegrad._api.padding import Padding, is_padding
@@ -40,6 +39,7 @@ from sidegrad._reach.rule import Rule
 from sidegrad._text import label
 from sidegrad._torch.axis_tags import is_sequence_first
 from sidegrad._torch.modules import runs_once
+from sidegrad.integrations._transformers import check_exit, output_layer
 
 _CANNOT_ENTER = {
     torch.jit.ScriptModule: "TorchScript does not run Python code. Attach to the unscripted model.",
@@ -143,8 +143,8 @@ def attach(
     isolated = {name: cut for name, cut in isolated.items() if isinstance(cut, Isolated)}
     reaches |= dict.fromkeys(isolated, "isolated")
     weights = _per_layer(trained, weight, 1.0)
-    check_exits(model, chosen)
     for name, objective in chosen.items():
+        check_exit(model, name, [getattr(part, "head", None) for part in built_in_parts(objective)])
         _check_reach(name, modules[name], objective, reaches[name], weights[name])
         if picks[name] is not None and needs_whole_output(objective):
             raise ValueError(

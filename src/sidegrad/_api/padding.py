@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from sidegrad._engine.call import Call
 from sidegrad._engine.sources import Source
 from sidegrad._text import add_context
-from sidegrad.integrations._transformers import holds_transformers_model
+from sidegrad.integrations._transformers import (
+    encoder_and_decoder,
+    holds_transformers_model,
+    without_adapters,
+)
 
 _ENCODERS = ("attention_mask", "src_key_padding_mask", "key_padding_mask")
 _DECODERS = ("decoder_attention_mask", "tgt_key_padding_mask")
@@ -97,7 +101,7 @@ class Paddings:
     """Finds the arguments that tell a layer's padding."""
 
     def __init__(self, model: nn.Module) -> None:
-        inner: Any = getattr(model, "get_base_model", lambda: model)()  # under an adapter
+        inner = without_adapters(model)
         self.model, self.is_true_valid = model, holds_transformers_model(model)
         self.names = set(inspect.signature(inner.forward).parameters)
         parameters = inspect.signature(model.forward).parameters.values()
@@ -106,12 +110,8 @@ class Paddings:
         self.has_two_sequences = not self.names.isdisjoint(_DECODERS)
         self.encoder = _inside(inner, nn.TransformerEncoder, nn.TransformerEncoderLayer)
         self.decoder = _inside(inner, nn.TransformerDecoder, nn.TransformerDecoderLayer)
-        if self.has_two_sequences and hasattr(inner, "get_encoder"):  # a model of transformers
-            self.encoder = set(inner.get_encoder().modules())
-            self.decoder = set(model.modules()) - self.encoder
-            self.decoder |= (
-                set(inner.get_decoder().modules()) if hasattr(inner, "get_decoder") else set()
-            )
+        if self.has_two_sequences and (sides := encoder_and_decoder(model)) is not None:
+            self.encoder, self.decoder = sides
 
     def of(self, layer: str) -> Padding | None:
         module, keywords = self.model.get_submodule(layer), list(_ENCODERS)

@@ -255,7 +255,7 @@ class Runner(private.Converts):
         if mode.is_traced:
             return self._take(TracedStep(self._handle, *inputs), mode)
         step = Step(*inputs)
-        if step.tracks:  # the axes show only in an eager run
+        if step.tracks:
             with never_compiled(), Tracking():
                 return self._take(step, EAGER)
         if not (self._partition.cuts and step.has_cuts()):

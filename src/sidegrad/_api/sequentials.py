@@ -1,6 +1,6 @@
 """Notice the run of a selected `nn.Sequential` whose layers the model calls one by one.
 
-`checkpoint_sequential` and timm's checkpointing do that. It counts as a run if the layers are
+`checkpoint_sequential` and its like do that. It counts as a run if the layers are
 called in order, each on the output of the one before.
 """
 

@@ -17,7 +17,6 @@ from sidegrad._api.selection import select
 from sidegrad._api.shortening import shortened
 from sidegrad._api.stages import Predictions
 from sidegrad._api.tap import Bypass
-from sidegrad._api.timm import RENAMING
 from sidegrad._compiled.tracing import may_start_eagerly, while_tracing
 from sidegrad._engine.call import Call
 from sidegrad._engine.current import Serving
@@ -33,7 +32,8 @@ from sidegrad._torch.compiling import uncompiled
 from sidegrad._torch.optimizers import stop_listening
 from sidegrad._torch.sizing import INITIALIZE
 from sidegrad.integrations._deepspeed import refuse_zero_3
-from sidegrad.integrations._transformers import REPLACED_FORWARD
+from sidegrad.integrations._timm import RENAMING
+from sidegrad.integrations._transformers import REPLACED_FORWARD, without_adapters
 
 _EAGER = "net.predict and net.initialize run outside compiled graphs. Use fullgraph=False."
 
@@ -303,8 +303,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
 
     def _get_name(self) -> str:
         """Trainers read this to learn what kind of model they have."""
-        inner = getattr(self.model, "get_base_model", lambda: self.model)()  # under an adapter
-        return str(inner._get_name())
+        return str(without_adapters(self.model)._get_name())
 
     def _before_ddp(self) -> None:
         for name in self._partition.stepping():

@@ -42,7 +42,7 @@ def labels_beside(labels: Any, data: Tensor) -> Tensor:
 
 
 def whole_numbers(labels: Tensor) -> Tensor:
-    """Class ids as int64. MONAI and others hold label maps as floats."""
+    """Class ids as int64. Label maps are often held as floats."""
     ids = labels.long()
     if labels.is_floating_point():
         message = "Expected whole numbers as class ids. Resize label maps by nearest neighbour."

@@ -1,4 +1,4 @@
-"""Give a backward weight to the linear maps inside torch's attention, and to GPT-2's Conv1D."""
+"""Give a backward weight to the linear maps inside torch's attention, and to transposed ones."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sidegrad._reach import conv_linear
 from sidegrad._reach.conv_linear import BackwardWeight, Wiring
+from sidegrad.integrations._transformers import is_transposed_linear
 
 
 def projection_route(module: nn.Module) -> Callable[..., Any] | None:
@@ -16,8 +17,7 @@ def projection_route(module: nn.Module) -> Callable[..., Any] | None:
     forward = type(module).forward
     if forward is nn.MultiheadAttention.forward:
         return _attention
-    origin = getattr(forward, "__module__", None), getattr(forward, "__qualname__", None)
-    return _conv1d if origin == ("transformers.pytorch_utils", "Conv1D.forward") else None
+    return _transposed if is_transposed_linear(module) else None
 
 
 def projection_weight(module: Any) -> Tensor:
@@ -34,7 +34,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None, matrix: Tensor |
     return conv_linear.linear(wiring, input, weight, bias)[0]
 
 
-def _conv1d(layer: Any, backward_weight: BackwardWeight, x: Tensor) -> Tensor:
+def _transposed(layer: Any, backward_weight: BackwardWeight, x: Tensor) -> Tensor:
     matrix = backward_weight(weight := layer.weight)
     return _linear(x, weight.T, layer.bias, None if matrix is weight else matrix.T)
 

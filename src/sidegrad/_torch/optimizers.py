@@ -48,7 +48,7 @@ def listener_of(owner: object, build: Callable[[], Listener]) -> Any:
 
 @uncompiled("sidegrad checks each optimizer step outside compiled graphs. Use fullgraph=False.")
 def _hook(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A closure runs the last backward within the step, as in Lightning. The check follows it."""
+    """A closure runs the last backward within the step. The check follows it."""
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": partial(_tell_after, closure, optimizer)}
     if len(args) > 1 and callable(args[1]):

@@ -1,1 +1,4 @@
-"""Ties to other libraries. Each module needs that library, and is imported by its own name."""
+"""All that sidegrad knows of other libraries.
+
+A public module needs its library, and is imported by its own name. A private one imports none.
+"""

@@ -20,8 +20,9 @@ from sidegrad._torch import trees
 from sidegrad._torch.axis_tags import is_sequence_first, mark_output
 from sidegrad._torch.precision import casts_uncached
 from sidegrad._torch.private import copy_on_write
+from sidegrad.integrations._torchvision import refuse_other_sizes, refuse_own_boxes
 from sidegrad.targets._layer import Layer, module_of
-from sidegrad.targets._misfits import refuse_other_sizes, refuse_own_boxes, refuse_untrained_norms
+from sidegrad.targets._misfits import refuse_untrained_norms
 from sidegrad.targets._stopping import Finished, Stopping
 
 Inputs = Callable[..., Any] | LocalTarget | Layer | None

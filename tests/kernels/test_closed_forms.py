@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from sidegrad._kernels import closed_forms as c
+from sidegrad._kernels.drawn import drawn_products
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("float64")]
 
@@ -72,3 +73,13 @@ def test_a_value_that_is_not_finite_shows(name, bad):
     x = torch.randn(3, 4, 2, 5)
     x[0, 0, 0, 0] = bad
     assert not PAIRS[name][0](x, torch.randn_like(x)).isfinite().all()
+
+
+def test_drawn_products_in_chunks(monkeypatch):
+    monkeypatch.setattr("sidegrad._kernels.drawn._ON_CPU", 30)
+    rows, table = (torch.randn(n, 3, dtype=torch.float64, requires_grad=True) for n in (7, 9))
+    chosen = torch.randint(8, (7, 4))
+    expected = (rows @ table.T).gather(1, chosen)
+    torch.testing.assert_close(drawn_products(rows, table, chosen), expected)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(drawn_products, (rows, table, chosen))

@@ -8,6 +8,7 @@ from einops import rearrange
 from torch import Tensor
 
 from sidegrad import _checks
+from sidegrad._kernels.drawn import drawn_products
 from sidegrad._layout import WithAxes
 from sidegrad._masks import valid_in, zeroed
 from sidegrad._torch.compiling import uncompiled
@@ -79,10 +80,9 @@ class PatchInfoNCE(ForLevels, WithAxes):
                 spread = _mixed(chosen, paired.cumsum(0)[:, None]) % paired.sum().clamp(min=1)
                 chosen = paired.int().argsort(descending=True, stable=True)[spread]
             chosen = torch.cat([own[: len(later)], chosen], 1)  # the true one comes first
-            drawn = at_least_float32(later @ weight.T).index_select(0, chosen.flatten())
+            predicted = at_least_float32(later @ weight.T)
             with autocast_off(z):
-                products = drawn.view(*chosen.shape, -1) @ at_least_float32(context)[:, :, None]
-            scores.append(products.squeeze(2))
+                scores.append(drawn_products(at_least_float32(context), predicted, chosen))
         joined = torch.cat(scores)
         if self.hinge:
             each = (1 - joined[:, 0]).relu() + (1 + joined[:, 1:]).relu().mean(1)

@@ -437,3 +437,22 @@ def test_an_overwritten_input_and_a_checkpoint_show_in_the_graph():
     assert "sidegrad.kept" in graphs[0].code
     with pytest.raises(RuntimeError, match="holds a checkpoint"):
         torch.compile(checkpointed, backend="eager", fullgraph=True)(x, x.detach().requires_grad_())
+
+
+def test_what_a_plan_watches():
+    conv = nn.Conv2d(1, 1, 3, 2)
+    assert private.conv_options(conv)[:3] == ((3, 3), (2, 2), (0, 0))
+    registers = ["forward_hook", "forward_pre_hook", "full_backward_pre_hook"]
+    for name in registers:
+        with getattr(conv, f"register_{name}")(print):
+            assert sum(map(len, private.registries_and_hooks(conv))) == 3
+        with getattr(nn.modules.module, f"register_module_{name}")(print):
+            assert sum(map(len, private.GLOBAL_HOOKS)) == 1
+    with torch.device("cpu"):
+        assert private.innermost_mode() is not None
+
+
+def test_pooling_gradient():
+    maps, grad = torch.randn(2, 2, 5, 7, requires_grad=True), torch.randn(2, 2, 3, 3)
+    nn.functional.adaptive_avg_pool2d(maps, 3).backward(grad)
+    torch.testing.assert_close(private.pooling_gradient(grad, maps.detach()), maps.grad)

@@ -1,5 +1,6 @@
 """The host's time for a step of 16 tiny convs, with a built-in objective on each."""
 
+import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ from benchmarks.steps import compiled, host
 from sidegrad._engine import injection
 
 BASELINE, SECOND = "hooks and a summed loss", "a second forward by hand"
+ISOLATED = "isolated blocks by hand"
+PEERS = {"layer": SECOND, "upstream": BASELINE, "isolated": ISOLATED}
 FORMULAS = {"SupCon": partial(by_hand.supcon, temperature=0.1), "CrossEntropy": F.cross_entropy}
 
 
@@ -37,21 +40,33 @@ def steps_on(device, name):
     net.initialize(x, local_target=y)
     formulas = {layer: ByHand(o.head, FORMULAS[name]) for layer, o in net.objectives.items()}
     plain = SimpleNamespace(model=model, objectives=formulas)
-    modules = {BASELINE: Hooked(plain), SECOND: Hooked(plain, "layer"), "sidegrad": net}
+    modules = {
+        BASELINE: Hooked(plain),
+        SECOND: Hooked(plain, "layer"),
+        ISOLATED: Hooked(plain, "isolated"),
+    }
+    for reach in PEERS:
+        twin = copy.deepcopy(net)
+        modules[f'`"{reach}"`'] = sg.attach(twin.remove(), dict(twin.objectives), reach=reach)
     steps = {}
     for method, module in modules.items():
-        loss = compiled.injected_loss if module is net else compiled.hooked_loss
+        loss = compiled.hooked_loss if isinstance(module, Hooked) else compiled.injected_loss
         steps[method] = partial(host.step, list(module.parameters()), partial(loss, module, x, y))
         steps[method]()
-    measuring.assert_same_gradients(net, modules[SECOND])
-    torch.optim.SGD(net.parameters(), 0).step()  # until one holds the heads, each step checks that
+    for reach, peer in PEERS.items():
+        net = modules[f'`"{reach}"`']
+        measuring.assert_same_gradients(net, modules[peer])
+        torch.optim.SGD(
+            net.parameters(), 0
+        ).step()  # until one holds the heads, each step checks that
     return steps
 
 
 def main():
     args = measuring.flags(__doc__, rounds=200)
     torch.set_num_threads(1)
-    injection._SHARED = 0  # each term takes its own pass, as on layers of a real size
+    # Eight terms share a pass, as with 256 channels and a batch of 100.
+    injection._SHARED = 8 * (8 * 4 * 3 * 3 + 8)
     measuring.print_head(["Objective", "Step", "Time (ms)", "Ratio"])
     for name in FORMULAS:
         times = measuring.milliseconds(steps_on(args.device, name), args.device, args.rounds, 20)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sidegrad import _checks
 from sidegrad._masks import valid_in
 from sidegrad._resizing import MOST_AXES, refuse_transposed
-from sidegrad._torch.axis_tags import added_tokens, tag_of
+from sidegrad._torch.axis_tags import TAG, added_tokens, tag_of
 
 Grid = Sequence[int] | None
 
@@ -29,8 +29,8 @@ class WithAxes(nn.Module):
 
     def arrange_local(self, output: Tensor, role: str = "raw") -> Tensor:
         """`output` with its samples on the first axis."""
-        batch = (self._axes(output, role) or (None, None))[0]
-        return output.movedim(batch, 0) if batch else output
+        axes = axes_for(self, output, role)
+        return output.movedim(axes[0], 0) if axes is not None and axes[0] else output
 
     @property
     def is_settled(self) -> bool:
@@ -38,14 +38,14 @@ class WithAxes(nn.Module):
 
     def _settle(self, output: Tensor) -> None:
         """Record the axes now, since their tags are gone by backward."""
-        if (self._axes(output, "output") or (None, None))[0]:
+        if (axes_for(self, output, "output") or (None, None))[0]:
             raise ValueError(
                 f"The samples of an output of shape {tuple(output.shape)} are not on its first "
                 "axis. Move them there: give attach pick=lambda output: output.transpose(0, 1)."
             )
 
     def _channel_dim(self, output: Tensor) -> int | None:
-        axes = self._axes(output, "output")
+        axes = axes_for(self, output, "output")
         if axes is not None and not axes[0] and axes[1] and output.ndim > 2:
             return axes[1] if self.channel_dim is None else self.channel_dim
         self._settle(output)
@@ -62,7 +62,7 @@ class WithAxes(nn.Module):
 
     def _found(self, tensor: Tensor, role: str, stated: int | None, option: str) -> int | None:
         """The channel axis. None leaves it to the default, where nothing was ever tracked."""
-        axes = self._axes(tensor, role)
+        axes = axes_for(self, tensor, role)
         if stated is not None or tensor.ndim < 3:
             return stated
         if axes is None and not self._has_tracked(role):
@@ -77,12 +77,16 @@ class WithAxes(nn.Module):
             )
         return axes[1]
 
-    def _axes(self, tensor: Tensor, role: str) -> tuple[int | None, int | None] | None:
-        note_axes(self, tensor, role)
-        return getattr(self, f"_{role}_axes_{tensor.ndim}", None)
-
     def _has_tracked(self, role: str) -> bool:
         return hasattr(self, f"_{role}_is_tracked")
+
+
+def axes_for(part: WithAxes, tensor: Tensor, role: str) -> tuple[int | None, int | None] | None:
+    """The batch and channel axes that `part` has seen for tensors of this role and rank."""
+    known, name = part.__dict__, f"_{role}_axes_{tensor.ndim}"
+    if name not in known and hasattr(tensor, TAG):
+        note_axes(part, tensor, role)
+    return known.get(name)
 
 
 def note_axes(part: WithAxes, tensor: Tensor, role: str) -> None:

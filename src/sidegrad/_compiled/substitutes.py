@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sidegrad import _layout, _text
 from sidegrad._compiled import nodes, tracing
 from sidegrad._engine import local_loss, log, plan, run, scale, share, term
+from sidegrad._kernels import contrast
 from sidegrad._protocol import follows_autocast, preparer_of, state_of, traits_of
 from sidegrad._reach import any_module, conv_linear, intercepting
 from sidegrad._torch import (
@@ -80,6 +81,7 @@ instead_of(plan.plan_of)(lambda site, rules: plan.Plan(traits_of(site.objective)
 instead_of(run.as_it_is)(lambda picked: picked.clone())
 instead_of(intercepting.intercepting)(lambda module: nullcontext())
 instead_of(conv_linear.split)(lambda *args: conv_linear.Split.apply(*args))
+instead_of(contrast.apply_loss)(lambda *args: contrast._Loss.apply(*args))
 instead_of(private.check)(lambda holds, message, may_wait: torch._assert_async(holds, message))
 instead_of(scale.filled)(lambda like, value: torch.ones_like(like) * value)
 instead_of(private.saving_is_hooked)(lambda: _is_hooked_now())
@@ -136,9 +138,10 @@ def _break_with_message(error: Exception, context: str) -> None:
     compiling.break_graph(f"{error.args[0] if error.args else ''}\n{context}")
 
 
-@instead_of(_layout.note_axes)
-def _note_axes(part: _layout.WithAxes, tensor: Tensor, role: str) -> None:
+@instead_of(_layout.axes_for)
+def _axes_for(part: _layout.WithAxes, tensor: Tensor, role: str) -> Any:
     tracing.while_tracing(_note_axes_now, part, tensor, role)
+    return getattr(part, f"_{role}_axes_{tensor.ndim}", None)
 
 
 def _note_axes_now(*inputs: Callable[[], Any]) -> None:

@@ -37,7 +37,9 @@ _GROWTH = 32
 
 def can_wait(term: Term, plan: Plan, local: Tensor) -> bool:
     """Whether evaluating the objective in backward gives the same result as evaluating it now."""
-    return plan.may_wait and plan.device in (None, local.device) and not has_open_target(term)
+    if not (plan.may_wait and plan.device in (None, local.device)):
+        return False
+    return term.formula is not None or not has_open_target(term)  # a formula reads labels
 
 
 def has_open_target(term: Term) -> bool:

@@ -48,7 +48,9 @@ class LocalLoss:
     def __init__(self, run: Run, plan: Plan, weight: Factor, occasion: Occasion) -> None:
         self.site, self.plan, self.occasion = run.site, plan, occasion
         self.weight = weight if type(weight) is float else snapshot(weight)
-        self.local: Any = run.for_objective()  # None once a placeholder holds it
+        self.local: Any = (
+            run.local if run.is_pooled else run.for_objective()
+        )  # None once a placeholder holds it
         self.layer_input, self.unpack = run.layer_input, run.unpack
         # Whether it has yet to be joined with the other runs.
         in_views = occasion.call.view is not None
@@ -69,7 +71,10 @@ class LocalLoss:
             given = [*trees.tensors(call.read(inputs.target, index)), *trees.tensors(mask)]
             self.versions = [(tensor, private.version(tensor)) for tensor in given]
         is_copy, is_pooled = run.is_copy, run.is_pooled
-        if (prepares or shrink is not None) and self.value is None and self.is_ready():
+        if self.plan.checked is not None and self.local.ndim < 3:  # a built-in has nothing to pool
+            shrink = None
+        is_ready = not self.site.sources or self.is_ready()
+        if (prepares or shrink is not None) and self.value is None and is_ready:
             if self.joins:
                 found = self._own_term()
             else:
@@ -103,7 +108,8 @@ class LocalLoss:
 
     def planned(self) -> Term:
         """The prepared term, with the built-in's formula if it has one for these inputs."""
-        found, formulas = self.prepared(), self.plan.formulas
+        found = self.term if self.is_prepared and self.term is not None else self.prepared()
+        formulas = self.plan.formulas
         if (
             formulas is None
             or found.keywords
@@ -117,9 +123,8 @@ class LocalLoss:
             keep_form(formulas, form, term.formula_of(found, self.local))
         if (formula := formulas[form]) is None:
             return found
-        return Term(
-            *found[:-2], formula.loss, self.occasion.call.reading(formula.reader, found.target)
-        )
+        reading = self.occasion.call.reading(formula.reader, found.target)
+        return Term(*found[:-2], formula.loss, reading)
 
     def _own_term(self) -> Term:
         if self.term is None:

@@ -67,6 +67,8 @@ class Run:
             )
             if wiring.grid_for is not None and self.local is not None:
                 self.is_pooled = self.local.shape != self.output.shape
+                self.picked, self.sources = self.output, [self.output]
+                return None
             return self.leave(entry, tracks)
         forward = site.forward
         if matrix is not None or site.place.calls_out_proj:
@@ -140,7 +142,7 @@ class Run:
         needs, local = self.site.needs, self.local
         assert local is not None
         local = local.detach() if needs.sends_nothing else local
-        if needs.needs_axes and self.unpack is None and not self.is_pooled:
+        if needs.needs_axes and self.unpack is None:
             local = arranged(self.site.objective, local)
         return local
 

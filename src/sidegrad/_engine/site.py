@@ -155,8 +155,9 @@ class Site:
         """Refuse a layer that has gained trainable parts around its tap, which `h` would miss."""
         place = self.place
         outer = None if place.parent is None else child(place.parent, place.key)
-        if outer is self.module and _is_tap(vars(outer).get("forward")):
-            return
+        forward = vars(self.module).get("forward")
+        if outer is self.module and hasattr(getattr(forward, "__self__", forward), "site"):
+            return  # it has its tap
         if outer is None or all(part is not self.module for part in outer.modules()):
             return
         known = {id(p) for name, p in self.module.named_parameters() if name in place.parameters}
@@ -209,7 +210,3 @@ class Site:
 def bare_site(name: str, model: nn.Module, module: nn.Module, own_forward: Any = None) -> Site:
     """A site with nothing attached."""
     return Site(name, label(name), module, model, SiteState(own_forward))
-
-
-def _is_tap(forward: Any) -> bool:
-    return hasattr(getattr(forward, "__self__", forward), "site")

@@ -21,6 +21,10 @@ class Stage:
         """A context for the model's forward."""
         return None
 
+    def aside(self) -> AbstractContextManager[Any] | None:
+        """A context within that one, for the engine's own work after a module has run."""
+        return None
+
     def before(self, step: Any, run: Run) -> None:
         """A selected module is about to run. A stage may replace its arguments."""
 

@@ -98,6 +98,8 @@ class Step:
                 self._add(site)
         for call in calls:
             call.tracks = self.tracks
+        if self.tracks and options.evaluate is not None:  # the axes show only in an eager run
+            self.options = options._replace(evaluate=None)
         self.plans: dict[str, Plan] = {}
         self.runs: list[dict[str, int]] = []  # how often each layer has run, for each view
         self.totals: dict[str, int] = {}
@@ -156,12 +158,18 @@ class Step:
     def run(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a selected module, and return what the model goes on with."""
         run, weight = Run(site, args, kwargs), self.weight_of(site)
-        self.enter(run)
+        if self.stages or self.is_traced or self.left is not _NO_BACKLOG:
+            self.enter(run)
         if is_sequence := site.place.may_run_in_pieces:
             self.findings.running.add(site.name)
         run.call_module(None if weight is None else self._wiring(run, weight), self.tracks)
         if is_sequence:
             self.findings.running.discard(site.name)
+        for stage in self.stages:
+            if (aside := stage.aside()) is not None:
+                with aside:
+                    run.note(self.call, weight)
+                    return self.leave(run, weight)
         run.note(self.call, weight)
         return self.leave(run, weight)
 
@@ -238,7 +246,8 @@ class Step:
             self.log.balances[name] = run.joint.balance, self.gate.multiplier
         occasion = Occasion(self.call, index, (number, name), options.current, run.autocast)
         factor = 1.0 if isinstance(weight, Share) else weight
-        loss = self.pending[number] = LocalLoss(run, self.plan_of(site), factor, occasion)
+        plan = self.plans[name] if run.is_pooled else self.plan_of(site)
+        loss = self.pending[number] = LocalLoss(run, plan, factor, occasion)
         if value is not None:
             loss.take_value(value)
         may_leak = findings.open_inputs and options.injects and not options.scale.has_number
@@ -339,7 +348,11 @@ class Step:
             is_open = loss.placeholder is None and loss.value is None
             if is_open and (kept := self._waiting(loss, around)) is not None:
                 waiting.append(kept)
-            elif is_open and not (self._compiles() or self.log.earlier) and early.is_worth_it(loss):
+            elif (
+                is_open
+                and not (self.options.evaluate or self.log.earlier)
+                and early.is_worth_it(loss)
+            ):
                 losses += early.differentiate(loss, self.value, multiplier)
             elif loss.placeholder is None:
                 losses.append((self.value(loss), loss.weight, loss.site.label))
@@ -354,15 +367,13 @@ class Step:
         found = loss.planned()
         if self.tracks and loss.site.state.untracked and not loss.site.is_settled():
             return None
-        if self._compiles() or not injection.can_wait(found, loss.plan, loss.local):
+        if self.options.evaluate is not None or not injection.can_wait(
+            found, loss.plan, loss.local
+        ):
             return None
         log = self.log.losses, loss.occasion.slot
         waiting = injection.Waiting(found, loss.plan, loss.unpack, loss.weight, log, around)
         return waiting, loss.local, loss.layer_input
-
-    def _compiles(self) -> bool:
-        """The axes show only in an eager run."""
-        return self.options.evaluate is not None and not self.tracks
 
     def _end_tracking(self) -> None:
         for site in self.sites:
@@ -450,7 +461,7 @@ class Step:
     def _evaluate(self, loss: LocalLoss) -> Tensor:
         if self.log.earlier and (repeated := self.log.repeated(loss.occasion.slot)) is not None:
             return repeated
-        if self.options.evaluate is not None and not self.tracks:
+        if self.options.evaluate is not None:
             return self.options.evaluate(loss)
         return term.evaluate_and_check(loss.planned(), loss.local, loss.layer_input, loss.unpack)[0]
 

@@ -19,7 +19,7 @@ from sidegrad._engine.step import Step
 from sidegrad._isolation import blocks
 from sidegrad._isolation.gradients import HalfObjective, differentiate
 from sidegrad._isolation.partition import Partition
-from sidegrad._isolation.skips import Detaching
+from sidegrad._isolation.skips import Detaching, Pause
 from sidegrad._isolation.stepping import Stepping
 from sidegrad._isolation.sums import Sum
 from sidegrad._isolation.windows import KeptBlock, Window
@@ -84,23 +84,25 @@ class Isolation(Stage):
     def around(self) -> AbstractContextManager[Any] | None:
         return self.detaching
 
+    def aside(self) -> AbstractContextManager[Any] | None:
+        return None if self.detaching is None else Pause(self.detaching)
+
     def before(self, step: Step, run: Run) -> None:
         # Our own layers are custom Functions, which a torch function mode does not see.
         if self.detaching is not None:
-            run.map_arguments(self.detaching.detached)
+            with Pause(self.detaching):
+                run.map_arguments(self.detaching.detached)
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
         if run.site.name in step.options.skipped or run.site.reach != "isolated":
-            return None
+            return
         if self.detaching is None:
-            return self._cut(step, run, loss)
-        self.detaching.paused = True
-        run.replace_output(trees.map_tensors(self.detaching.detached, run.output))
-        self._cut(step, run, loss)
-        if self.partition.cuts[run.site.name].skips == "detach":
-            self.detaching.note_cut(run.site.label)
-        self.detaching.paused = False
-        return None
+            self._cut(step, run, loss)
+            return
+        with Pause(self.detaching):
+            run.replace_output(trees.map_tensors(self.detaching.detached, run.output))
+            oldest = self._cut(step, run, loss)
+            self.detaching.note_cut(run.site.label, oldest)
 
     def end_view(self, step: Step, output: Any) -> Any:
         """Refuse a skip connection around a cut now, if it surely gets a gradient.
@@ -153,8 +155,11 @@ class Isolation(Stage):
                 step.findings.needs_backward = True
                 step.gate.first.append(partial(private.after_backward, kept.step))
 
-    def _cut(self, step: Step, run: Run, own: LocalLoss | None) -> None:
-        """Cut off the block that ends in this run, and differentiate it if no loss is to come."""
+    def _cut(self, step: Step, run: Run, own: LocalLoss | None) -> int:
+        """Cut off the block that ends in this run, and differentiate it if no loss is to come.
+
+        Returns the number of the block's oldest node.
+        """
         site, number = run.site, self.closed
         outputs = trees.distinct([t for t in trees.tensors(run.output) if t.requires_grad])
         block = self.cuts.trace(outputs)
@@ -175,7 +180,8 @@ class Isolation(Stage):
         if others := [each.local for each in inside if each is not own and each.local is not None]:
             self.cuts.trace(others, block)
         self.closed, self.last_window = number + 1, self.partition.cuts[site.name].window
-        taken = set(map(id, _parameters(block)))
+        taken = set(map(id, _parameters(block))) if kept is not None else set()
+        oldest = self._oldest_in(block) if self.detaching is not None else 0
         found = self._opened(site, number, block, inside)
         found.keeps, found.recomputable = kept is not None, found.recomputable or recomputable
         if self.stepping is not None:
@@ -190,12 +196,16 @@ class Isolation(Stage):
         if self.kept:
             self.firsts[-1] = self.closed + 1 - self.widest
             self._free()
+        return oldest
+
+    def _oldest_in(self, block: blocks.Block) -> int:
+        return 0 if self.cuts.arguments else min(map(private.node_number, block.nodes), default=0)
 
     def _losses_in(self, step: Step, block: blocks.Block, own: LocalLoss | None) -> list[LocalLoss]:
         """A loss that is older than all of the block's nodes is not looked at."""
         if not step.pending or (own is not None and len(step.pending) == 1):
             return list(step.pending.values())
-        oldest = 0 if self.cuts.arguments else min(map(private.node_number, block.nodes), default=0)
+        oldest = self._oldest_in(block)
         recent = takewhile(lambda each: each.time >= oldest, reversed(step.pending.values()))
         taken = {id(each) for found in self.open.values() for each in found.losses}
         found = [each for each in recent if each is own or self.cuts.meets(each.local, block)]

@@ -15,6 +15,7 @@ class Sum:
         self.loss: Tensor | None = None
         self.has_graph = False
         self.grads: dict[int, tuple[Tensor, Tensor]] = {}  # each with the tensor that it is for
+        self.own: set[int] = set()  # those that no other tensor shares, since they are sums
         self.scale: Tensor | None = None  # on all of them; only the first run keeps its own
 
     def add(self, loss: Tensor, ends: Sequence[Tensor], grads: Grads, scale: Tensor | None) -> None:
@@ -31,7 +32,17 @@ class Sum:
             if grad is not None:
                 before = self.grads.get(id(end))
                 grad = _unscaled(grad, scale)
-                self.grads[id(end)] = end, grad if before is None else before[1] + grad
+                if before is None:
+                    self.grads[id(end)] = end, grad
+                elif (
+                    id(end) in self.own
+                    and before[1].layout == grad.layout
+                    and before[1].dtype == grad.dtype
+                ):
+                    before[1].add_(grad)
+                else:
+                    self.grads[id(end)] = end, before[1] + grad
+                    self.own.add(id(end))
 
     def delivering(self) -> Tensor:
         """The summed loss, whose backward hands over the gradients."""

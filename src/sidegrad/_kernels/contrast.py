@@ -13,7 +13,7 @@ from sidegrad._kernels.form import FLOAT64_BELOW, Form
 from sidegrad._kernels.strips import contrast_in_strips
 from sidegrad._torch.compiling import break_graph, changing, uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_off
-from sidegrad._torch.private import transforms_active
+from sidegrad._torch.private import quick_apply, transforms_active, unwrapped
 from sidegrad._torch.randomness import generator_on
 
 MAX_ANCHORS = 2**18
@@ -81,7 +81,7 @@ class Contrast:
         if transforms_active():
             return _differentiable_loss(rows, labels, form, mean), name
         with_gradient = rows.requires_grad and torch.is_grad_enabled()
-        apply = _apply_uncompiled if shared else _Loss.apply
+        apply = _apply_uncompiled if shared else apply_loss
         if (temperature := None if shared else changing(self.temperature)) is not None:
             is_cold = self.temperature < FLOAT64_BELOW  # all that the graph needs to know of it
             form = form._replace(temperature=FLOAT64_BELOW / 2 if is_cold else 1.0)
@@ -183,6 +183,13 @@ class _Loss(torch.autograd.Function):
         else:
             gradient = (grad_loss / divisor * gradient).to(rows.dtype)
         return gradient, *[None] * (2 + len(ctx.options))
+
+
+_apply_quickly = quick_apply(_Loss)
+
+
+def apply_loss(rows: Tensor, *arguments: Any) -> Any:
+    return _apply_quickly(unwrapped(rows), *arguments)
 
 
 @uncompiled("Gathering from other ranks runs outside compiled graphs. Use fullgraph=False.")

@@ -22,6 +22,7 @@ BackwardWeight = Callable[[Tensor], Tensor]
 Routed = tuple[Tensor, Tensor | None]
 
 _LINEAR = LinearOp()
+_averaged: Callable[..., Tensor] = torch.ops.aten.adaptive_avg_pool2d.default
 
 
 @dataclass
@@ -172,10 +173,10 @@ def split(
 
 def _second(wiring: Wiring, output: Tensor) -> Tensor:
     if wiring.grid_for is not None and (grid := wiring.grid_for(output)) is not None:
-        if autocast_dtype(output) is None:
-            return F.adaptive_avg_pool2d(output, grid)
+        if output.dtype is torch.float32:
+            return _averaged(output, grid)
         with autocast_off(output):  # which would first make a float32 copy
-            return F.adaptive_avg_pool2d(output, grid)
+            return _averaged(output, grid)
     return private.copy_on_write(output) if wiring.copies else twin(output)
 
 

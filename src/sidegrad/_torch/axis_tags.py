@@ -18,7 +18,7 @@ from sidegrad._torch.private import is_alias
 Tag = tuple[int | None, int | None, int]  # the batch axis, the channel axis, and the tag's age
 
 UNKNOWN: Tag = None, None, 0
-_ATTRIBUTE = "_axis_tag"
+TAG = "_axis_tag"
 _ASSUMED = (
     "_axis_assumed"  # the layer whose batch was taken to be first, with no move of axes since
 )
@@ -38,12 +38,12 @@ _PRODUCTS = {"matmul", "bmm", "mm"}
 
 def tag_of(tensor: Tensor) -> Tag | None:
     """None for a tensor that no tracked operator made, such as one from the user."""
-    return getattr(tensor, _ATTRIBUTE, None)
+    return getattr(tensor, TAG, None)
 
 
 def set_tag(tensor: Tensor, tag: Tag | None) -> None:
     if tag is not None and not isinstance(tensor, nn.Parameter):
-        setattr(tensor, _ATTRIBUTE, tag)
+        setattr(tensor, TAG, tag)
 
 
 def added_tokens(tensor: Tensor) -> int:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ gradient_hooks: Callable[[Tensor], dict[Any, Any] | None] = attrgetter("_backwar
 conv_options = attrgetter(
     "kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "_conv_forward"
 )
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 # As `version`, but it raises for an inference tensor.
 quick_version: Callable[[Tensor], int] = attrgetter("_version")
 
@@ -205,10 +206,6 @@ def next_node_number() -> int:
     return int(_autograd._get_sequence_nr())
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
-
-
 def run_next_to(node: Any, other: Any) -> None:
     """Have backward run `node` as late as if it had been made with `other`, if there is one."""
     if other is not None:
@@ -226,6 +223,11 @@ def input_gradient_is_wanted() -> bool:
     before = running_node().next_functions[0][0]
     is_inner = before is not None and bool(before.next_functions)  # torch cannot tell for a leaf
     return is_inner and will_run(before)
+
+
+def innermost_mode() -> object:
+    """The torch function mode that was entered last."""
+    return torch.overrides._get_current_function_mode()
 
 
 def default_device() -> torch.device | None:

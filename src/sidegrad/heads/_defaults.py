@@ -82,7 +82,9 @@ class PooledProjection(LazyLayer, WithAxes):
             maps = output if axis in (None, 1) else channels_first(output, axis)
             features = maps.flatten(1) if is_small else pooled(maps, grid, valid)
             matrix = weight if weight.ndim == 2 else weight.flatten(1)
-            return F.linear(for_weight(features, matrix), matrix, bias)
+            if features.dtype is not matrix.dtype:
+                features = for_weight(features, matrix)
+            return F.linear(features, matrix, bias)
 
         return project
 

@@ -185,6 +185,6 @@ def weights_of_mean(
     """Class weights with which a sum is the mean, and is zero where every label is ignored."""
     kept = labels != IGNORED_LABEL
     if weights is None:
-        return kept.sum().clamp(min=1).to(dtype).reciprocal().repeat(classes)
+        return kept.sum().clamp(min=1).to(dtype).expand(classes).reciprocal()
     count = (weights[labels.where(kept, 0)] * kept).sum()
     return (weights / count.where(count > 0, 1)).to(dtype)

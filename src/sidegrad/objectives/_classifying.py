@@ -118,7 +118,8 @@ class CrossEntropy(MeanOverSamples, TakesProbabilities, ClassWeighted, PoolsFirs
         reader = CountingReader(labels, classes, dtype, self._weights_for(weight, classes))
 
         def loss(output: Tensor, counted: tuple[Tensor, Tensor]) -> Tensor:
-            logits = project(output).to(dtype)
+            if (logits := project(output)).dtype is not dtype:
+                logits = logits.to(dtype)
             return F.cross_entropy(logits, *counted, reduction="sum", label_smoothing=smoothing)
 
         return Formula(reader, loss)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from sidegrad._kernels.closed_forms import centred_products
+from sidegrad._layout import axes_for
 from sidegrad._masks import any_valid, flags_of, valid_in, valid_mean, zeroed
 from sidegrad._torch.private import transforms_active
 from sidegrad.objectives._matching import Matching
@@ -42,7 +43,7 @@ class Relational(Matching):
         self._per_position = False
 
     def prepare_local(self, output: Tensor, target: Any) -> None:
-        self._axes(self._target(output, target), "target")
+        axes_for(self, self._target(output, target), "target")
         self._settle(output)
 
     def forward(self, output: Tensor, target: Any, *, mask: Any = None) -> Tensor:

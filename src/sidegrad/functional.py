@@ -219,6 +219,8 @@ def _layer(
     check_objective(objective, layer)
     weight = snapshot(checked_factor(weight, f"{layer}: local_weight"))
     scaling = checked_scale(scale)
+    if scaling.model_loss is not None:
+        raise TypeError(f"{layer} cannot see the model's loss. Pass a number as local_scale.")
     if (not isinstance(weight, Tensor) and weight == 0) or not torch.is_grad_enabled():
         plain: Tensor = getattr(F, name)(*args)
         return plain

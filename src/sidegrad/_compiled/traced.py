@@ -12,7 +12,7 @@ from sidegrad._compiled.tracing import follow_side_effects
 from sidegrad._engine import term
 from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
-from sidegrad._engine.scale import Factor, Weighted, seeds
+from sidegrad._engine.scale import Factor, Weighted, mean_of, seeds
 from sidegrad._engine.share import Weight
 from sidegrad._engine.site import Site
 from sidegrad._engine.step import Step
@@ -94,30 +94,29 @@ class TracedStep(Step):
         losses: list[Weighted],
         report: BackwardReport,
     ) -> Sequence[Tensor]:
-        loss = total(self.losses, self.losses[-1].device)
-        return delivered(
-            outputs,
-            (loss, 1.0, report.layer),
-            self.gate.multiplier.value,
-            self.handle,
-            report,
-            self.number,
-        )
+        loss = total(self.losses, self.losses[-1].device), 1.0, report.layer
+        multiplier = self.gate.multiplier
+        factor = None if multiplier.is_late and self.findings.count else multiplier.value
+        return delivered(outputs, loss, factor, self.handle, report, self.number)
 
 
 def delivered(
     tensors: list[Tensor],
     loss: Weighted | None,
-    factor: Factor,
+    factor: Factor | None,
     handle: Tensor,
     report: BackwardReport,
     number: int,
 ) -> Sequence[Tensor]:
-    """Copies of `tensors`, whose backward reports to the loop, and starts any `loss`, once."""
+    """Copies of `tensors`, whose backward reports to the loop, and starts any `loss`, once.
+
+    With no `factor`, they are the model's own losses, and their gradient gives it.
+    """
+    is_late, factor = factor is None, 1.0 if factor is None else factor
     start = None if loss is None else seeds([loss], factor)[0]
     value = None if loss is None else loss[0]
     scale = handle.new_ones((), dtype=torch.float32).detach() * factor
-    return _Delivered.apply((number, *report), handle, scale, start, value, *tensors)  # type: ignore[no-any-return]
+    return _Delivered.apply((is_late, number, *report), handle, scale, start, value, *tensors)  # type: ignore[no-any-return]
 
 
 class _Delivered(torch.autograd.Function):
@@ -132,8 +131,11 @@ class _Delivered(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         handle, scale, start = ctx.saved_tensors
+        is_late, *about = ctx.about
         first = grads[0] if start is None else start
-        reported = _report_op(list(grads), first, handle, scale, *ctx.about)
+        if is_late:
+            first = first * mean_of(grads).to(first)
+        reported = _report_op(list(grads), first, handle, scale, *about)
         if start is None:
             return None, None, None, None, None, reported
         return None, None, None, None, reported, *grads

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sidegrad._engine.sources import Source, Sources, key_of
-from sidegrad._engine.views import Views, count_views, of_view
+from sidegrad._engine.views import Views, count_views, of_view, unequal_sizes
 from sidegrad._protocol import Reader, part_of
 from sidegrad._text import describe
 from sidegrad._torch.private import copy_on_write, version
@@ -29,7 +29,7 @@ class Call:
     """A call with `Views` is split into one of these for each view. They share their sources."""
 
     view: int | None = None
-    views = 1
+    unequal_sizes: list[int] | None = None  # of the views' batches
     has_targets_by_view = False
     tracks = False  # whether the axes are being tracked
     is_complete = False  # whether the model has returned
@@ -54,7 +54,7 @@ class Call:
 
     def split(self, batch_is_first: bool = True) -> list["Call"]:
         arguments = [*self.args, *self.kwargs.values(), self.local_target]
-        if (count := count_views(arguments, batch_is_first)) is None:
+        if (count := count_views(arguments)) is None:
             return [self]
         calls = []
         for view in range(count):
@@ -63,7 +63,8 @@ class Call:
             call = Call(
                 args, kwargs, of_view(self.local_target, view), self.withheld, self.portions
             )
-            call.view, call.views, call.wanted, call.values = view, count, self.wanted, self.values
+            call.view, call.wanted, call.values = view, self.wanted, self.values
+            call.unequal_sizes = unequal_sizes(arguments) if batch_is_first else None
             call.has_targets_by_view = isinstance(self.local_target, Views)
             calls.append(call)
         return calls

@@ -145,6 +145,21 @@ def refuse_unfit_targets(step: Ended) -> None:
                 )
 
 
+def check_swaps(site: Site, calls: Sequence[Call]) -> None:
+    """A source with `swap_views` pairs the samples of two views."""
+    for source in site.sources:
+        if source._swaps_views and len(calls) != 2:
+            raise ValueError(
+                f"{site.label} takes {source} with swap_views=True, which needs two views, found "
+                f"{len(calls)}. Call net(sg.Views(a, b))."
+            )
+        if source._swaps_views and (sizes := calls[0].unequal_sizes):
+            raise ValueError(
+                f"{site.label} takes {source} with swap_views=True, which needs views of the same "
+                f"samples, found the batch sizes {sizes}. Leave out swap_views."
+            )
+
+
 def refuse_missing(site: Site, call: Call, index: RunIndex) -> None:
     """Refuse a run whose loss is needed now, if its target or its mask is not there."""
     if (source := call.missing(site.sources, index)) is None:

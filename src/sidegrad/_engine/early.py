@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 
 from sidegrad._engine.injection import has_open_target
 from sidegrad._engine.local_loss import LocalLoss
-from sidegrad._engine.scale import Multiplier, Weighted, seeds
+from sidegrad._engine.scale import Multiplier, Weighted, seeds, times
 from sidegrad._torch import graph, private
 from sidegrad._torch.extra_passes import extra_pass, nested_grad, refuse_reentrant_checkpoint
 from sidegrad._torch.precision import autocast_off
@@ -22,10 +22,12 @@ from sidegrad._torch.precision import autocast_off
 _LARGE = 2**15  # elements of an output; for fewer, a pass of its own is not worth its time
 
 
-def is_worth_it(loss: LocalLoss) -> bool:
+def is_worth_it(loss: LocalLoss, multiplier: Multiplier) -> bool:
     plan, objective = loss.plan, loss.site.objective
     if not plan.has_state or plan.needs_forward or has_open_target(loss.prepared()):
         return False
+    if multiplier.is_late and torch.float16 in (loss.local.dtype, loss.occasion.autocast):
+        return False  # without the scaler's factor, its gradients could vanish
     if dist.is_available() and dist.is_initialized():
         # Its backward may hold a collective, so ranks must agree whatever their batches' sizes.
         return isinstance(objective, torch.nn.Module) and not private.holds_fsdp_unit(objective)
@@ -57,7 +59,7 @@ def differentiate(
     with autocast_off(local):
         grads = run() if is_closed else extra_pass(nodes, (), run, second=True)
     ends = [local if each is leaf else each for each in leaves]
-    placeholder: Tensor = _hold(grads, *ends)
+    placeholder: Tensor = _hold(multiplier, layer, grads, *ends)
     private.run_next_to(placeholder.grad_fn, local.grad_fn)
     loss.hand_over(placeholder)
     return [] if is_closed else weighted
@@ -80,7 +82,8 @@ def _nodes_since(value: Tensor, start: int) -> tuple[list[Node], bool]:
 
 class _Hold(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, grads: tuple[Tensor | None, ...], *ends: Tensor) -> Tensor:
+    def forward(ctx: Any, multiplier: Multiplier, layer: str, grads: Any, *ends: Tensor) -> Tensor:
+        ctx.multiplier, ctx.layer = multiplier, layer
         ctx.save_for_backward(*grads)
         ctx.set_materialize_grads(False)
         return ends[0].new_empty((0,))
@@ -90,9 +93,13 @@ class _Hold(torch.autograd.Function):
         if signal is None:
             return (None,) * len(ctx.needs_input_grad)
         grads = ctx.saved_tensors
-        if private.graph_is_retained():  # a fused kernel may write over the gradient that it gets
+        if ctx.multiplier.is_late:
+            grads = [
+                None if g is None else times(g, ctx.multiplier.value, ctx.layer) for g in grads
+            ]
+        elif private.graph_is_retained():  # a fused kernel may write over the gradient that it gets
             grads = [None if grad is None else grad.clone() for grad in grads]
-        return None, *grads
+        return None, None, None, *grads
 
 
 _hold = private.quick_apply(_Hold)

@@ -1,19 +1,53 @@
 """The factors on a local gradient: its weight, and `local_scale`, which the task's loss has too."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
 from sidegrad import _checks
-from sidegrad._text import OTHER_WAY, RETURN_IT
+from sidegrad._protocol import Pick, check_pick, part_of
+from sidegrad._text import OTHER_WAY, RETURN_IT, describe
+from sidegrad._torch import trees
 from sidegrad._torch.capture import refuse_capture
+from sidegrad._torch.precision import at_least_float32, carriers
 from sidegrad._torch.private import scaler_factor, transforms_active
 
+_PICK_IT = (
+    "Choose the loss by its index or key, as in sg.ModelLoss(0), and give the model what it needs "
+    "to compute that. If this call trains nothing, make it under torch.no_grad()."
+)
+
 Factor = float | Tensor
-Scale = Factor | torch.amp.GradScaler | tuple[Factor | torch.amp.GradScaler, ...]
 Weighted = tuple[Tensor, Factor, str]  # a loss, with its weight and its layer
+
+
+@dataclass(frozen=True)
+class ModelLoss:
+    """A `local_scale` for a model that returns its own loss.
+
+    The local gradient gets the factor that this loss gets in backward: the mean of its gradient.
+    That is exact under any accumulation or scaler. `pick` finds the loss in the model's output, by
+    an index, a key or a function.
+
+    >>> import sidegrad as sg
+    >>> model = torch.nn.Linear(1, 1)
+    >>> net = sg.attach(model, lambda y, _: y.sum(), local_scale=ModelLoss())
+    >>> (net(torch.ones(1)) / 4).backward()
+    >>> model.bias.grad
+    tensor([0.5000])
+    """
+
+    pick: Pick | None = None
+
+    def __post_init__(self) -> None:
+        check_pick(self.pick, "The pick of a ModelLoss")
+
+
+Scale = Factor | GradScaler | ModelLoss | tuple[Factor | GradScaler, ...]
 
 
 class Scaling(NamedTuple):
@@ -22,6 +56,7 @@ class Scaling(NamedTuple):
     factor: Factor | None  # None if the call had none
     has_number: bool  # a GradScaler states its own factor, and says nothing of accumulation
     has_scaler: bool = False  # one that is enabled
+    model_loss: ModelLoss | None = None  # then backward brings another factor
 
 
 NO_SCALE = Scaling(None, False)
@@ -30,8 +65,37 @@ NO_SCALE = Scaling(None, False)
 class Multiplier:
     """The factor on a step's injected gradients. The nodes that send them read it in backward."""
 
-    def __init__(self, value: Factor = 1.0) -> None:
-        self.value = value
+    def __init__(self, is_late: bool = False) -> None:
+        self.value: Factor = 1.0
+        self.is_late = is_late  # whether it is known only then
+
+
+def losses_in(outputs: Sequence[object], scale: ModelLoss, layer: str) -> list[Tensor]:
+    """The tensors that `scale` picks from the model's output for each view."""
+    found = []
+    for output in outputs:
+        what = f"{layer}: the model returned {describe(output)}, in which {scale}"
+        try:
+            picked = carriers(trees.tensors(part_of(output, scale.pick)))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise TypeError(f"{what} finds no loss ({error}). {_PICK_IT}") from error
+        if len(picked) == 0 or (scale.pick is None and len(picked) > 1):
+            raise TypeError(
+                f"{what} finds {len(picked)} tensors that could be its loss. {_PICK_IT}"
+            )
+        returned = trees.tensors(output)
+        if not all(any(loss is tensor for tensor in returned) for loss in picked):
+            raise TypeError(
+                f"{what} computes a new tensor, which backward will miss. Let pick only choose."
+            )
+        found += picked
+    return trees.distinct(found)
+
+
+def mean_of(grads: Sequence[Tensor]) -> Tensor:
+    return torch.cat(
+        [at_least_float32(grad).flatten().to(grads[0].device) for grad in grads]
+    ).mean()
 
 
 def checked_factor(value: Any, what: str) -> Factor:
@@ -57,15 +121,19 @@ def checked_scale(scale: Scale | None) -> Scaling:
     """The product of its items."""
     if scale is None:
         return NO_SCALE
+    if isinstance(scale, ModelLoss):
+        return Scaling(1.0, True, True, scale)
     items = scale if isinstance(scale, tuple) else (scale,)
     if not items:
         raise ValueError("local_scale is an empty tuple. Write local_scale=(scaler, 1 / batches).")
     product: Any = None
     has_number = has_scaler = False
     for item in items:
-        if isinstance(item, torch.amp.GradScaler):
+        if isinstance(item, GradScaler):
             factor = scaler_factor(item)
             factor, has_scaler = (1.0, has_scaler) if factor is None else (factor, True)
+        elif isinstance(item, ModelLoss):
+            raise TypeError("A ModelLoss gives the whole factor. Pass it alone as local_scale.")
         else:
             factor = checked_factor(
                 item.detach() if isinstance(item, Tensor) else item, "local_scale"

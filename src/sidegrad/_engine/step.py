@@ -15,11 +15,19 @@ from sidegrad._engine.local_loss import LocalLoss, Occasion
 from sidegrad._engine.log import Log
 from sidegrad._engine.plan import Plan, plan_of
 from sidegrad._engine.run import Run
-from sidegrad._engine.scale import NO_SCALE, Multiplier, Scaling, Weighted, factor_of, times
+from sidegrad._engine.scale import (
+    NO_SCALE,
+    Multiplier,
+    Scaling,
+    Weighted,
+    factor_of,
+    losses_in,
+    times,
+)
 from sidegrad._engine.share import Share, Weight
 from sidegrad._engine.site import Site
 from sidegrad._engine.stage import Stage
-from sidegrad._engine.ties import Gate, carriers_in, tie, total
+from sidegrad._engine.ties import Gate, carriers_in, tie, tie_losses, total
 from sidegrad._loop.loop import Loop
 from sidegrad._loop.report import BackwardReport
 from sidegrad._reach.conv_linear import Wiring
@@ -105,7 +113,7 @@ class Step:
         self.totals: dict[str, int] = {}
         self.pending: dict[int, LocalLoss] = {}  # by their numbers
         self.losses: list[Tensor] = []  # weighted; a stage adds those that it takes
-        self.gate = Gate()
+        self.gate = Gate(is_late=options.scale.model_loss is not None)
         self.left = _NO_BACKLOG
         inputs = [tensor for call in calls for tensor in call.open_inputs()]
         self.findings = Findings(inputs, set() if self.is_traced else graph.edges_into(inputs))
@@ -116,6 +124,7 @@ class Step:
             self.sites.append(site)
         if is_weighted and site.sources:
             self.call.want(site.sources, site.label)
+            checks.check_swaps(site, self.calls)
         if not self.tracks and (untracked := site.state.untracked):
             is_predicted = self.options.sees_all and "predict" in untracked
             self.tracks = is_predicted or (is_weighted and "loss" in untracked)
@@ -317,7 +326,10 @@ class Step:
         if not (placeholders or losses or self.losses):
             return output
         layer = next((s.label for s in self.sites if self.weight_of(s) is not None), "")
-        found = carriers_in(output, layer if findings.count else None)
+        if (model_loss := self.options.scale.model_loss) is None or not findings.count:
+            found = carriers_in(output, layer if findings.count else None)
+        else:
+            found = losses_in([output] if self.call.view is None else output, model_loss, layer)
         report = self._report(layer)
         if (loop := self.options.loop) is not None:
             if not self.is_traced:
@@ -327,13 +339,15 @@ class Step:
         return trees.replaced(output, found, self._tied(found, placeholders, losses, report))
 
     def _report(self, layer: str = "") -> BackwardReport:
-        findings, (factor, has_number, has_scaler) = self.findings, self.options.scale
+        findings, (factor, has_number, has_scaler, model_loss) = self.findings, self.options.scale
         is_open = len(findings.open_inputs) > 0
         if not (self.options.injects and findings.count):
             return BackwardReport(layer, has_open_input=is_open, stacked=findings.stacked)
         is_off = factor is not None and not isinstance(factor, Tensor) and factor == 0
         has_gradient = bool(self.pending or findings.needs_backward) and not is_off
-        about = is_open, findings.leaking, findings.stacked, has_gradient and not self.log.is_repeat
+        # A loss of the model that no backward reaches gets the factor zero, and so nothing is lost.
+        is_awaited = has_gradient and model_loss is None and not self.log.is_repeat
+        about = is_open, findings.leaking, findings.stacked, is_awaited
         return BackwardReport(layer, has_number, has_scaler, *about)
 
     def _evaluate_all(self) -> tuple[list[Tensor], list[Weighted]]:
@@ -351,7 +365,7 @@ class Step:
             elif (
                 is_open
                 and not (self.options.evaluate or self.log.earlier)
-                and early.is_worth_it(loss)
+                and early.is_worth_it(loss, multiplier)
             ):
                 losses += early.differentiate(loss, self.value, multiplier)
             elif loss.placeholder is None:
@@ -408,6 +422,8 @@ class Step:
         injecting = next((each.site.label for each in pending), None)
         losses += [(loss, 1.0, report.layer) for loss in self.losses]
         placeholder = gate.bundle(injecting, placeholders, losses)
+        if gate.multiplier.is_late and self.findings.count:
+            return tie_losses(outputs, placeholder, gate.multiplier)
         return [tie(tensor, placeholder) for tensor in outputs]
 
     # Evaluating in forward, which stages do too. Call these under `unhooked`.

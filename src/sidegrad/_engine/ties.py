@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sidegrad._engine.scale import Multiplier, Weighted, seeds
+from sidegrad._engine.scale import Multiplier, Weighted, mean_of, seeds
 from sidegrad._text import RETURN_IT, describe
 from sidegrad._torch import graph, trees
 from sidegrad._torch.compiling import traced_or_eager
@@ -24,6 +24,14 @@ from sidegrad._torch.private import quick_apply, will_run
 def tie(output: Tensor, *placeholders: Tensor) -> Tensor:
     """An alias of `output` whose backward also runs the placeholders' nodes."""
     tied: Tensor = _Tie.apply(output, *placeholders)
+    return tied
+
+
+def tie_losses(
+    losses: list[Tensor], placeholder: Tensor, multiplier: Multiplier
+) -> Sequence[Tensor]:
+    """The same for the model's own losses, whose gradient also sets `multiplier`."""
+    tied: Sequence[Tensor] = _TieLosses.apply(multiplier, placeholder, *losses)
     return tied
 
 
@@ -51,8 +59,8 @@ class Gate:
     It lives in the graph, so it holds no activation.
     """
 
-    def __init__(self) -> None:
-        self.armed, self.multiplier = False, Multiplier()
+    def __init__(self, is_late: bool = False) -> None:
+        self.armed, self.multiplier = False, Multiplier(is_late)
         self.first: list[Callable[[], None]] = []  # run before any gradient is sent
         self.node: Callable[[], Any] = lambda: None
 
@@ -93,6 +101,12 @@ class Gate:
         if all(grad is None for grad in (grads if slot is None else [grads[slot]])):
             return
         if (node := self.node()) is None or not will_run(node):  # as on another device's thread
+            if self.multiplier.is_late:
+                raise RuntimeError(
+                    f"A backward reached {layer} without passing through the loss that its "
+                    "ModelLoss picks, so its local gradient would be lost. Pick the loss that "
+                    "you train on."
+                )
             raise RuntimeError(
                 f"A backward reached {layer} without passing through the net's output, so its "
                 "local gradient would be lost. This happens if the loss uses only features from a "
@@ -142,3 +156,19 @@ class _Tie(torch.autograd.Function):
         if grad is None or in_second_pass():
             return grad, *[None] * len(ctx.placeholders)
         return grad, *ctx.placeholders
+
+
+class _TieLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, multiplier: Multiplier, placeholder: Tensor, *losses: Tensor) -> Any:
+        ctx.multiplier, ctx.placeholder = multiplier, placeholder.detach()
+        ctx.set_materialize_grads(False)
+        return tuple(map(Tensor.detach, losses))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        reached = [grad.detach() for grad in grads if grad is not None]
+        if not reached or in_second_pass():
+            return None, None, *grads
+        ctx.multiplier.value = mean_of(reached)
+        return None, ctx.placeholder, *grads

@@ -11,8 +11,8 @@ class Views:
     """An argument of the wrapper that makes one call run the model on each view in turn.
 
     The other arguments stay as they are, and the call returns a tuple of the outputs. Views may
-    differ in size, but not in their number of samples. Another argument, or `local_target`, may
-    be `Views` too.
+    differ in size, and in their number of samples unless an objective pairs those. Another
+    argument, or `local_target`, may be `Views` too.
 
     >>> import torch, sidegrad as sg
     >>> net = sg.attach(torch.nn.Conv2d(3, 4, 3), sg.objectives.NTXent())
@@ -32,22 +32,26 @@ class Views:
         self.views = views
 
 
-def count_views(arguments: list[Any], batch_is_first: bool) -> int | None:
+def count_views(arguments: list[Any]) -> int | None:
     """None if none of `arguments` is `Views`."""
-    found = [argument.views for argument in arguments if isinstance(argument, Views)]
-    for views in found:
-        if len(views) != len(found[0]):
+    counts = [len(argument.views) for argument in arguments if isinstance(argument, Views)]
+    for count in counts:
+        if count != counts[0]:
             raise ValueError(
-                f"Expected equally many views in each argument, found {len(found[0])} and "
-                f"{len(views)}. Pass an argument that all views share without Views."
+                f"Expected equally many views in each argument, found {counts[0]} and {count}. "
+                "Pass an argument that all views share without Views."
             )
-        sizes = [view.shape[0] for view in views if isinstance(view, Tensor) and view.ndim > 1]
-        if batch_is_first and any(size != sizes[0] for size in sizes):
-            raise ValueError(
-                f"Expected views of the same samples, found the batch sizes {sizes}. For batches "
-                "of different samples, call the net once for each with return_local_loss=True."
-            )
-    return len(found[0]) if found else None
+    return counts[0] if counts else None
+
+
+def unequal_sizes(arguments: list[Any]) -> list[int] | None:
+    """The batch sizes of the first of `arguments` whose views differ in that."""
+    for argument in arguments:
+        if isinstance(argument, Views):
+            sizes = [v.shape[0] for v in argument.views if isinstance(v, Tensor) and v.ndim > 1]
+            if any(size != sizes[0] for size in sizes):
+                return sizes
+    return None
 
 
 def of_view(argument: Any, view: int) -> Any:

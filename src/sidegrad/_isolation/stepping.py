@@ -26,7 +26,12 @@ class Stepping:
         self.owners: dict[int, tuple[Any, Any]] = {}  # each parameter's layer, and that one's run
         self.pending: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
         self.factor = 1.0 if scale.factor is None else scale.factor
-        if live is not False and (scale.has_scaler or isinstance(self.factor, Tensor)):
+        if scale.model_loss is not None:  # no scaler multiplies a gradient that is used in forward
+            if live is not False and any(cut.window > 1 for cut in partition.cuts.values()):
+                raise self._refusal(
+                    partition.stepping()[0], "a ModelLoss with window > 1. Use window=1"
+                )
+        elif live is not False and (scale.has_scaler or isinstance(self.factor, Tensor)):
             raise self._refusal(
                 partition.stepping()[0],
                 "a GradScaler, or a tensor as local_scale. Use bfloat16, and a Python float",

@@ -31,7 +31,8 @@ class HasViews:
         if any(size != sizes[0] for size in sizes):
             raise ValueError(
                 f"Expected each run of the layer to be a view of the same samples, found the batch "
-                f"sizes {sizes}. If each run holds its own views, stacked, pass views=2."
+                f"sizes {sizes}. If each run holds its own views, stacked, pass views=2. For "
+                "batches of different samples, use an objective that does not pair them."
             )
         if len(runs) > 1:
             return len(runs)

@@ -183,11 +183,6 @@ class _Taught(Source):
 
     def _fetch(self, call: Call) -> None:
         """One forward gives the values of all the call's sources that share it."""
-        if self._swaps_views and call.views != 2:
-            raise ValueError(
-                f"The teacher of {call.user(self)} has swap_views=True, which needs two views, "
-                f"found {call.views}. Call net(sg.Views(a, b))."
-            )
         peers = [
             source
             for source, _ in call.wanted.values()

@@ -2,9 +2,11 @@
 
 from sidegrad import distributed, feedback, functional, heads, objectives, targets
 from sidegrad._api.attach import attach
+from sidegrad._api.in_place import remove
 from sidegrad._api.splitting import split
 from sidegrad._api.wrapper import Attached
 from sidegrad._audit.audit import audit
+from sidegrad._engine.scale import ModelLoss
 from sidegrad._engine.share import Share
 from sidegrad._engine.views import Views
 from sidegrad._isolation.options import Isolated
@@ -21,6 +23,7 @@ __all__ = [
     "Coupling",
     "Isolated",
     "Message",
+    "ModelLoss",
     "Reversible",
     "Share",
     "TreeFunction",
@@ -33,6 +36,7 @@ __all__ = [
     "functional",
     "heads",
     "objectives",
+    "remove",
     "split",
     "targets",
 ]

@@ -117,8 +117,6 @@ def test_a_failed_attach_leaves_the_model_as_it_was(objectives, options, error, 
 def test_second_attach():
     model = toy()
     net = sg.attach(model, {"1": half_square})
-    with pytest.raises(ValueError, match=r'layer "1" is already attached. Call \.remove\(\)'):
-        sg.attach(model, {"*": wavy})
     with pytest.raises(ValueError, match="already a sidegrad wrapper"):
         sg.attach(net, wavy)
     assert "forward" not in vars(model[0])

@@ -51,13 +51,21 @@ def _check(seed, devices, compiled, runs, idle=()):
     error = None
     try:
         net = sg.attach(
-            ours.model, ours.objectives, weight=ours.weights, reach=ours.reaches, feedback=rules
+            ours.model,
+            ours.objectives,
+            weight=ours.weights,
+            reach=ours.reaches,
+            feedback=rules,
+            inplace=ours.is_in_place,
         )
         if not compiled and seed % 3:
             _train_while_changed(net, ours)
+        called = net.model if ours.is_in_place else net
         together = compiled and seed % 2 and ours.calls > 1
         _train(
-            _compiled(net, net.model, seed) if compiled and not together else net, ours, together
+            _compiled(called, net.model, seed) if compiled and not together else called,
+            ours,
+            together,
         )
     except (RuntimeError, ValueError):  # in torch 2.11, a traceback would keep a checkpoint's hooks
         error = RuntimeError(traceback.format_exc())

@@ -165,6 +165,7 @@ class Program:
         self.backwards = 1 if fused else r.choice([1, 1, 2])
         if compiled:  # torch refuses a second backward through a graph that it has compiled for one
             self.backwards = 1
+        self.is_in_place = seed % 5 == 4
         self._attach()
         for name, objective in self.objectives.items() if runs else ():
             if r.random() < 0.6:

@@ -36,7 +36,17 @@ def draw(seed):
     loop.unused = r.choice([(), (), (), (1,), (0, 3), (0, 1, 2, 3)])  # steps with a lost call
     loop.opens = r.choice(["", "", "", "attack", "generator"])  # why the input requires grad
     loop.stated = r.choice([loop.stated] * 3 + ["number", "read"])
+    loop.is_in_place = r.random() < 0.3
+    if loop.is_in_place and loop.calls == 1 and r.random() < 0.7:
+        loop.stated, loop.form = "model", FORMS[r.randrange(3)]
     return loop
+
+
+class Returning(nn.Sequential):
+    """Its output is its own loss."""
+
+    def forward(self, x):
+        return super().forward(x).cos().mean(0, keepdim=True)
 
 
 def build():
@@ -68,6 +78,7 @@ def states(loop, parameters, call, device):
                 "scaler": scaler,
                 "all": (scaler, 1 / batches),
                 "number": 1 / batches,
+                "model": sg.ModelLoss(),
                 "read": scaler.get_scale() / batches,
             }[loop.stated]
             inputs = [
@@ -122,18 +133,22 @@ def by_autograd(loop, device):
 
 def check(seed, device, compiled=False):
     loop, (model, head) = draw(seed), build()
-    net = sg.attach(model, {"1": head}, reach=loop.reach)
-    ours = torch.compile(net, backend=Counting()) if compiled else net
-    has_number = loop.stated in ("all", "number", "read")
+    is_own = loop.stated == "model"
+    model = Returning(*model) if is_own else model
+    net = sg.attach(model, {"1": head}, reach=loop.reach, inplace=loop.is_in_place)
+    ours = model if loop.is_in_place else net
+    ours = torch.compile(ours, backend=Counting()) if compiled else ours
+    loss_of = (lambda output: output) if is_own else torch.cos
+    has_number = loop.stated in ("all", "number", "read", "model")
     leaks = loop.opens and loop.reach != "layer" and not has_number
     must_refuse = loop.batches > 1 and not has_number
     must_refuse |= loop.scales and loop.stated in ("nothing", "number")
     found = states(
-        loop, [*net.parameters()], lambda x, s: (ours(x, local_scale=s).cos(), 0), device
+        loop, [*net.parameters()], lambda x, s: (loss_of(ours(x, local_scale=s)), 0), device
     )
     if not (must_refuse or leaks):
         expected = by_autograd(loop, device)
-        if len(loop.unused) < 4:
+        if len(loop.unused) < 4 or is_own:
             torch.testing.assert_close(list(found), expected, msg=f"Seed {seed}")
             return "exact"
         # The next call shows a step by hand, and a scaler skips the step that overflows.

@@ -12,7 +12,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.stacks import ranks
-from tests.stacks.routes import assert_close, assert_same_gradients, batch, build, loss_of
+from tests.stacks.routes import (
+    assert_close,
+    assert_same_gradients,
+    batch,
+    build,
+    loss_of,
+    own_loss_of,
+)
 
 
 def backward_on_all_ranks(oracle, step):
@@ -55,6 +62,29 @@ def no_sync(route, way):
     for step in range(2):
         backward_on_all_ranks(oracle, step)
     assert_same_gradients(net, oracle)
+
+
+def around_the_model(route, way):
+    net, oracle = build(route, inplace=True)
+    if dist.get_rank() == 1:
+        for tensor in (*net.parameters(), *net.feedback.buffers()):
+            tensor.data.add_(1)
+    shared = DistributedDataParallel(net.model)
+    loss = loss_of if route == "direct" else own_loss_of  # Direct needs the logits as the output
+    for _ in range(2):
+        shared.zero_grad(), oracle.zero_grad()
+        with shared.no_sync():
+            loss(shared, way, *own_batch(0)).backward()
+        loss(shared, way, *own_batch(1)).backward()
+        for step in range(2):
+            backward_on_all_ranks(oracle, step)
+        assert_same_gradients(net, oracle)
+
+
+def fsdp_around_the_model(route, way):
+    model = build(route, inplace=True)[0].model
+    fully_shard(model, mesh=init_device_mesh(torch.get_default_device().type, (2,)))
+    loss_of(model, way, *own_batch(0))
 
 
 class SharedNorm(nn.BatchNorm2d):
@@ -116,4 +146,6 @@ STACKS = {
     "DDP, `static_graph`": partial(ddp, static_graph=True),
     "DDP, synchronised BatchNorm": synchronised_norm,
     "FSDP2, with a distributed save and load": fsdp,
+    "DDP around a model in place, `no_sync`": around_the_model,
+    "FSDP2 around a model in place, with heads": fsdp_around_the_model,
 }

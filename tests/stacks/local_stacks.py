@@ -19,6 +19,7 @@ from tests.stacks.routes import (
     batch,
     build,
     loss_of,
+    own_loss_of,
     weight_for,
 )
 
@@ -222,6 +223,27 @@ def no_leaks(route, way):
     assert_same_gradients(net, oracle)
 
 
+def in_place(route, way, compile=lambda model: model):
+    net, oracle = build(route, inplace=True)
+    model = compile(net.model) or net.model
+    for seed in range(2):
+        (loss_of(model, way, *batch(seed), factor=0.5) + oracle(*batch(seed)) / 2).backward()
+    assert_same_gradients(net, oracle)
+    assert_logged(net, oracle)
+
+
+def model_loss(route, way, backend=None, is_checkpointed=False):
+    def edit(model):
+        model.convolve = partial(checkpoint, model.convolve, use_reentrant=False)
+
+    net, oracle = build(route, edit=edit if is_checkpointed else None, inplace=True)
+    model = net.model if backend is None else torch.compile(net.model, backend=backend)
+    for seed, factor in enumerate((1 / 3, 4096.0, 0.5)):
+        (factor * (own_loss_of(model, way, *batch(seed)) + oracle(*batch(seed)))).backward()
+    assert_same_gradients(net, oracle)
+    torch.optim.SGD(net.parameters(), 0.1).step()
+
+
 STACKS = {
     "bfloat16 autocast": partial(autocasting, torch.bfloat16),
     "float16 autocast": partial(autocasting, torch.float16),
@@ -240,5 +262,11 @@ STACKS = {
     "A gradient penalty by `create_graph`": gradient_penalty,
     "Two threads": threads,
     "No leak after unused forwards or exceptions": no_leaks,
+    "`inplace=True`": in_place,
+    "`inplace=True`, `model.compile()`": partial(
+        in_place, compile=partial(nn.Module.compile, backend="aot_eager")
+    ),
+    "`ModelLoss`, with a checkpoint": partial(model_loss, is_checkpointed=True),
+    "`ModelLoss`, `torch.compile(model)`": partial(model_loss, backend="aot_eager"),
 }
 SLOW = [stack for stack in STACKS if "compile" in stack or "unused forwards" in stack]

@@ -26,9 +26,10 @@ class Model(nn.Module):
     def convolve(self, x):
         return F.silu(self.conv(x), inplace=True)
 
-    def forward(self, x):
+    def forward(self, x, labels=None):
         x = self.convolve(self.stem(x).tanh())
-        return self.last(self.block(x).flatten(1))
+        logits = self.last(self.block(x).flatten(1))
+        return logits if labels is None else F.cross_entropy(logits, labels)
 
 
 class Head(nn.Module):
@@ -68,7 +69,7 @@ def batch(seed, dtype=torch.float64, size=6):
     return x.to(torch.get_default_device(), dtype), y.to(torch.get_default_device())
 
 
-def build(route, dtype=torch.float64, norm=nn.BatchNorm2d, edit=None):
+def build(route, dtype=torch.float64, norm=nn.BatchNorm2d, edit=None, **more):
     """The wrapper, sized, and its oracle. `edit` changes the model before attaching."""
     torch.manual_seed(0)
     model, head = Model(norm).to(dtype), Head().to(dtype)
@@ -81,7 +82,7 @@ def build(route, dtype=torch.float64, norm=nn.BatchNorm2d, edit=None):
     options = options_for(route, teacher) | {"weight": weight_for(route, WEIGHT)}
     if edit is not None:
         edit(model)
-    net = sg.attach(model, {site(route): head}, feedback=feedback, **options)
+    net = sg.attach(model, {site(route): head}, feedback=feedback, **options, **more)
     if route == "direct":
         loss_of(net, "returned", *batch(0, dtype))
     matrices = {name: rule.backward_weight for name, rule in net.feedback.items()}
@@ -95,6 +96,13 @@ def loss_of(net, way, x, y, factor=1.0, **options):
         return F.cross_entropy(net(x, local_target=y, **options), y) * factor
     logits, local = net(x, local_target=y, return_local_loss=True)
     return (F.cross_entropy(logits, y) + local) * factor
+
+
+def own_loss_of(model, way, x, y):
+    """The same from a model that is attached in place, and computes the task's loss itself."""
+    if way == "injected":
+        return model(x, y, local_target=y, local_scale=sg.ModelLoss())
+    return sum(model(x, y, local_target=y, return_local_loss=True))
 
 
 class Oracle(nn.Module):

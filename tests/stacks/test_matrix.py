@@ -13,7 +13,9 @@ from tests.stacks.routes import ROUTES, WAYS, assert_same_gradients, batch, buil
 
 pytestmark = pytest.mark.exhaustive
 FIXES = "use_reentrant=False|fullgraph=False|return_local_loss=True|Use DistributedDataParallel"
-FIXES += "|a Python float as this layer.s weight"
+FIXES += (
+    "|a Python float as this layer.s weight|without inplace=True|Attach to a module that returns"
+)
 ELSEWHERE = [*distributed_stacks.STACKS, resuming.NAME]
 
 

@@ -16,9 +16,10 @@ from sidegrad._api.padding import Padding, is_padding
 from sidegrad._api.rules import attention_around, check_rule, fit_rule
 from sidegrad._api.selection import select
 from sidegrad._api.sequentials import may_run_in_pieces
-from sidegrad._api.tap import Tap, own_forward
+from sidegrad._api.tap import Attachment, forward_without, taps_on
 from sidegrad._api.wrapper import Attached
 from sidegrad._engine.checks import SENDS_NOTHING
+from sidegrad._engine.scale import Scale, checked_scale
 from sidegrad._engine.share import Weight
 from sidegrad._engine.site import REACHES, Inputs, Placement, Site, SiteState
 from sidegrad._engine.sources import each_of
@@ -49,7 +50,7 @@ _CANNOT_ENTER = {
     ),
     DistributedDataParallel: (
         "It would not average the gradients of the heads. Attach first, and then wrap: "
-        "DistributedDataParallel(sg.attach(model, ...))."
+        "DistributedDataParallel(sg.attach(model, ...)). Or pass inplace=True."
     ),
 }
 
@@ -65,6 +66,8 @@ def attach(
     target: Any = None,
     mask: Any = None,
     may_skip: bool | Mapping[Any, bool] = False,
+    inplace: bool = False,
+    local_scale: Scale | None = None,
 ) -> Attached:
     """Give modules of `model` local objectives, and return the module to train.
 
@@ -92,6 +95,11 @@ def attach(
     `feedback` selects modules in the same way, and gives each a copy of a rule from
     `sidegrad.feedback`, which decides what the module sends back.
 
+    With `inplace=True`, calling `model` with grad enabled is calling the wrapper, so a loop that
+    knows only the model trains the objectives too. `local_scale` is the default for each call.
+
+    A second `attach` on any of the same layers replaces the first.
+
     >>> model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
     >>> _ = nn.init.constant_(model[0].weight, 2), nn.init.constant_(model[1].weight, 3)
     >>> net = attach(model, {"1": lambda y, _: y.square().sum() / 2})
@@ -106,6 +114,11 @@ def attach(
             "The model is already a sidegrad wrapper. Attach all objectives in one call: "
             "sg.attach(net.remove(), objectives)."
         )
+    if not isinstance(inplace, bool):
+        raise TypeError(f"inplace must be True or False, found {inplace!r}.")
+    checked_scale(local_scale)
+    if inplace and isinstance(model, DistributedDataParallel):
+        model = model.module
     modules = dict(model.named_modules(remove_duplicate=False))
     _check_open(modules, "")
     chosen, rules = (
@@ -133,9 +146,15 @@ def attach(
             name = names.setdefault(id(modules[source.layer]), source.layer)
             feeds.setdefault(name, []).append(source)
     selected = {name: module for name, module in modules.items() if names.get(id(module)) == name}
+    earlier = _earlier_attachments(model, selected)
+    forwards = {name: forward_without(module, earlier) for name, module in selected.items()}
     for name, module in selected.items():
         _check_open(modules, name)
-        _check_free(module, name)
+        if forwards[name] is None and type(module).forward is nn.Module.forward:
+            raise TypeError(
+                f"{label(name)} is a {type(module).__name__}, which has no forward and so no "
+                "output. Select its children."
+            )
 
     reaches, picks = _per_layer(trained, reach, "layer"), _per_layer(selected, pick, None)
     skips = _per_layer(selected, may_skip, False)
@@ -167,14 +186,14 @@ def attach(
             may_skip=skips[name],
             sequence_first=is_sequence_first(model, name),
             is_output_layer=module is last,
-            may_run_in_pieces=may_run_in_pieces(modules, name) and own_forward(module) is None,
+            may_run_in_pieces=may_run_in_pieces(modules, name) and forwards[name] is None,
             calls_out_proj=module in opened.values(),
             inner_rules=tuple(by_module[inner] for inner in module.modules() if inner in by_module),
         )
         needs = needs_of(chosen.get(name), picks[name])
         inputs = Inputs(targets.get(name), masks.get(name), isinstance(masks.get(name), Padding))
         site = Site(
-            *(name, label(name), module, model, SiteState(own_forward(module), needs.needs_axes)),
+            *(name, label(name), module, model, SiteState(forwards[name], needs.needs_axes)),
             place=place,
             objective=chosen.get(name),
             needs=needs,
@@ -193,9 +212,10 @@ def attach(
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
         if is_padding(site.inputs.mask):
             note_padding(site.objective)
-    return Attached(
-        model, sites, Weights(weights, sites), Partition(isolated, runs_once(model, chosen))
-    )
+    checked, partition = Weights(weights, sites), Partition(isolated, runs_once(model, chosen))
+    for attachment in earlier:
+        attachment.end("was replaced by a later attach on its layers")
+    return Attached(model, sites, checked, partition, inplace, local_scale)
 
 
 def _keyed(values: Any) -> dict[Any, Any]:
@@ -217,18 +237,16 @@ def _check_open(modules: Mapping[str, nn.Module], name: str) -> None:
                 )
 
 
-def _check_free(module: nn.Module, name: str) -> None:
-    if isinstance(own_forward(module), Tap):
-        raise ValueError(
-            f"{label(name)} is already attached. Call .remove() on the first wrapper, or attach "
-            "to copy.deepcopy(model). For two objectives on one layer, use "
-            "sg.objectives.WeightedSum((1, first), (1, second))."
-        )
-    if own_forward(module) is None and type(module).forward is nn.Module.forward:
-        raise TypeError(
-            f"{label(name)} is a {type(module).__name__}, which has no forward and so no output. "
-            "Select its children."
-        )
+def _earlier_attachments(model: nn.Module, selected: Mapping[str, nn.Module]) -> set[Attachment]:
+    """Those that this one replaces."""
+    for name, module in {"": model, **selected}.items():
+        if any(tap.attachment.is_in_place for tap in taps_on(module)):
+            raise ValueError(
+                f"{label(name)} is attached with inplace=True, and a trainer may hold those heads. "
+                "Call sg.remove(model) first. For two objectives on one layer, use "
+                "sg.objectives.WeightedSum((1, first), (1, second))."
+            )
+    return {tap.attachment for module in selected.values() for tap in taps_on(module)}
 
 
 def _per_layer(selected: Mapping[str, nn.Module], option: Any, default: Any) -> dict[str, Any]:

@@ -10,26 +10,30 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from sidegrad._api.following import FollowsModel
 from sidegrad._api.greedy import Greedy, order_of_runs
+from sidegrad._api.in_place import THROUGH_MODEL, ModelTap
 from sidegrad._api.mappings import ByLayer, Weights
+from sidegrad._api.ranks import Replicas
 from sidegrad._api.sequentials import LooseRuns
 from sidegrad._api.shortening import Reached
 from sidegrad._api.signature import signature_of
 from sidegrad._api.stages import Idle, Sizing, Statistics
-from sidegrad._api.tap import SequenceTap, Tap, own_forward
+from sidegrad._api.tap import Attachment, SequenceTap, Tap, own_forward
 from sidegrad._compiled import parts
-from sidegrad._compiled.frames import Frames, makes_cuda_graphs
+from sidegrad._compiled.frames import makes_cuda_graphs
 from sidegrad._compiled.traced import TracedStep
 from sidegrad._engine.call import Call, Compile
 from sidegrad._engine.current import Current, Serving
 from sidegrad._engine.log import Latest, Log
-from sidegrad._engine.scale import NO_SCALE, checked_scale
+from sidegrad._engine.scale import NO_SCALE, Scale, checked_scale
 from sidegrad._engine.site import Site, bare_site
 from sidegrad._engine.sources import Source
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Options, Step
 from sidegrad._isolation.partition import Partition
 from sidegrad._isolation.stage import Isolation
+from sidegrad._loop.clearing import Clearing
 from sidegrad._loop.loop import loop_of_net
 from sidegrad._protocol import state_of
 from sidegrad._text import label
@@ -55,14 +59,21 @@ class Mode(NamedTuple):
 
     is_traced: bool = False  # whether one graph holds the whole step
     compile: Compile | None = None  # otherwise, what compiles the model and the objectives
+    is_through_model: bool = False  # whether the model was called, so that its hooks have run
 
 
 EAGER = Mode()
 
 
-class Runner(private.Converts):
+class Runner(FollowsModel):
     def __init__(
-        self, model: nn.Module, sites: list[Site], weights: Weights, partition: Partition
+        self,
+        model: nn.Module,
+        sites: list[Site],
+        weights: Weights,
+        partition: Partition,
+        in_place: bool,
+        scale: Scale | None,
     ) -> None:
         super().__init__()
         self.training = model.training
@@ -74,7 +85,8 @@ class Runner(private.Converts):
         self._partition, self._is_rehearsed = partition, not partition.stepping()
         self._weights, self._sites = weights, sites
         self._greedy: Greedy | None = None
-        self._removed, self._may_skip = False, any(site.place.may_skip for site in sites)
+        self._scale = scale  # the default of each call
+        self._may_skip = any(site.place.may_skip for site in sites)
         # In eval mode these run one fused kernel, and call no child unless a hook is registered.
         selected = {site.module for site in sites}
         self._fusing = [
@@ -94,7 +106,7 @@ class Runner(private.Converts):
         self._sharing = [
             n for n, o in objectives.items() if not own.isdisjoint(map(id, state_of(o)))
         ]
-        self._install()
+        self._install(in_place, ended="")
 
     @property
     def local_sources(self) -> list[Source]:
@@ -121,6 +133,7 @@ class Runner(private.Converts):
     @entry_point
     def _forward(self, args: Any, kwargs: Any, given: Any, *options: Any) -> Any:
         """One graph holds the whole step, or else the step is eager and compiles the model."""
+        is_through_model = self._current.steps[-1] == THROUGH_MODEL
         if is_dynamo_compiling():
             if not CAN_COMPILE:
                 raise RuntimeError("sidegrad cannot compile with this torch. Upgrade sidegrad.")
@@ -134,14 +147,24 @@ class Runner(private.Converts):
                     f"{label(next(iter(self._partition.cuts)))} is isolated, so its backward runs "
                     "during the forward pass, outside compiled graphs. Use fullgraph=False."
                 )
-            return self._run(Call(args, kwargs, *given), Mode(is_traced=True), *options)
+            if self._attachment.is_in_place and (
+                self._has_hidden_heads() or self._is_left_behind()
+            ):
+                break_graph(
+                    "sidegrad must move the heads, or average their gradients, outside compiled "
+                    "graphs. Use fullgraph=False."
+                )
+            return self._run(
+                Call(args, kwargs, *given), Mode(True, None, is_through_model), *options
+            )
         compiler = set_compiler(None)
         try:
             if compiler is not None and self._partition.cuts and torch.is_grad_enabled():
                 self._refuse_cuda_graphs(compiler)
             if compiler is not None and not self._compiles_in_parts:
                 self._prepare_for_parts()
-            mode = EAGER if compiler is None else Mode(False, partial(self._frames.call, compiler))
+            compile = None if compiler is None else partial(self._attachment.frames.call, compiler)
+            mode = Mode(False, compile, is_through_model)
             return self._run(Call(args, kwargs, *given), mode, *options)
         finally:
             set_compiler(compiler)
@@ -156,6 +179,9 @@ class Runner(private.Converts):
             )
 
     def _run(self, call: Call, mode: Mode, injects: bool, scale: Any) -> Any:
+        if self._attachment.is_in_place:
+            self._follow_model()
+        scale = self._scale if scale is None and injects else scale
         options: dict[str, Any] = {"scale": checked_scale(scale), "loop": self._loop}
         stages: list[Stage] = []
         if not torch.is_grad_enabled() and injects and self._greedy is None:
@@ -166,7 +192,13 @@ class Runner(private.Converts):
             stages.append(Idle(self._sites, self._partition))
         if not mode.is_traced:
             self._refuse_sharded_heads()
+            self._refuse_fsdp_around_model()
             self._loop.before_call()
+            if ddp is not None and self._has_hidden_heads():
+                self._refuse_own_optimizers()
+                if self._replicas is None and self._unsized():
+                    self._initialize(call)
+                stages.append(self._replicas_in(ddp))
             is_new = [s for s in self._sites if s.state.untracked and s.state.weight is not None]
             if is_new and private.is_compiled(private.modules_in(self.model)):
                 self._initialize(call)  # a checkpoint's recomputation would not be eager too
@@ -187,7 +219,8 @@ class Runner(private.Converts):
             skipped = self._greedy.skipped or ()
             sites = self._sites if torch.is_grad_enabled() or not injects else ()
             weights = {site.name: site.state.weight for site in sites if site.name not in skipped}
-            stages, mode = [stage], Mode(mode.is_traced)
+            stages = [stage, *(each for each in stages if isinstance(each, Replicas))]
+            mode = mode._replace(compile=None)
             options |= {"skipped": skipped, "weights": weights}
         return self._step(call, stages, self._latest, mode, injects=injects, **options)
 
@@ -257,7 +290,7 @@ class Runner(private.Converts):
         step = Step(*inputs)
         if step.tracks:
             with never_compiled(), Tracking():
-                return self._take(step, EAGER)
+                return self._take(step, mode._replace(compile=None))
         if not (self._partition.cuts and step.has_cuts()):
             return self._take(step, mode)
         with (
@@ -273,7 +306,7 @@ class Runner(private.Converts):
             step.begin_view(call)
             with Serving(self._current, step):
                 if mode.is_traced and all(layer.training for layer in self._fusing):
-                    output = self.model(*call.args, **call.kwargs)
+                    output = self._model_for(mode)(*call.args, **call.kwargs)
                 else:
                     output = self._call_model_in(step, mode)
             outputs.append(step.end_view(output))
@@ -283,7 +316,7 @@ class Runner(private.Converts):
         contexts = [each for each in [stage.around() for stage in step.stages] if each is not None]
         if any(site.place.may_skip for site in self._loose) and not mode.is_traced:
             contexts.append(never_compiled())  # a graph would hide the calls of their layers
-            mode = EAGER
+            mode = mode._replace(compile=None)
         fusing = [layer for layer in self._fusing if not layer.training]
         if not (contexts or self._loose or fusing):
             return self._call_model(step.call, mode)
@@ -296,7 +329,9 @@ class Runner(private.Converts):
                 for site in reversed(self._loose):  # inner ones end first
                     LooseRuns(site, step, undo)
             try:
-                return self._call_model(step.call, Mode(mode.is_traced) if contexts else mode)
+                return self._call_model(
+                    step.call, mode._replace(compile=None) if contexts else mode
+                )
             except Reached as early:
                 return early.output
 
@@ -305,8 +340,11 @@ class Runner(private.Converts):
         if not is_prepared and private.is_compiled(self._outer):
             self._prepare_for_parts()
         if mode.compile is None:
-            return self.model(*call.args, **call.kwargs)
-        return mode.compile(None, _call, self.model, call.args, call.kwargs)
+            return self._model_for(mode)(*call.args, **call.kwargs)
+        return mode.compile(None, _call, self._model_for(mode), call.args, call.kwargs)
+
+    def _model_for(self, mode: Mode) -> Callable[..., Any]:
+        return self._attachment.taps[-1].site.forward if mode.is_through_model else self.model
 
     def _refuse_sharded_heads(self) -> None:
         if self._sharing and private.holds_fsdp_unit(self):
@@ -318,20 +356,32 @@ class Runner(private.Converts):
 
     def _renew_taps(self) -> None:
         """Libraries of fused kernels replace a module's forward, and with it the tap."""
-        for i, tap in enumerate(self._taps):
+        attachment = self._attachment
+        for i, tap in enumerate(attachment.taps):
             forward = vars(tap.site.module).get("forward")
-            if getattr(forward, "__self__", None) is not tap and tap.is_replaced():
-                self._taps[i] = tap.renewed()
+            is_under_ours = attachment.is_in_place and tap.site.module is self.model
+            if (
+                getattr(forward, "__self__", None) is not tap
+                and not is_under_ours
+                and tap.is_replaced()
+            ):
+                attachment.taps[i] = tap.renewed()
 
     def _prepare_for_parts(self) -> None:
         """Get ready for a model whose parts are compiled one by one."""
         names = {outer for name in self._partition.cuts for outer in around(name)}
         with_cuts = set(map(self.model.get_submodule, (*names, *self._partition.cuts)))
+        attachment = self._attachment
         for name in names:
             module = self.model.get_submodule(name)
-            if is_plain_sequential(module) and own_forward(module) is None:
-                site = bare_site(name, self.model, module)
-                self._taps.append(SequenceTap(site, self._current, self._frames, with_cuts))
+            outer = attachment.taps[-1] if attachment.is_in_place and module is self.model else None
+            forward = own_forward(module) if outer is None else outer.site.state.own_forward
+            if is_plain_sequential(module) and forward is None:
+                present = vars(module).get("forward")
+                tap = SequenceTap(bare_site(name, self.model, module), attachment, with_cuts)
+                attachment.taps.insert(0, tap)
+                if outer is not None:
+                    outer.site.state.own_forward, vars(module)["forward"] = tap, present
         self._compiles_in_parts = True
 
     def _unsized(self) -> list[str]:
@@ -362,22 +412,25 @@ class Runner(private.Converts):
             ):
                 known.pop(site.name, None)
             self._rules.pop(site.module, None)
-        self._taps: list[Tap] = [tap for tap in self._taps if tap.site.module in modules]
+        self._attachment.taps = [tap for tap in self._attachment.taps if tap.site.module in modules]
         self._sites = [site for site in self._sites if site.module in modules]
         self._loose = [site for site in self._loose if site.module in modules]
         self._fusing = [layer for layer in self._fusing if layer in modules]
         self._outer = [module for module in self._outer if module in modules]
 
-    def _install(self) -> None:
-        self._current, self._frames, self._latest = Current(self._rules), Frames(), Latest()
-        self._taps = (
-            []
-            if self._removed
-            else [Tap(site, self._current, self._frames) for site in self._sites]
-        )
+    def _install(self, in_place: bool, ended: str) -> None:
+        self._current, self._latest = Current(self._rules), Latest()
         self._compiles_in_parts = False
+        self._replicas = None
         self._loop = loop_of_net(self, self.model, self.objectives, self.feedback)
         self._make_handle()
+        attachment = Attachment(self._current, self._loop, in_place, ended)
+        if not ended:
+            attachment.taps = [Tap(site, attachment) for site in self._sites]
+        if in_place:
+            attachment.taps.append(ModelTap(self, self.model, attachment))
+            self._loop.clearing = Clearing()
+        self._attachment = attachment
 
     def _make_handle(self) -> None:
         """A compiled backward can be given tensors alone, and finds the loop through this one."""
@@ -388,15 +441,16 @@ class Runner(private.Converts):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        rebuilt = ("_current", "_frames", "_latest", "_taps", "_loop", "_handle")
-        return {key: value for key, value in state.items() if key not in rebuilt}
+        rebuilt = ("_current", "_latest", "_loop", "_handle", "_replicas")
+        state = {key: value for key, value in state.items() if key not in rebuilt}
+        return state | {"_attachment": (self._attachment.is_in_place, self._attachment.ended)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._install()
+        self._install(*vars(self).pop("_attachment"))
 
 
-def _call(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _call(model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     return model(*args, **kwargs)
 
 

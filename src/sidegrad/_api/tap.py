@@ -1,7 +1,8 @@
 """Intercept a selected module's forward, on the instance, so that its class stays as it is."""
 
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from inspect import Parameter
 from itertools import groupby
@@ -18,8 +19,10 @@ from sidegrad._engine.current import HEAD, Current
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site, bare_site
 from sidegrad._engine.step import Step, save_as_in_a_step
+from sidegrad._loop.loop import Loop
 from sidegrad._torch.compiling import Compiler, break_graph, entry_point, set_compiler
-from sidegrad._torch.private import saving_is_hooked
+from sidegrad._torch.optimizers import stop_listening
+from sidegrad._torch.private import backward_id, saving_is_hooked
 
 
 class Bypass(NamedTuple):
@@ -28,11 +31,29 @@ class Bypass(NamedTuple):
     name: str
 
 
+class Attachment:
+    """The taps of one wrapper. They can be removed when it is no longer at hand."""
+
+    def __init__(self, current: Current, loop: Loop, is_in_place: bool, ended: str) -> None:
+        self.current, self.frames, self.is_in_place = current, Frames(), is_in_place
+        self.loop = weakref.ref(loop)
+        self.taps: list[Tap] = []  # each module's innermost comes first
+        self.ended = ended  # how, if it has
+
+    def end(self, how: str) -> None:
+        for tap in reversed(self.taps):
+            tap.uninstall()
+        self.taps.clear()
+        self.ended, self.is_in_place = self.ended or how, False
+        if (loop := self.loop()) is not None:
+            stop_listening(id(loop))
+
+
 class Tap:
     """Replaces `module.forward`. Outside a call of the wrapper it gives the ordinary result."""
 
-    def __init__(self, site: Site, current: Current, frames: Frames) -> None:
-        self.site, self.current, self.frames = site, current, frames
+    def __init__(self, site: Site, attachment: Attachment) -> None:
+        self.site, self.attachment, self.current = site, attachment, attachment.current
         vars(site.module)["forward"] = self._as_forward()
 
     def is_replaced(self) -> bool:
@@ -46,16 +67,19 @@ class Tap:
         site = self.site
         self.site = bare_site(site.name, site.model, site.module, site.state.own_forward)
         site.state.own_forward = own_forward(site.module)
-        return Tap(site, self.current, self.frames)
+        return Tap(site, self.attachment)
 
     def _as_forward(self) -> MethodType:
         """A method, since torch.compile guards on a callable's identity, but not on `self`."""
-        function: Any = FunctionType(_as_method.__code__, globals(), _as_method.__name__)
+        function: Any = self._function()
         with suppress(ValueError):  # a builtin has none
             signature, first = inspect.signature(self), Parameter("_tap", Parameter.POSITIONAL_ONLY)
             parameters = [first, *signature.parameters.values()]
             function.__signature__ = signature.replace(parameters=parameters)
         return MethodType(function, self)
+
+    def _function(self) -> Callable[..., Any]:
+        return FunctionType(_as_method.__code__, globals(), _as_method.__name__)
 
     def uninstall(self) -> None:
         attributes = vars(self.site.module)
@@ -77,7 +101,9 @@ class Tap:
                 return self._outside(step, args, kwargs, compiler, saving_is_hooked())
             if compiler is None:
                 return step.run(site, args, kwargs)
-            return parts.run_compiled(step, Run(site, args, kwargs), compiler, self.frames)
+            return parts.run_compiled(
+                step, Run(site, args, kwargs), compiler, self.attachment.frames
+            )
         finally:
             set_compiler(compiler)
 
@@ -110,6 +136,8 @@ class Tap:
                 f"on {site.label}. Call the net itself, or attach to a module whose forward calls "
                 f"that method. To run without objectives, call net.model.{step.name}."
             )
+        if has_grad and self.attachment.is_in_place and len(self.current.steps) == 1:
+            _refuse_outside_call(site)
         has_rule = site.rule is not None or site.place.calls_out_proj
         in_head = has_rule and step == HEAD and has_grad
         if in_head and site.rule is not None and not site.replaces_weight:
@@ -126,7 +154,7 @@ class Tap:
             if compiler is None:
                 run.call_module()
             else:
-                parts.call_as_in_checkpoint(run, compiler, self.frames)
+                parts.call_as_in_checkpoint(run, compiler, self.attachment.frames)
             if is_hooked:
                 save_as_in_a_step(run, self.current)
             return run.output
@@ -135,7 +163,9 @@ class Tap:
         return self._compiled(args, kwargs, compiler)
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
-        return self.frames.call(compiler, self.site.kind, _forward, self.site, args, kwargs)
+        return self.attachment.frames.call(
+            compiler, self.site.kind, _forward, self.site, args, kwargs
+        )
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -158,10 +188,8 @@ class Tap:
 class SequenceTap(Tap):
     """For an `nn.Sequential` with a cut in it, which torch would not compile at all."""
 
-    def __init__(
-        self, site: Site, current: Current, frames: Frames, with_cuts: set[nn.Module]
-    ) -> None:
-        super().__init__(site, current, frames)
+    def __init__(self, site: Site, attachment: Attachment, with_cuts: set[nn.Module]) -> None:
+        super().__init__(site, attachment)
         self.with_cuts = with_cuts
 
     def _compiled(self, args: tuple[Any, ...], kwargs: dict[str, Any], compiler: Compiler) -> Any:
@@ -175,7 +203,7 @@ class SequenceTap(Tap):
             while layers and works_in_place(layers[0]):
                 x = layers.pop(0)(x)
             if layers:
-                x = self.frames.call(compiler, tuple(layers), _chain, layers, x)
+                x = self.attachment.frames.call(compiler, tuple(layers), _chain, layers, x)
         return x
 
 
@@ -189,6 +217,17 @@ _as_method.__name__ = "__call__"  # a pickle reads this attribute of the ordinar
 
 def _forward(site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return site.forward(*args, **kwargs)
+
+
+def _refuse_outside_call(site: Site) -> None:
+    acts = site.state.weight_to_trace is not None or site.changes_task_gradient
+    if acts and backward_id() is None:  # in backward, a checkpoint is recomputing it
+        raise RuntimeError(
+            f"{site.label} ran with grad outside a call of the model, as through a method other "
+            f"than forward, so its {site.purpose} would be lost. Call the model itself, or attach "
+            "to a module whose forward calls that method. If this trains nothing, use "
+            "torch.no_grad()."
+        )
 
 
 def _the_weight(weight: torch.Tensor) -> torch.Tensor:
@@ -207,3 +246,24 @@ def own_forward(module: nn.Module) -> Callable[..., Any] | None:
     if getattr(forward, "__name__", None) == "__call__":  # a tap as a method, or a copy of one
         forward = getattr(forward, "__self__", forward)
     return None if forward == MethodType(type(module).forward, module) else forward
+
+
+def taps_on(module: nn.Module) -> list[Tap]:
+    """From the outermost inwards. Another library's forward may lie between them."""
+    taps: list[Tap] = []
+    forward = own_forward(module)
+    while forward is not None:
+        if isinstance(tap := getattr(forward, "__self__", forward), Tap):
+            taps.append(tap)
+            forward = tap.site.state.own_forward
+        else:
+            forward = getattr(getattr(forward, "__func__", forward), "__wrapped__", None)
+    return taps
+
+
+def forward_without(module: nn.Module, ending: Collection[Attachment]) -> Callable[..., Any] | None:
+    """What `own_forward` will give once these have ended."""
+    forward = own_forward(module)
+    while isinstance(forward, Tap) and forward.attachment in ending:
+        forward = forward.site.state.own_forward
+    return forward

@@ -24,12 +24,10 @@ from sidegrad._engine.log import Latest
 from sidegrad._engine.scale import Scale
 from sidegrad._engine.share import Balance, Share, Weight, balance_of
 from sidegrad._engine.site import Site
-from sidegrad._isolation.stepping import ONE_OPTIMIZER
 from sidegrad._protocol import Objective, count_of, state_of
 from sidegrad._text import label, nearest, table
 from sidegrad._torch import private
 from sidegrad._torch.compiling import uncompiled
-from sidegrad._torch.optimizers import stop_listening
 from sidegrad._torch.sizing import INITIALIZE
 from sidegrad.integrations._deepspeed import refuse_zero_3
 from sidegrad.integrations._timm import RENAMING
@@ -41,8 +39,8 @@ _EAGER = "net.predict and net.initialize run outside compiled graphs. Use fullgr
 class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
     """A model together with its local objectives. Build it with `sidegrad.attach`.
 
-    `model` is the model itself, which stays ordinary when called directly. `objectives`,
-    `weights` and `feedback` are mappings by layer name. The repr is a table of what is where.
+    `model` is the model itself. Without `inplace`, it stays ordinary when called directly.
+    `objectives`, `weights` and `feedback` are mappings by layer name. The repr is a table.
     Other public attributes, such as `config` or `generate`, are read from the model.
     """
 
@@ -67,6 +65,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         By default this returns the model's output, and a backward through it injects the local
         gradients, times `local_scale`. Without that, an optimizer step may use one such backward.
         It is a number, a tensor, a `GradScaler`, or a tuple of those, whose items are multiplied.
+        For a model that returns its own loss, it may be a `ModelLoss`.
 
         With `return_local_loss=True` it returns `(output, local_loss)` and adds no gradient itself.
         Add that weighted sum to your loss.
@@ -230,12 +229,10 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         The key None holds the rest. A shared parameter is listed once, under its first block.
         Blocks are read from the graph, so the net must have been called with grad enabled.
         """
-        for name in (
-            name for name in self._partition.cuts if name not in self._partition.parameters
-        ):
+        if unknown := [n for n in self._partition.cuts if n not in self._partition.parameters]:
             raise RuntimeError(
-                f"The block that ends at {label(name)} is known only from the graph of a call that "
-                f"runs it with grad. {INITIALIZE} first, which runs all blocks."
+                f"The block that ends at {label(unknown[0])} is known only from the graph of a "
+                f"call that runs it with grad. {INITIALIZE} first, which runs all blocks."
             )
         return self._partition.groups(self, self.objectives)
 
@@ -251,11 +248,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
 
     def remove(self) -> nn.Module:
         """Restore the model and return it. The wrapper cannot be called afterwards."""
-        for tap in self._taps:
-            tap.uninstall()
-        self._taps.clear()
-        self._removed = True
-        stop_listening(id(self._loop))
+        self._attachment.end("was removed")
         return self.model
 
     def _after_converting(self) -> None:
@@ -285,7 +278,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         return method
 
     def __setattr__(self, name: str, value: Any) -> None:
-        model = private.child(self, "model") if "_taps" in vars(self) else None
+        model = private.child(self, "model") if "_attachment" in vars(self) else None
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
         if model is not None and not is_own:
             refuse_zero_3(name)
@@ -306,12 +299,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         return str(without_adapters(self.model)._get_name())
 
     def _before_ddp(self) -> None:
-        for name in self._partition.stepping():
-            raise RuntimeError(
-                f"{label(name)} has its own optimizer, which does not support "
-                "DistributedDataParallel: it steps before the gradients are averaged. "
-                f"Instead, {ONE_OPTIMIZER}"
-            )
+        self._refuse_own_optimizers()
         for kind, parts in (("head", self.objectives), ("feedback matrix", self.feedback)):
             for name, part in parts.items():
                 if any(map(is_lazy, state_of(part))):
@@ -322,8 +310,11 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
                     )
 
     def _check_attached(self) -> None:
-        if self._removed:
-            raise RuntimeError("This wrapper was removed. Call the model itself, or attach again.")
+        if self._attachment.ended:
+            raise RuntimeError(
+                f"This wrapper {self._attachment.ended}. Call the model itself, or use the wrapper "
+                "of another attach."
+            )
 
     def __copy__(self) -> "Attached":
         raise TypeError("Two wrappers cannot share one model's layers. Use copy.deepcopy(net).")
@@ -345,7 +336,7 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
                 local = (_title(self.objectives[site.name]), weight, site.reach)
             rule = "-" if site.rule is None else _title(site.rule)
             rows.append((site.name or "(model)", *local, rule))
-        removed = ", removed" if self._removed else ""
+        removed = ", removed" if self._attachment.ended else ""
         return f"Attached({type(self.model).__name__}{removed})\n{table(rows)}"
 
 

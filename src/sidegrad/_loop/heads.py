@@ -74,7 +74,8 @@ class HeadCheck:
                 continue
             raise RuntimeError(
                 f"The head of {label(name)} gets gradients, but no optimizer has stepped it. "
-                "Build the optimizer from net.parameters(), and not from model.parameters(). "
+                "Build the optimizer from net.parameters(), and not from model.parameters(). If a "
+                "trainer builds it, call sg.add_new_parameters(optimizer, net). "
                 "If the head's own optimizer steps less often, call its step() once before "
                 f'training. To keep it fixed, call net.objectives["{name}"].requires_grad_(False). '
                 "This holds with return_local_loss=True too."

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, increment_version
 
 from sidegrad._loop.accumulation import Accumulation, Parameters
+from sidegrad._loop.clearing import Clearing
 from sidegrad._loop.heads import HeadCheck
 from sidegrad._loop.report import BackwardReport
 from sidegrad._loop.scalers import ScalerCheck
@@ -34,6 +35,7 @@ class Loop:
         self.in_model: set[int] = set()  # the ids of the parameters, as that pass found them
         self.beside_model: set[int] = set()
         self.has_optimizer = False
+        self.clearing: Clearing | None = None
         self.weights: WeightsThen | None = None  # while a step by hand would matter to `unreached`
         optimizers.listen(self)
 
@@ -92,6 +94,10 @@ class Loop:
         is_of_model = not held.isdisjoint(self.in_model)
         if self.heads.unheld:
             self.heads.before_step(held, is_of_model)
+        if self.clearing is not None:
+            if not self.in_model:
+                self._note_ids(*self.parameters())
+            self.clearing.before_step(held, not held.isdisjoint(self.in_model))
         if not is_of_model and held.isdisjoint(self.beside_model):
             return
         self.has_optimizer, self.weights = True, None
@@ -117,6 +123,8 @@ class Loop:
         self.trains, is_grad = _role_of_pass([p for p in (*model, *others) if p.requires_grad])
         if self.trains:
             self._note_ids(model, others)
+            if self.clearing is not None and not is_grad:
+                self.clearing.begin_pass(model, others)
             self.sums.begin_pass(is_grad, is_sharded)
             self.scalers.begin_pass()
 

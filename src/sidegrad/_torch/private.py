@@ -212,6 +212,11 @@ def run_next_to(node: Any, other: Any) -> None:
         node._set_sequence_nr(other._sequence_nr())
 
 
+def run_last(node: Any) -> None:
+    """Have backward run `node` after all others that are ready."""
+    node._set_sequence_nr(0)
+
+
 def function_of(node: Any) -> type:
     """The custom Function that made `node`."""
     function: type = node._forward_cls
@@ -308,6 +313,11 @@ def is_batch_norm(module: nn.Module) -> bool:
 
 def is_fsdp_unit(module: nn.Module) -> bool:
     return _is_fsdp_class(type(module))  # type: ignore[arg-type]
+
+
+def is_sharded_by_fsdp(module: nn.Module) -> bool:
+    """Also if the unit lies around `module`."""
+    return bool(vars(module).get("_is_fsdp_managed_module", False))
 
 
 def holds_fsdp_unit(root: nn.Module) -> bool:

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import sidegrad as sg
 from tests.project import ROOT
 from tests.stacks.language import tiny_gpt2
 
@@ -46,6 +47,27 @@ def test_the_unet(load):
         loss = loss + 0.5 * F.cross_entropy(logits, y, ignore_index=255)
     loss.backward()
     assert_same_gradients(net.parameters(), [*plain.parameters(), *heads.parameters()])
+
+
+@pytest.mark.usefixtures("float64")
+def test_domain_adaptation(load):
+    module, y = load("domain_adaptation"), torch.arange(5)
+    plain, domains = module.classifier(), (torch.rand(5, 1, 8, 8), torch.rand(3, 1, 8, 8))
+    net = module.adapting(copy.deepcopy(plain))
+    F.cross_entropy(net(sg.Views(*domains))[0], y).backward()
+
+    seen, head = hooked(plain[:2]), copy.deepcopy(getattr(net.objectives["1"], "1").head)
+    head.zero_grad()
+    loss = F.cross_entropy(next(iter([plain(x) for x in domains])), y)
+    for stage in range(2):
+        rows = [maps.permute(0, 2, 3, 1).flatten(0, 2) for _, maps in seen[stage::2]]
+        first, second = ((z - z.mean(0)).T @ (z - z.mean(0)) / (len(z) - 1) for z in rows)
+        loss = loss + 100 * (first - second).square().sum() / (4 * len(first) ** 2)
+    for domain, (_, maps) in enumerate(seen[1::2]):
+        (maps := maps.clone()).register_hook(torch.neg)
+        loss = loss + 0.15 * F.cross_entropy(head(maps), torch.full((len(maps),), domain))
+    loss.backward()
+    assert_same_gradients(net.parameters(), [*plain.parameters(), *head.parameters()])
 
 
 def test_the_early_exits(load):

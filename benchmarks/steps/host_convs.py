@@ -48,11 +48,16 @@ def steps_on(device, name):
     for reach in PEERS:
         twin = copy.deepcopy(net)
         modules[f'`"{reach}"`'] = sg.attach(twin.remove(), dict(twin.objectives), reach=reach)
+    twin = copy.deepcopy(net)
+    in_place = sg.attach(twin.remove(), dict(twin.objectives), inplace=True)
     steps = {}
     for method, module in modules.items():
         loss = compiled.hooked_loss if isinstance(module, Hooked) else compiled.injected_loss
         steps[method] = partial(host.step, list(module.parameters()), partial(loss, module, x, y))
         steps[method]()
+    loss = partial(compiled.injected_loss, in_place.model, x, y)
+    steps['`"layer"`, in place'] = partial(host.step, list(in_place.parameters()), loss)
+    torch.optim.SGD(in_place.parameters(), 0).step()
     for reach, peer in PEERS.items():
         net = modules[f'`"{reach}"`']
         measuring.assert_same_gradients(net, modules[peer])

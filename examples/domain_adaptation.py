@@ -56,33 +56,33 @@ def classifier():
 
 
 def adapting(model):
-    last = sg.objectives.WeightedSum((100, Coral()), (0.3, DomainClassifier()))
+    last = sg.objectives.WeightedSum((100, Coral()), (0.03, DomainClassifier()))
     return sg.attach(model, {"0": Coral(), "1": last}, weight={"0": 100}, reach="upstream")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=250)
     args = parser.parse_args()
     pixels, labels = (
         torch.tensor(each, device=args.device) for each in load_digits(return_X_y=True)
     )
     images = (pixels / 16).float().view(-1, 1, 8, 8)
-    faded = 0.3 * images + torch.linspace(0, 0.7, 8, device=args.device)
+    striped = 0.6 * images + 0.4 * (torch.arange(8, device=args.device) % 2)
     for name in ("source only", "adapted"):
         torch.manual_seed(0)
         net = adapting(classifier()).to(args.device)
         if name == "source only":
             net.weights = 0
-        optimizer = torch.optim.Adam(net.parameters(), 0.003)
+        optimizer = torch.optim.Adam(net.parameters(), 0.001)
         for _ in range(args.steps):
             labelled, unlabelled = torch.randint(700, (64,)), torch.randint(700, 1400, (48,))
-            logits, _ = net(sg.Views(images[labelled], faded[unlabelled]))
+            logits, _ = net(sg.Views(images[labelled], striped[unlabelled]))
             optimizer.zero_grad()
             F.cross_entropy(logits, labels[labelled]).backward()
             optimizer.step()
-        accuracy = (net.model(faded[1400:]).argmax(1) == labels[1400:]).float().mean()
+        accuracy = (net.model(striped[1400:]).argmax(1) == labels[1400:]).float().mean()
         print(f"{name}: accuracy {accuracy:.1%} on the other domain")
 
 

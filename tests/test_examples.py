@@ -65,9 +65,33 @@ def test_domain_adaptation(load):
         loss = loss + 100 * (first - second).square().sum() / (4 * len(first) ** 2)
     for domain, (_, maps) in enumerate(seen[1::2]):
         (maps := maps.clone()).register_hook(torch.neg)
-        loss = loss + 0.15 * F.cross_entropy(head(maps), torch.full((len(maps),), domain))
+        loss = loss + 0.015 * F.cross_entropy(head(maps), torch.full((len(maps),), domain))
     loss.backward()
     assert_same_gradients(net.parameters(), [*plain.parameters(), *head.parameters()])
+
+
+@pytest.mark.usefixtures("float64")
+def test_top_down_context_follows_the_three_factor_rule(load):
+    module, views = load("top_down"), torch.randn(2, 5, 1, 8, 8)
+    net = module.with_context(model := module.encoder())
+    net(sg.Views(*views), return_local_loss=True)[1].backward()
+    with torch.no_grad():
+        for i, (conv, _) in enumerate(model):
+            update, matrix = 0, net.objectives[str(i)].context.weight
+            for own, other in (views, views.flip(0)):
+                before = model[:i](own)
+                maps, top = conv(before).relu(), model(other).flatten(1)
+                z, same = F.adaptive_avg_pool2d(maps, 2).flatten(1), top @ matrix.T
+                at_z = sum(
+                    -sign * (sign * (z * c).sum(1, True) < 1) * c / len(z)
+                    for sign, c in ((1, same), (-1, same.roll(1, 0)))
+                )
+                spread = (
+                    F.interpolate(at_z.view(5, -1, 2, 2), maps.shape[2:]) * 4 / maps[0, 0].numel()
+                )
+                arguments = conv.weight.shape, spread * (maps > 0), conv.stride, 1
+                update = update + torch.nn.grad.conv2d_weight(before, *arguments)
+            torch.testing.assert_close(conv.weight.grad, update)
 
 
 def test_the_early_exits(load):
@@ -170,6 +194,16 @@ def test_mans_head(load):
     man.update_averages(net)
     moved = net.objectives["0"].head.average[0].weight - head.average[0].weight
     torch.testing.assert_close(moved, torch.full_like(moved, 0.005))
+
+
+def test_top_down_context_lowers_its_loss(example):
+    first, last = map(float, re.findall(r"loss ([\d.]+)", example("top_down.py", "--steps", 60)))
+    assert last < 0.7 * first
+
+
+def test_both_runs_of_domain_adaptation_learn(example):
+    scores = re.findall(r"([\d.]+)%", example("domain_adaptation.py", "--steps", 100))
+    assert [float(score) > 50 for score in scores] == [True, True]
 
 
 def test_mans_head_learns(example):

@@ -38,7 +38,7 @@ def isolated(reach="isolated"):
     return sg.attach(Stack(), objectives, reach=reach), torch.randn(6, 2, 4, 4), torch.arange(6) % 3
 
 
-@pytest.mark.parametrize("reach", ["isolated", sg.Isolated(window=2)])
+@pytest.mark.parametrize("reach", ["isolated", sg.Isolated(skips="detach")])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_only_that_block_runs_in_training_and_learns(reach, compiled, way):
     net, x, y = isolated(reach)

@@ -107,7 +107,9 @@ def test_an_isolated_layer_cannot_take_a_run_that_comes_after_its_own():
 
     model = Wired(wiring, head=nn.Linear(3, 3), other=nn.Linear(3, 3))
     net = sg.attach(model, {"head": F.mse_loss}, target=Layer("other"), reach="isolated")
-    with pytest.raises(RuntimeError, match=r'layer "head".*layer "other", which runs later'):
+    with pytest.raises(
+        RuntimeError, match=r'layer "head".*first output of layer "other".*same order'
+    ):
         net(torch.randn(4, 3))
 
 
@@ -126,11 +128,7 @@ def test_a_teacher_on_a_layer_s_output(swaps, reach, way):
     target = Teacher(teacher, "", inputs=Layer("before"), swap_views=swaps)
     values = teacher(model.before(model.stem(views.flip(0) if swaps else views)))
     expected = summed(heads_of(model, views).flatten(0, 1), values.flatten(0, 1))
-    if swaps and reach == "isolated":
-        with pytest.raises(RuntimeError, match=r"the other view.*leaving out inputs="):
-            assert_gives(expected, model, reach, way, sg.Views(*views), target=target)
-    else:
-        assert_gives(expected, model, reach, way, sg.Views(*views), target=target)
+    assert_gives(expected, model, reach, way, sg.Views(*views), target=target)
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

@@ -13,9 +13,7 @@ from tests.stacks.routes import ROUTES, WAYS, assert_same_gradients, batch, buil
 
 pytestmark = pytest.mark.exhaustive
 FIXES = "use_reentrant=False|fullgraph=False|return_local_loss=True|Use DistributedDataParallel"
-FIXES += (
-    "|a Python float as this layer.s weight|without inplace=True|Attach to a module that returns"
-)
+FIXES += "|a Python float as this layer.s weight|without inplace=True|Return the logits"
 ELSEWHERE = [*distributed_stacks.STACKS, resuming.NAME]
 
 
@@ -32,7 +30,9 @@ def assert_as_documented(stack, route, way, run):
         run()
     else:
         fix = "return_local_loss=True" if cell == "returned" else FIXES
-        with pytest.raises(RuntimeError, match=rf'(?s)layer "{site(route)}".*({fix})'):
+        with pytest.raises(
+            (RuntimeError, ValueError), match=rf'(?s)(?=.*layer "{site(route)}").*({fix})'
+        ):
             run()
 
 

@@ -91,9 +91,6 @@ def test_sources_that_cannot_serve(way):
         with pytest.raises(RuntimeError, match=f'layer "a" .*takes its target from .*{message}'):
             loss_of(net, way, one())
         net.remove()
-    net = sg.attach(toy(), {"0": distance}, target=Layer("1"), reach="isolated")
-    with pytest.raises(RuntimeError, match=r'layer "0".* layer "1", which runs later.*isolated'):
-        loss_of(net, way, one())
 
 
 @pytest.mark.parametrize(

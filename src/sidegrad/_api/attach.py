@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sidegrad import _checks
 from sidegrad._api.binding import Binding
-from sidegrad._api.heads import note_padding, one_per_layer, place_unsized
+from sidegrad._api.heads import note_padding, one_per_layer, place_unsized, train_target
 from sidegrad._api.mappings import Weights
 from sidegrad._api.padding import Padding, is_padding
 from sidegrad._api.rules import attention_around, check_rule, fit_rule
@@ -146,10 +146,11 @@ def attach(
             name = names.setdefault(id(modules[source.layer]), source.layer)
             feeds.setdefault(name, []).append(source)
     selected = {name: module for name, module in modules.items() if names.get(id(module)) == name}
+    for name in selected:
+        _check_open(modules, name)
     earlier = _earlier_attachments(model, selected)
     forwards = {name: forward_without(module, earlier) for name, module in selected.items()}
     for name, module in selected.items():
-        _check_open(modules, name)
         if forwards[name] is None and type(module).forward is nn.Module.forward:
             raise TypeError(
                 f"{label(name)} is a {type(module).__name__}, which has no forward and so no "
@@ -210,6 +211,8 @@ def attach(
             fit_rule(site, rules[name])
     for site in sites:
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
+        if not all(source._detaches for source in site.sources):
+            train_target(site)
         if is_padding(site.inputs.mask):
             note_padding(site.objective)
     checked, partition = Weights(weights, sites), Partition(isolated, runs_once(model, chosen))

@@ -1,9 +1,9 @@
-"""Train one isolated block, on the fixed features of those before it."""
+"""Train some isolated blocks, on the fixed features of those before them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,44 +16,57 @@ from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.step import Step
+from sidegrad._isolation.options import Isolated
 from sidegrad._text import label
 from sidegrad._torch.compiling import never_compiled
 from sidegrad._torch.extra_passes import buffers_kept
 from sidegrad._torch.trial import trial
 
 
-class Greedy:
-    """Which selected modules are in the block. One trial call shows that."""
+class Greedy(NamedTuple):
+    """The blocks that train, within the order in which the selected modules run."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.start: str | None = None  # the cut at which the block starts
-        self.skipped: set[str] | None = None
+    start: str | None  # the cut before which nothing trains
+    end: str
+    running: set[str]  # the selected modules between those
+    trained: set[str]  # those of them whose objectives are evaluated
 
-    def stage(
-        self, model: nn.Module, sites: Sequence[Site], current: Current, call: Call
-    ) -> "GreedyStage":
-        if self.skipped is None:
-            order = order_of_runs(model, sites, current, call)
-            names = [site.name for site in order]
-            earlier = order[: names.index(self.name)] if self.name in names else []
-            cuts = [site.name for site in earlier if site.reach == "isolated"]
-            for name in (self.name, *cuts[-1:]):
-                if names.count(name) != 1:
-                    raise RuntimeError(
-                        f"train_only needs {label(name)} to be called once, found "
-                        f"{names.count(name)} calls. Isolate a parent module that runs once."
-                    )
-            self.start = cuts[-1] if cuts else None
-            inside = names[names.index(cuts[-1]) + 1 if cuts else 0 : len(earlier) + 1]
-            self.skipped = {site.name for site in sites} - set(inside)
-            for name in set(inside).intersection(names[: len(earlier) + 1 - len(inside)]):
-                raise RuntimeError(
-                    f"{label(name)} runs in the block of {label(self.name)} and before it, so "
-                    "train_only cannot tell its runs apart. Select a parent module that runs in "
-                    "only one block."
-                )
-        return GreedyStage(model, self.start, self.name)
+
+def greedy_for(names: Sequence[str], order: Sequence[str], cuts: Mapping[str, Isolated]) -> Greedy:
+    """`names` end the blocks to train. Their windows may reach into earlier ones."""
+    for name in names:
+        _refuse_repeated(name, order)
+    ends = [i for i, name in enumerate(order) if name in cuts]
+    chosen = sorted(ends.index(order.index(name)) for name in names)
+    if chosen != list(range(chosen[0], chosen[-1] + 1)):
+        raise ValueError(
+            f"train_only needs blocks that follow each other, found {list(names)}. Select those "
+            "between them too, or set their weights to 0 and leave out train_only."
+        )
+
+    def beginning(block: int) -> int:
+        return ends[block - 1] + 1 if block > 0 else 0
+
+    first = beginning(min(k + 1 - cuts[order[ends[k]]].window for k in chosen))
+    start, last = order[first - 1] if first else None, ends[chosen[-1]]
+    if start is not None:
+        _refuse_repeated(start, order)
+    running = set(order[first : last + 1])
+    if shared := running.intersection(order[:first]):
+        raise RuntimeError(
+            f"{label(min(shared))} runs in the block of {label(order[last])} and before it, so "
+            "train_only cannot tell its runs apart. Select a parent module that runs in only one "
+            "block."
+        )
+    return Greedy(start, order[last], running, set(order[beginning(chosen[0]) : last + 1]))
+
+
+def _refuse_repeated(name: str, order: Sequence[str]) -> None:
+    if order.count(name) != 1:
+        raise RuntimeError(
+            f"train_only needs {label(name)} to be called once, found {order.count(name)} calls. "
+            "Isolate a parent module that runs once."
+        )
 
 
 class GreedyStage(Predictions):

@@ -71,3 +71,22 @@ def note_share(objective: object, has_share: bool) -> None:
     for part in built_in_parts(objective):
         if hasattr(part, "has_share"):
             part.has_share = has_share
+
+
+def train_target(site: Site) -> None:
+    """For a target with `detach=False`."""
+    if site.reach != "upstream":
+        raise ValueError(
+            f'{site.label} has a target with detach=False, but its reach "{site.reach}" keeps the '
+            'gradient from other layers. Pass reach="upstream" for this layer.'
+        )
+    matching = [
+        p for p in built_in_parts(site.objective) if getattr(p, "has_target_per_level", False)
+    ]
+    if refusing := [part for part in matching if not hasattr(part, "_trains_target")]:
+        raise ValueError(
+            f"{site.label} has a target with detach=False, but {type(refusing[0]).__name__} takes "
+            "its target for a constant. Use Hint, or a loss of your own."
+        )
+    for part in matching:
+        part._trains_target = True

@@ -11,7 +11,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from sidegrad._api.following import FollowsModel
-from sidegrad._api.greedy import Greedy, order_of_runs
+from sidegrad._api.greedy import GreedyStage, greedy_for, order_of_runs
 from sidegrad._api.in_place import THROUGH_MODEL, ModelTap
 from sidegrad._api.mappings import ByLayer, Weights
 from sidegrad._api.ranks import Replicas
@@ -84,7 +84,8 @@ class Runner(FollowsModel):
         self.feedback = ByLayer("feedback rule", rules)
         self._partition, self._is_rehearsed = partition, not partition.stepping()
         self._weights, self._sites = weights, sites
-        self._greedy: Greedy | None = None
+        self._greedy: list[str] | None = None  # the layers that `train_only` has selected
+        self._order: list[str] | None = None  # in which the selected modules run
         self._scale = scale  # the default of each call
         self._may_skip = any(site.place.may_skip for site in sites)
         # In eval mode these run one fused kernel, and call no child unless a hook is registered.
@@ -212,13 +213,17 @@ class Runner(FollowsModel):
         if self._greedy is not None:
             if ddp is not None and not ddp.find_unused_parameters:
                 raise RuntimeError(
-                    f"train_only leaves all but the block of {label(self._greedy.name)} without "
+                    f"train_only leaves all but the block of {label(self._greedy[0])} without "
                     "gradients. Use DistributedDataParallel(net, find_unused_parameters=True)."
                 )
-            stage = self._greedy.stage(self.model, self._sites, self._current, call)
-            skipped = self._greedy.skipped or ()
-            sites = self._sites if torch.is_grad_enabled() or not injects else ()
-            weights = {site.name: site.state.weight for site in sites if site.name not in skipped}
+            if self._order is None:
+                order = order_of_runs(self.model, self._sites, self._current, call)
+                self._order = [site.name for site in order]
+            greedy = greedy_for(self._greedy, self._order, self._partition.cuts)
+            stage = GreedyStage(self.model, greedy.start, greedy.end)
+            skipped = {site.name for site in self._sites} - greedy.running
+            trained = greedy.trained if torch.is_grad_enabled() or not injects else ()
+            weights = {site.name: site.state.weight for site in self._sites if site.name in trained}
             stages = [stage, *(each for each in stages if isinstance(each, Replicas))]
             mode = mode._replace(compile=None)
             options |= {"skipped": skipped, "weights": weights}
@@ -260,6 +265,7 @@ class Runner(FollowsModel):
         latest: Latest,
         mode: Mode = EAGER,
         rules: bool = True,
+        cuts: bool = True,
         at_hand: bool = False,  # whether to read the masks that predictions need
         **options: Any,
     ) -> Any:
@@ -269,7 +275,7 @@ class Runner(FollowsModel):
             each.fetch_at_hand(self.local_sources)
         if not mode.is_traced:
             self._renew_taps()
-        if torch.is_grad_enabled() and self._partition.cuts:
+        if torch.is_grad_enabled() and self._partition.cuts and cuts:
             if calls[0].view is None:
                 self._count_runs(call)
             live = self.model.training if latest is self._latest else None

@@ -251,7 +251,7 @@ def own_forward(module: nn.Module) -> Callable[..., Any] | None:
 def taps_on(module: nn.Module) -> list[Tap]:
     """From the outermost inwards. Another library's forward may lie between them."""
     taps: list[Tap] = []
-    forward = own_forward(module)
+    forward = vars(module).get("forward")
     while forward is not None:
         if isinstance(tap := getattr(forward, "__self__", forward), Tap):
             taps.append(tap)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from sidegrad._api.greedy import Greedy
 from sidegrad._api.loading import STATE_FORMAT, refuse_bare_keys, refuse_misfits, undone_on_error
 from sidegrad._api.mappings import Weights
 from sidegrad._api.running import Runner
@@ -108,20 +107,26 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
             return views[0]
         return {name: tuple([view.get(name) for view in views]) for name in views[0]}
 
-    def train_only(self, name: str | None) -> None:
+    def train_only(self, name: Any) -> None:
         """Train only the isolated block that ends at the layer `name`. None ends that.
 
-        Earlier blocks run in eval mode and without grad, and later ones do not run. A call returns
-        the block's prediction, or else its output. Any backward through that trains the block by
-        its own objectives alone.
+        `name` is a key as in `attach`, and may select several blocks that follow each other. A
+        loss also trains the earlier blocks in its window. Those before them run in eval mode and
+        without grad, and later ones do not run. A call returns the last block's prediction, or
+        else its output. Any backward through that trains the blocks by their own objectives alone.
         """
         self._check_attached()
-        if name is not None and self._site(name).reach != "isolated":
+        if name is None:
+            self._greedy = None
+            return
+        layers = {site.name: site.module for site in self._sites if site.reach is not None}
+        names = list(select(layers, {name: None}, "layer with an objective"))
+        if others := [each for each in names if each not in self._partition.cuts]:
             raise ValueError(
-                f"train_only needs the last layer of an isolated block, and {label(name)} is not "
-                'isolated. Attach it with reach="isolated".'
+                f"train_only needs the last layer of an isolated block, and {label(others[0])} is "
+                'not isolated. Attach it with reach="isolated".'
             )
-        self._greedy = None if name is None else Greedy(name)
+        self._greedy = names
 
     def cut_at(self, name: str) -> nn.Module:
         """A copy of the model that runs as far as that layer, and returns its head's prediction.
@@ -313,7 +318,8 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         if self._attachment.ended:
             raise RuntimeError(
                 f"This wrapper {self._attachment.ended}. Call the model itself, or use the wrapper "
-                "of another attach."
+                "of another attach. For two objectives on one layer, use "
+                "sg.objectives.WeightedSum((1, first), (1, second))."
             )
 
     def __copy__(self) -> "Attached":

@@ -32,14 +32,16 @@ def audit(
     net: Attached,
     *args: Any,
     task_loss: TaskLoss | None = None,
+    reference: str | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     **kwargs: Any,
 ) -> Audit:
     """Show which loss reaches which parameters in `net(*args, **kwargs)`, and what looks wrong.
 
-    `task_loss` maps the model's output to the task's loss. Given `optimizer`, the report names any
-    head that it lacks. Print the result for a table. Losses that share a parameter each take a
-    forward and a backward. Gradients, buffers and random state stay as they were.
+    `task_loss` maps the model's output to the task's loss. Angles are to its backprop, or to that
+    of the loss of the layer `reference`. Given `optimizer`, the report names any head that it
+    lacks. Print the result for a table. Losses that share a parameter each take a forward and a
+    backward. Gradients, buffers and random state stay as they were.
 
     >>> import sidegrad as sg
     >>> from torch import nn
@@ -62,8 +64,10 @@ def audit(
     if any(map(is_fsdp_unit, net.modules())):
         raise RuntimeError("audit cannot read gradients under FSDP. Audit before you shard.")
     net._check_attached()
+    if reference is not None:
+        net._site(reference)
     with torch.inference_mode(False), torch.enable_grad():
-        report = _Auditor(net, args, kwargs, task_loss).report()
+        report = _Auditor(net, args, kwargs, task_loss).report(reference)
     if optimizer is not None:
         report.problems.extend(_not_optimized(net, optimizer))
     return report
@@ -80,7 +84,7 @@ class _Auditor:
         self.weights = net.weights._active()
         self.problems: list[Problem] = []
 
-    def report(self) -> Audit:
+    def report(self, reference: str | None) -> Audit:
         watch = self._step(list(self.weights), differentiate=False)[0]  # also sizes the heads
         for name in watch.never_ran:
             self._note("never ran", name, "was not called. Select a module that is.")
@@ -91,7 +95,11 @@ class _Auditor:
             _, task_loss, task_grads = self._step([], task=True)
             task = self._measured(None, task_loss, task_grads)
         objectives = {}
-        plain = self._step(None, task=True)[2] if self.task and self.net._partition.cuts else {}
+        plain: Grads = {}
+        if reference is not None:
+            plain = _of_model(self._step([reference], rules=False, is_backprop=True)[2])
+        elif self.task is not None and self.net._partition.cuts:
+            plain = self._step(None, task=True)[2]
         losses, each = watch.latest.by_layer(), self._each_objective(watch.within_reach())
         for name in self.net.objectives:
             grads = each.get(name, {})
@@ -102,12 +110,18 @@ class _Auditor:
                 }
             own = _of_model(grads)
             # The task does not reach an isolated block, so compare with what backprop would send.
-            against = task_grads if own.keys() & task_grads.keys() else plain
+            is_reached = reference is None and own.keys() & task_grads.keys()
+            against = task_grads if is_reached else plain
             extras = (cosine(own, against), watch.spreads.get(name), watch.lonely.get(name))
             loss = float(losses[name]) if name in losses else None
             objectives[name] = self._measured(name, loss, grads, *extras)
             self._judge(name, objectives[name], watch)
-        return Audit(task, objectives, self._angles(watch), self.problems, self._blocks(plain))
+        reached = set(task_grads).union(*each.values())
+        trained = [name for name, p in self.net.named_parameters() if p.requires_grad]
+        unreached = tuple(name for name in trained if name not in reached)
+        return Audit(
+            task, objectives, self._angles(watch), self.problems, self._blocks(plain), unreached
+        )
 
     def _blocks(self, backprop: Grads) -> dict[str, float | None]:
         """A block's update is the sum of all losses that reach it, as later ones do in a window."""
@@ -145,9 +159,13 @@ class _Auditor:
         task: bool = False,
         rules: bool = True,
         differentiate: bool = True,
+        is_backprop: bool = False,  # as if each reach were "upstream", and each weight 1
     ) -> tuple[Watch, float, Grads]:
         """One step with the objectives `names`. With None, the bare model takes it."""
-        watch, weights = Watch(rules=rules), {name: self.weights[name] for name in names or []}
+        watch, weights = (
+            Watch(rules=rules, is_backprop=is_backprop),
+            {name: 1.0 if is_backprop else self.weights[name] for name in names or []},
+        )
         if not task:  # a share of nothing would hide where the objective reaches
             weights = {name: 1.0 if isinstance(w, Share) else w for name, w in weights.items()}
         with trial(self.net._roots(), self.arguments) as (args, kwargs):
@@ -155,7 +173,11 @@ class _Auditor:
                 output, loss = self.net._bare(Call(args, kwargs, None), EAGER), torch.zeros(())
             else:
                 call = Call(args, kwargs, self.target)
-                options: dict[str, Any] = {"rules": rules, "weights": weights}
+                options: dict[str, Any] = {
+                    "rules": rules,
+                    "cuts": not is_backprop,
+                    "weights": weights,
+                }
                 output, loss = self.net._step(call, [watch], watch.latest, **options)
             if task and self.task is not None:
                 loss = loss + _scalar(self.task(output))

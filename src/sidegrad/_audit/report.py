@@ -46,6 +46,7 @@ class Audit:
     problems: list[Problem]
     # For each isolated block, the angle in degrees between its whole update and backprop's.
     blocks: dict[str, float | None] = field(default_factory=dict)
+    unreached: tuple[str, ...] = ()  # the trainable parameters that no loss reaches
 
     def plot(self, path: str | PathLike[str] | None = None) -> Any:
         """Draw the norm and the cosine of each loss's gradient, by depth. This needs matplotlib.
@@ -85,6 +86,8 @@ class Audit:
         blocks += [(name or "(model)", _shown(angle)) for name, angle in self.blocks.items()]
         problems = [f"  {problem.kind}: {problem.message}" for problem in self.problems]
         parts = [table(part) for part in (rows, blocks, angles) if len(part) > 1]
+        if self.unreached:
+            parts.append(f"  No loss reaches: {_owners(self.unreached)}")
         return "\n\n".join([*parts, "\n".join(problems) or "  No problems found."])
 
 

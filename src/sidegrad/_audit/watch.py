@@ -20,8 +20,8 @@ from sidegrad._torch.precision import at_least_float32
 
 
 class Watch(Stage):
-    def __init__(self, *, rules: bool) -> None:
-        self.rules, self.latest = rules, Latest()
+    def __init__(self, *, rules: bool, is_backprop: bool = False) -> None:
+        self.rules, self.is_backprop, self.latest = rules, is_backprop, Latest()
         self.never_ran: list[str] = []
         self.non_finite: set[str] = set()
         self.spreads: dict[str, float] = {}
@@ -32,6 +32,8 @@ class Watch(Stage):
 
     def before(self, step: Step, run: Run) -> None:
         name, rule = run.site.name, run.site.rule
+        if self.is_backprop:
+            run.send_upstream()
         if rule is not None and (run.route.stock is not None or run.site.replaces_weight):
             run.map_arguments(partial(self._listen, name))
         if rule is not None and run.site.replaces_weight:

@@ -32,7 +32,6 @@ class Call:
     unequal_sizes: list[int] | None = None  # of the views' batches
     has_targets_by_view = False
     tracks = False  # whether the axes are being tracked
-    is_complete = False  # whether the model has returned
 
     def __init__(
         self,
@@ -50,6 +49,7 @@ class Call:
         self.values: dict[tuple[int, int | None], Any] = {}
         self.outputs: dict[int, list[Any]] = {}  # of layers, for the teachers that they feed
         self.reused: list[int] = []  # the keys of layers whose first run was used for a later one
+        self.completed: list[int | None] = []  # the views for which the model has returned
         self.readings: dict[object, tuple[Tensor, Any]] = {}  # each with the target that was read
 
     def split(self, batch_is_first: bool = True) -> list["Call"]:
@@ -64,6 +64,7 @@ class Call:
                 args, kwargs, of_view(self.local_target, view), self.withheld, self.portions
             )
             call.view, call.wanted, call.values = view, self.wanted, self.values
+            call.completed = self.completed
             call.unequal_sizes = unequal_sizes(arguments) if batch_is_first else None
             call.has_targets_by_view = isinstance(self.local_target, Views)
             calls.append(call)
@@ -122,24 +123,26 @@ class Call:
 
     def complete(self) -> None:
         self.run_teachers()
-        self.is_complete = True
+        self.completed.append(self.view)
 
     def runs_of(self, source: Source) -> Any:
-        view = 1 - self.view if source._swaps_views and self.view is not None else self.view
-        return self.values.get((key_of(source), view), ())
+        return self.values.get((key_of(source), self._view_of(source)), ())
+
+    def _view_of(self, source: Source) -> int | None:
+        return 1 - self.view if source._swaps_views and self.view is not None else self.view
 
     def missing(self, sources: Sequence[Source], index: RunIndex = FIRST) -> Source | None:
         """A source with no value for that run yet. A single value is for all runs, if final."""
         for source in sources:
             count = len(self.runs_of(source))
-            is_final = source.layer is None or self.is_complete or key_of(source) in self.reused
+            is_complete = self._view_of(source) in self.completed
+            is_final = source.layer is None or is_complete or key_of(source) in self.reused
             if source._index(index) >= count and not (is_final and source._serves_all(count)):
                 return source
         return None
 
     def reuse(self, sources: Sequence[Source], index: RunIndex) -> None:
-        """For a loss that is needed now, use a layer's only run so far. It is checked later."""
-        self.run_teachers()
+        """Use a layer's only run so far for a later run too. It is checked at the end."""
         for source in sources:
             is_waiting = self.missing([source], index) is not None
             if is_waiting and source.layer is not None and len(self.runs_of(source)) == 1:
@@ -174,7 +177,7 @@ class Call:
                 f"{describe(output)}. On that, pick={source.pick!r} failed ({error}). Change the "
                 "source's pick=, or remove it."
             ) from error
-        return map_tensors(_private_copy, picked)
+        return map_tensors(_private_copy if source._detaches else copy_on_write, picked)
 
 
 def _fetch(source: Source, call: Call, *tensors_at_hand: Any) -> None:

@@ -49,6 +49,11 @@ def refuse_share_of_layer(site: Site) -> None:
             "objective has a parameter `layer`, and so may send gradients straight to the "
             "weights. Pass weight=1.0 for this layer."
         )
+    if not all(source._detaches for source in site.sources):
+        raise ValueError(
+            f"{site.label} has a Share, which scales the gradient at its output alone, and a "
+            "target with detach=False. Pass weight=1.0 for this layer."
+        )
 
 
 def refuse_useless(run: Run, call: Call, injects: bool) -> None:
@@ -164,22 +169,14 @@ def refuse_missing(site: Site, call: Call, index: RunIndex) -> None:
     """Refuse a run whose loss is needed now, if its target or its mask is not there."""
     if (source := call.missing(site.sources, index)) is None:
         return
-    if source.layer is None:
-        runs = f"at least {source._index(index) + 1}"
-        raise _other_count(site, source, len(call.runs_of(source)), runs)
-    raise _too_late(site, source)
+    runs = f"at least {source._index(index) + 1}"
+    raise _other_count(site, source, len(call.runs_of(source)), runs)
 
 
 def _too_late(site: Site, source: Source) -> RuntimeError:
-    if source._swaps_views:
-        return RuntimeError(
-            f"{site.label} is isolated, and its teacher needs a layer's output for the other view, "
-            "which has not run yet. Give the teacher the call's arguments, by leaving out inputs=."
-        )
     return RuntimeError(
-        f"{site.label} takes its target from {source}, which runs later, but an isolated block "
-        "computes its gradients as soon as it has run. Take the target from an earlier layer or a "
-        'teacher, or pass reach="upstream" for this layer.'
+        f"{site.label} is isolated, and used the first output of {source} for several of its runs, "
+        "but that then ran again. Call the two in the same order each time."
     )
 
 

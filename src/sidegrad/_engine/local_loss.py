@@ -61,6 +61,18 @@ class LocalLoss:
         sources = self.site.sources
         return len(sources) == 0 or self.occasion.call.missing(sources, self.occasion.run) is None
 
+    def must_wait(self, may_reuse: bool) -> bool:
+        """For a loss that is wanted now: whether its target or mask is from a layer yet to run."""
+        if self.is_ready():
+            return False
+        call, index, _, current, _ = self.occasion
+        with Serving(current, None):
+            call.run_teachers()
+        if may_reuse:
+            call.reuse(self.site.sources, index)
+        source = call.missing(self.site.sources, index)
+        return source is not None and source.layer is not None
+
     def keep(self, run: Run, prepares: bool) -> None:
         """Keep what the objective needs of the run's output, where no in-place op reaches it."""
         inputs, (call, index, *_), shrink = self.site.inputs, self.occasion, self.plan.shrink
@@ -128,10 +140,8 @@ class LocalLoss:
 
     def _own_term(self) -> Term:
         if self.term is None:
-            site, (call, index, _, current, _) = self.site, self.occasion
+            site, (call, index, *_) = self.site, self.occasion
             if site.sources and not self.is_ready():
-                with Serving(current, None):
-                    call.reuse(site.sources, index)
                 checks.refuse_missing(site, call, index)
             output = self.local
             if self.unpack is not None and site.inputs.mask_is_optional:

@@ -152,6 +152,10 @@ class Run:
     def send_back_through(self, backward_weight: BackwardWeight) -> None:
         self.route = self.route._replace(backward_weight=backward_weight)
 
+    def send_upstream(self) -> None:
+        """Let the local gradient go on to earlier layers, whatever the reach."""
+        self.route = self.route._replace(splits=False, confines=False)
+
     def replace_output(self, output: Any) -> None:
         self.output = output
 

@@ -27,6 +27,7 @@ class Source:
     pick: Pick | None = None
     _number = -1
     _swaps_views = False
+    _detaches = True
     _differs_by_run = True  # an objective that joins its runs then gets a value for each
 
     def bind(self, layer: str, model: nn.Module) -> "Source":

@@ -73,6 +73,7 @@ class Isolation(Stage):
         self.open: dict[str, _Open] = {}
         self.sums: dict[str, Sum] = {}
         self.joined: set[str] = set()  # the layers whose joined loss has been differentiated
+        self.late: set[str] = set()  # the layers whose loss has had to wait for its target
         self.outputs: list[Any] = []
         detaching = [label(name) for name, each in partition.cuts.items() if each.skips == "detach"]
         self.detaching = Detaching(self.cuts, detaching) if detaching else None
@@ -94,6 +95,8 @@ class Isolation(Stage):
                 run.map_arguments(self.detaching.detached)
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:
+        if run.site.feeds and self.late:  # a block may have waited for this run
+            self._close_whole(step)
         if run.site.name in step.options.skipped or run.site.reach != "isolated":
             return
         if self.detaching is None:
@@ -103,6 +106,11 @@ class Isolation(Stage):
             run.replace_output(trees.map_tensors(self.detaching.detached, run.output))
             oldest = self._cut(step, run, loss)
             self.detaching.note_cut(run.site.label, oldest)
+
+    def _close_whole(self, step: Step) -> None:
+        for name, found in list(self.open.items()):
+            if self._is_whole(step, found):
+                self._close(step, self.open.pop(name))
 
     def end_view(self, step: Step, output: Any) -> Any:
         """Refuse a skip connection around a cut now, if it surely gets a gradient.
@@ -219,9 +227,9 @@ class Isolation(Stage):
             found = self.open[site.name] = _Open(site, number, block)
         elif self.widest > 1 and found.number != number:
             raise RuntimeError(
-                f"The block of {site.label} has one loss over several runs of a layer. With "
-                "window > 1, those runs must come from sg.Views. Call net(sg.Views(a, b)) "
-                "on a model that takes one view, or use window=1."
+                f"The block of {site.label} has one loss over several runs of a layer, or one late "
+                "target for them. With window > 1, those runs must come from sg.Views. Call "
+                "net(sg.Views(a, b)) on a model that takes one view, or use window=1."
             )
         else:
             found.block.include(block)
@@ -231,7 +239,15 @@ class Isolation(Stage):
         return found
 
     def _is_whole(self, step: Step, found: _Open) -> bool:
-        """Whether no later run will join one of its losses."""
+        """Whether its losses have their targets, and no later run will join one of them."""
+        waiting = [
+            loss.site.name
+            for loss in found.losses
+            if loss.site.sources and loss.must_wait(may_reuse=loss.site.name not in self.late)
+        ]
+        if waiting:
+            self.late.update(waiting)
+            return False
         joining = [loss for loss in found.losses if loss.joins]
         for loss in joining if self.joined else ():
             if loss.site.name in self.joined:

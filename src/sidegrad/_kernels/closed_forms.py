@@ -96,8 +96,6 @@ def squared_deviations(x: Tensor, dim: int) -> Tensor:
 
 
 def mean_squared_error(found: Tensor, goal: Tensor, valid: Tensor | None) -> Tensor:
-    """`goal` is a constant."""
-
     def formula(found: Tensor, goal: Tensor) -> Tensor:
         found = at_least_float32(found)
         return (found - goal.to(found.dtype)).square().sum(1, keepdim=True)
@@ -106,7 +104,8 @@ def mean_squared_error(found: Tensor, goal: Tensor, valid: Tensor | None) -> Ten
         errors = _difference(found, goal)
         return _squares(errors, 1), _scaled, [errors]
 
-    rows = _computed(formula, fused, zeroed(found, valid), zeroed(goal.detach(), valid))
+    pair = zeroed(found, valid), zeroed(goal, valid)
+    rows = formula(*pair) if goal.requires_grad else _computed(formula, fused, *pair)
     return valid_mean(rows, valid) / max(found.shape[1], 1)
 
 
@@ -125,7 +124,7 @@ def _difference(found: Tensor, goal: Tensor) -> Tensor:
 
 
 def cosine_distances(found: Tensor, goal: Tensor) -> Tensor:
-    """1 - cos along axis 1. Equal rows get exactly zero gradient. `goal` is a constant."""
+    """1 - cos along axis 1. Equal rows get exactly zero gradient."""
 
     def formula(found: Tensor, goal: Tensor) -> Tensor:
         found = unit_rows(at_least_float32(found))
@@ -146,7 +145,7 @@ def cosine_distances(found: Tensor, goal: Tensor) -> Tensor:
     ) -> Tensor:
         return errors.addcmul(ours, along, value=-1) * (grad * factor)
 
-    return _computed(formula, fused, found, goal.detach())
+    return formula(found, goal) if goal.requires_grad else _computed(formula, fused, found, goal)
 
 
 def _units(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

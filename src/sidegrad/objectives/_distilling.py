@@ -34,6 +34,7 @@ class Hint(Matching, Headed):
     """
 
     pairs_samples = False
+    _trains_target = False  # `attach` sets this for a target with detach=False
 
     def __init__(
         self,

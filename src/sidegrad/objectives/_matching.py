@@ -46,7 +46,7 @@ class Matching(Shared, ForLevels, WithAxes):
         return count_of(mask, self._per_position)
 
     def _target(self, output: Tensor, target: Any) -> Tensor:
-        """Detached, and with its samples first."""
+        """With its samples first, and detached unless it is to be trained."""
         if not isinstance(output, Tensor):
             raise TypeError(
                 f"Expected one tensor as the output, found {describe(output)}. For a loss on each "
@@ -64,7 +64,7 @@ class Matching(Shared, ForLevels, WithAxes):
                 f"Expected a target for each of the {len(output)} samples, found "
                 f"{describe(target)}. Check that both have their samples on the first axis."
             )
-        return Tensor.detach(target)
+        return target if getattr(self, "_trains_target", False) else Tensor.detach(target)
 
     def _goal(self, output: Tensor, target: Any) -> Tensor:
         """The target, channels first and with no prefix."""

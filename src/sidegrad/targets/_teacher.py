@@ -69,6 +69,11 @@ class Teacher(Source):
                 "Expected inputs as a function, a LocalTarget or a Layer, found "
                 f"{describe(inputs)}."
             )
+        if isinstance(inputs, Layer) and (inputs.swap_views or not inputs.detach):
+            raise ValueError(
+                "A Layer as inputs takes neither swap_views nor detach, since a teacher runs "
+                "without grad. Give swap_views to the Teacher."
+            )
         check_pick(pick, "The pick of a Teacher")
         self.layers, self.pick, self.inputs = layer, pick, inputs
         self.training, self.swap_views = training, swap_views

@@ -12,7 +12,7 @@ from tqdm import tqdm
 CLASSES = {"cifar10": 10, "cifar100": 100}
 SIDE, SHIFT = 32, 4
 MEAN, DEVIATION = 0.47, 0.25
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
 
 
 class Split(NamedTuple):

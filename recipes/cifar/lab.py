@@ -45,6 +45,7 @@ def parse():
     add("--views", type=int, choices=(1, 2), default=1, help="contrastive methods need 2")
     data.add_flags(parser)
     add("--step", choices=("eager", "compiled", "graph"), help="a CUDA graph where there is CUDA")
+    add("--curves", action="store_true", help="of each block's probe, angle and rank, by epoch")
     add("--minutes", type=float, default=math.inf, help="then save and stop")
     add("--out", type=Path, default=Path("out/cifar"), help="for runs, the table and the plot")
     args = parser.parse_args()

@@ -22,6 +22,7 @@ class Job(NamedTuple):
     classes: int
     images: torch.Tensor  # one batch
     all_labelled: bool
+    rate: torch.Tensor  # the learning rate, for `Isolated(optimizer=...)`; see `Method`
 
     @property
     def blocks(self):
@@ -29,13 +30,19 @@ class Job(NamedTuple):
 
 
 class Method(NamedTuple):
-    """A wrapper with its own optimizer, its own step, or both. It runs without a CUDA graph."""
+    """A wrapper with its own optimizer, step or callback. It runs without a CUDA graph.
+
+    The learning rate is a tensor. A group whose "lr" is that, or is computed from it, follows the
+    laboratory's schedule, unless a scheduler of your own has the group.
+
+    A run with its own `step` is saved and resumed only if `state` says what else it must keep.
+    """
 
     net: nn.Module
-    optimizer: Callable | None = None  # from the learning rate, a tensor that follows the schedule
-    step: Callable | None = (
-        None  # takes the `Run`, the images and the labels; in place of `Run.step`
-    )
+    optimizer: Callable | None = None  # from the learning rate
+    step: Callable | None = None  # takes the `Run`, the images and the labels
+    state: Callable | None = None  # from the `Run`, a list of schedulers and the like: `run.state`
+    after_epoch: Callable | None = None  # takes the `Run` and the epoch, and is not measured
 
 
 def isolated(job, objective, window=1, **options):

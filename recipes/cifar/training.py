@@ -51,24 +51,45 @@ def peak_megabytes(function, device):
 class Run:
     """The step reads `picked` and `rate`, which the loop fills in place, so a replay sees them."""
 
-    def __init__(self, args, train, method, seed):
+    def __init__(self, args, train, method, seed, rate):
         self.args, self.train, self.seed, device = args, train, seed, args.device
+        self.name, self.peak, self.curves = method, rate, []
         self.batch = min(args.batch, len(train.labels))
         self.labelled = max(1, round(args.labels * len(train.labels)))
         self.picked = torch.arange(self.batch, device=device)
-        self.rate = torch.zeros((), device=device)
+        self.rate = torch.full((), rate, device=device)
         self.half = torch.bfloat16 if args.bfloat16 else half_type(device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.half is torch.float16)
         torch.manual_seed(seed)
         model = MODELS[args.model](data.CLASSES[args.set], args.width).to(device)
         x, y = self.draw()
-        built = builder(method)(Job(model, data.CLASSES[args.set], x, args.labels == 1))
+        built = builder(method)(Job(model, data.CLASSES[args.set], x, args.labels == 1, self.rate))
         self.method = built if isinstance(built, Method) else Method(built)
         self.net = self.method.net.to(memory_format=torch.channels_last)
         self.net.initialize(x, local_target=y)
         self.optimizer = (self.method.optimizer or self._sgd)(self.rate)
         self.call = torch.compile(self.net) if args.step == "compiled" else self.net
         self.replays = args.step == "graph" and built is self.net and not self.net.optimizers
+        self.state = [] if self.method.state is None else list(self.method.state(self))
+        self.resumes = self.method.step is None or self.method.state is not None
+        rates = [(group, group["lr"]) for group in self._groups()]
+        self.peaks = [(group, lr.clone()) for group, lr in rates if torch.is_tensor(lr)]
+        of_blocks = [g["lr"] for each in self.net.optimizers.values() for g in each.param_groups]
+        if len(args.rates) > 1 and of_blocks and not any(map(torch.is_tensor, of_blocks)):
+            raise SystemExit(
+                f"The blocks of {method} have learning rates of their own, so --rates would not "
+                "reach them. Build their optimizers with lr=job.rate, or give one rate."
+            )
+
+    def _groups(self):
+        return [g for o in (self.optimizer, *self.net.optimizers.values()) for g in o.param_groups]
+
+    def _schedule(self, factor):
+        if not any(group["lr"] is self.rate and "initial_lr" in group for group, _ in self.peaks):
+            self.rate.fill_(self.peak * factor)
+        for group, peak in self.peaks:
+            if group["lr"] is not self.rate and "initial_lr" not in group:  # as a scheduler adds
+                torch.mul(peak, factor, out=group["lr"])
 
     def _sgd(self, rate):
         rest = self.net.block_parameters()[None] if self.net.optimizers else self.net.parameters()
@@ -110,20 +131,29 @@ class Run:
         optimizers = self.optimizer, *self.net.optimizers.values()
         return [o.state[p] for o in optimizers for group in o.param_groups for p in group["params"]]
 
-    def fit(self, name, rate, path, deadline):
-        """Returns a step's peak memory in MB, and the seconds taken."""
+    def fit(self, name, path, deadline, measure=None):
+        """Returns a step's peak memory in MB, and the seconds. `measure(run)` adds to `curves`."""
         args, each = self.args, len(self.train.labels) // self.batch
         total, saved = args.epochs * each, self._state(0, 0.0)
-        memory, step = self._megabytes(), self._replayed() if self.replays else self.advance
+        self._schedule(0)
+        # Trial steps would advance whatever a method's own step keeps.
+        twin = (
+            self
+            if self.method.step is None
+            else Run(args, self.train, self.name, self.seed, self.peak)
+        )
+        memory, step = twin._megabytes(), self._replayed() if self.replays else self.advance
+        del twin
         try:
-            saved = torch.load(path, "cpu") if path.is_file() else saved
+            saved = torch.load(path, "cpu", weights_only=False) if path.is_file() else saved
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
             raise UnreadableError(path) from None
         self._restore(saved)  # this also undoes the trial steps
         start = last = time.monotonic()
         steps, order = range(saved["step"], total), None
         for i in tqdm(steps, name, total, initial=saved["step"], unit="step", mininterval=2):
-            if (now := time.monotonic()) > min(deadline, last + SAVE_EVERY) and i > saved["step"]:
+            is_due = (now := time.monotonic()) > min(deadline, last + SAVE_EVERY)
+            if is_due and self.resumes and i > saved["step"]:
                 torch.save(
                     self._state(i, saved["seconds"] + now - start), path.with_suffix(".part")
                 )
@@ -134,10 +164,25 @@ class Run:
                 order = self._order(i // each, each)
             self.picked.copy_(order[i % each])
             share = (i + 0.5) / total  # a twentieth warms up, and all of it follows a cosine
-            self.rate.fill_(rate * min(1, 20 * share) * (1 + math.cos(math.pi * share)) / 2)
+            self._schedule(min(1, 20 * share) * (1 + math.cos(math.pi * share)) / 2)
             step()
+            if (i + 1) % each == 0 and (measure or self.method.after_epoch):
+                start += self._after_epoch(i // each, measure)
         self.rate.item()  # waits for the device
         return memory, saved["seconds"] + time.monotonic() - start
+
+    def _after_epoch(self, epoch, measure):
+        """Returns the seconds that it took. Training goes on with the same random numbers."""
+        self.rate.item()
+        start, modes = time.monotonic(), [(m, m.training) for m in self.net.modules()]
+        with torch.random.fork_rng([self.args.device] if self.rate.is_cuda else []):
+            if measure is not None:
+                self.curves.append(measure(self))
+            if self.method.after_epoch is not None:
+                self.method.after_epoch(self, epoch)
+        for module, mode in modes:
+            module.training = mode
+        return time.monotonic() - start
 
     @torch.no_grad()
     def accuracy(self, split):
@@ -160,19 +205,28 @@ class Run:
 
     def _state(self, step, seconds):
         random = torch.cuda if self.rate.is_cuda else torch
-        states = copy.deepcopy(
-            {"net": self.net.state_dict(), "optimizers": self.optimizer_states()}
-        )
+        states = {"net": self.net.state_dict(), "optimizers": self.optimizer_states()}
+        states["groups"] = [{k: v for k, v in g.items() if k != "params"} for g in self._groups()]
+        states["weights"], states["curves"] = dict(self.net.weights), self.curves
+        states = copy.deepcopy(states | {"own": [each.state_dict() for each in self.state]})
         rest = {"rng": random.get_rng_state(), "scaler": self.scaler.state_dict()}
         return {"step": step, "seconds": seconds, **states, **rest}
 
     def _restore(self, saved):
         """In place, since a CUDA graph holds the tensors' addresses."""
         self.net.load_state_dict(saved["net"])
-        for state, stored in zip(self.optimizer_states(), saved["optimizers"], strict=True):
+        states = [*self.optimizer_states(), *self._groups()]
+        for state, stored in zip(states, [*saved["optimizers"], *saved["groups"]], strict=True):
             tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
-            state.clear()
+            for key in state.keys() - {"params"}:
+                del state[key]
             state.update({k: tensors[k].copy_(v) if k in tensors else v for k, v in stored.items()})
+        for each, stored in zip(self.state, saved["own"], strict=True):
+            each.load_state_dict(stored)
+        for name, weight in saved["weights"].items():
+            present = self.net.weights[name]
+            self.net.weights[name] = present.copy_(weight) if torch.is_tensor(present) else weight
+        self.curves = saved["curves"]
         self.scaler.load_state_dict(saved["scaler"])
         (torch.cuda if self.rate.is_cuda else torch).set_rng_state(saved["rng"])
 

@@ -38,13 +38,14 @@ def fashion_mnist(folder: Path) -> tuple[Split, Split]:
 
 
 def _read_idx(path: Path, rank: int) -> np.ndarray:
-    packed = path.with_suffix(".gz")
-    if not path.is_file() and not packed.is_file():
+    names = path.name, path.name.replace("-idx", ".idx")
+    forms = [path.with_name(name + suffix) for name in names for suffix in ("", ".gz")]
+    if not (found := [form for form in forms if form.is_file()]):
         raise ValueError(
-            f"Found neither {path} nor {packed.name}. Give the folder that holds Fashion-MNIST's "
+            f"Found neither {path} nor {path.name}.gz. Give the folder that holds Fashion-MNIST's "
             "four IDX files."
         )
-    path = path if path.is_file() else packed
+    path = found[0]
     damaged = ValueError(f"{path} is not a whole IDX file of {rank}-D bytes. Download it again.")
     data = path.read_bytes()
     try:

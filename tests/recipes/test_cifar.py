@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from recipes.cifar import data, training
+from recipes.cifar import curves, data, training
 from recipes.cifar.methods import METHODS, STUDIES
 from recipes.cifar.models import MODELS
 
@@ -83,7 +83,109 @@ def step(run, x, y):
 def build(job):
     net = sg.attach(job.model, {"0.0": sg.objectives.Hebbian()})
     return Method(net, lambda rate: torch.optim.Adam(net.parameters(), rate, fused=True), step)
+
+def scheduled(job):
+    def stepping(run, x, y):
+        step(run, x, y)
+        run.state[0].step()
+        run.net.weights["0.0"] *= 0.9
+
+    net = build(job).net
+    halving = lambda run: [torch.optim.lr_scheduler.StepLR(run.optimizer, 3, 0.5)]
+    return Method(net, lambda rate: torch.optim.Adam(net.parameters(), rate), stepping, halving)
+
+def by_depth(job):
+    blocks = list(enumerate(job.model))
+    groups = lambda rate: [{"params": b.parameters(), "lr": rate * 0.8**k} for k, b in blocks]
+    return Method(sg.attach(job.model), lambda rate: torch.optim.SGD(groups(rate)))
+
+def stepping_blocks(job, rate=None):
+    reach = sg.Isolated(optimizer=lambda own: torch.optim.SGD(own, rate or job.rate))
+    return sg.attach(job.model, {job.blocks[0]: sg.objectives.CrossEntropy(10)}, reach=reach)
+
+def fixed_blocks(job):
+    return stepping_blocks(job, 0.1)
+
+def logging(job):
+    def log(run, epoch):
+        torch.ones(10**7)
+        print("logged", epoch, torch.rand(()) < 2, run.net.eval().training)
+
+    return Method(sg.attach(job.model), after_epoch=log)
 """
+
+
+def first_weights():
+    return [
+        torch.load(path)["model.0.0.weight"]
+        for path in sorted(Path("out").glob("*/*/*.weights.pt"))
+    ]
+
+
+@pytest.mark.parametrize("method", ["by_depth", "stepping_blocks"])
+def test_the_rate_reaches_groups_and_blocks(lab, method):
+    Path("mine.py").write_text(OWN_STEP)
+    lab("--methods", f"mine.py:{method}", "--rates", 0.1, 1e-30)
+    moved, still = first_weights()
+    assert (moved - still).abs().max() > 1e-4
+
+
+def test_rates_that_cannot_reach_the_blocks_are_refused(lab):
+    Path("mine.py").write_text(OWN_STEP)
+    with pytest.raises(SystemExit, match=r"lr=job\.rate"):
+        lab("--methods", "mine.py:fixed_blocks", "--rates", 0.1, 0.2)
+
+
+def test_a_step_whose_state_is_unknown_is_not_interrupted(lab):
+    Path("mine.py").write_text(OWN_STEP)
+    assert "| mine.py:build | 0.2 |" in lab("--methods", "mine.py:build", "--minutes", 0)
+
+
+def test_a_callback_and_curves_change_neither_the_weights_nor_the_memory(lab):
+    Path("mine.py").write_text(OWN_STEP)
+    lab("--methods", "backprop", "--epochs", 2)
+    printed = lab("--methods", "mine.py:logging", "--epochs", 2, "--curves")
+    assert printed.count("logged") == 2
+    torch.testing.assert_close(*first_weights(), rtol=0, atol=0)
+    memories = [json.loads(path.read_text())[2] for path in Path("out").glob("*/*/*.json")]
+    assert memories[0] == memories[1]
+    (table,) = Path("out").glob("*/*/*.curves.csv")
+    rows = [line.split(",") for line in table.read_text().splitlines()[1:]]
+    assert [row[:2] for row in rows] == [[epoch, str(k)] for epoch in "12" for k in range(7)]
+    assert all(float(row[3]) < 0.2 for row in rows)  # backprop's angle to itself
+
+
+@pytest.mark.parametrize("method", ["pyramid", "mine.py:stepping_blocks"])
+def test_the_angle_of_an_isolated_block(lab, method):
+    Path("mine.py").write_text(OWN_STEP)
+    lab("--methods", method, "--curves")
+    (table,) = Path("out").glob("*/*/*.curves.csv")
+    assert 10 < float(table.read_text().splitlines()[1].split(",")[3]) < 170
+
+
+def test_a_probe_and_a_rank():
+    labels = torch.arange(40) % 4
+    rows = torch.eye(4, 9).double()[labels]
+    assert curves.probe_accuracy(rows, labels, rows, labels) == 100
+    assert curves.effective_rank(rows) == pytest.approx(3)
+
+
+def test_a_method_runs_again_when_a_module_that_it_imports_changes(lab, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("helpers").mkdir()
+    Path("helpers/outer.py").write_text("from . import inner\n")
+    Path("mine.py").write_text(
+        "def build(job):\n    import helpers.outer, sidegrad as sg\n    return sg.attach(job.model)"
+    )
+    for text, runs in (("a = 1", 1), ("a = 1", 1), ("a = 2", 2)):
+        Path("helpers/inner.py").write_text(text)
+        lab("--methods", "mine.py:build")
+        assert len(first_weights()) == runs
+
+
+def test_a_jfif_image_is_read(folder):
+    Image.new("RGB", (32, 32)).save(folder / "test/class 0/1.jfif", "JPEG")
+    assert len(data.load("cifar10", folder, False, "cpu")[2].labels) == 11
 
 
 def test_a_method_brings_its_own_optimizer_and_step(lab):
@@ -94,7 +196,7 @@ def test_a_method_brings_its_own_optimizer_and_step(lab):
     assert moved == ["model.0.0.weight"]
 
 
-@pytest.mark.parametrize("method", ["pyramid", "mine.py:build"])
+@pytest.mark.parametrize("method", ["pyramid", "mine.py:scheduled", "mine.py:by_depth"])
 @pytest.mark.exhaustive
 def test_a_run_that_is_stopped_resumes_to_the_same_state(lab, monkeypatch, method):
     ends, accuracy = [], training.Run.accuracy
@@ -156,7 +258,7 @@ def test_a_file_that_is_not_whole_is_named(lab, size):
         path.unlink()
 
 
-@pytest.mark.parametrize("name", ["0.bmp", "0.webp", "0.tiff", "inner/0.png", "deep.png"])
+@pytest.mark.parametrize("name", ["0.bmp", "0.webp", "0.tiff", "0.gif", "inner/0.png", "deep.png"])
 def test_other_formats_subfolders_and_16_bits(folder, name):
     place, grey = folder / "test/class 0", np.arange(1024, dtype=np.uint16).reshape(32, 32) // 4
     (place / "0.png").unlink()

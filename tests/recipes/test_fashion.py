@@ -33,7 +33,10 @@ def test_demo_learns_and_plots(recipe):
     assert Path("out/local_losses.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_demo_reads_idx_files(recipe, idx_folder):
+@pytest.mark.parametrize("mark", ["-idx", ".idx"])
+def test_demo_reads_idx_files(recipe, idx_folder, mark):
+    for path in list(idx_folder.glob("*-idx*")):
+        path.rename(path.with_name(path.name.replace("-idx", mark)))
     output = recipe("digits", "--fashion-mnist", idx_folder, "--epochs", 4, "--weight", 0)
     assert "Fashion-MNIST, 4 epochs" in output
     assert len(accuracies(output)) == 5

@@ -34,7 +34,7 @@ nav:
   - Tutorials: [tutorials/contrastive.md, tutorials/isolated.md, tutorials/hints.md]
   - Adding a loss:
       [semantics.md, selecting.md, choosing.md, builtins.md, targets.md, shares.md, labels.md, objectives.md]
-  - Jobs: [views.md, time_steps.md, segmentation.md, detection.md]
+  - Jobs: [views.md, time_steps.md, segmentation.md, detection.md, compressing.md]
   - Local learning: [isolated.md, local_rules.md, feedback.md, parallel.md, toolkit.md]
   - Training: [audit.md, precision.md, compiling.md, distributed.md, trainers.md, exits.md, saving.md]
   - Look up: [reference.md, api.md, stacks.md, limits.md, kernels.md, benchmarks.md, recipes.md, internals.md]

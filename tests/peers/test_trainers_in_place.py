@@ -348,7 +348,11 @@ def test_lightning_with_a_scaler():
             max_epochs=2,
             accumulate_grad_batches=2,
             plugins=[precision],
-            callbacks=[callback, WeightAveraging(), ModelCheckpoint(folder, "{epoch}", save_top_k=-1)],
+            callbacks=[
+                callback,
+                WeightAveraging(),
+                ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
+            ],
             logger=False,
             enable_progress_bar=False,
         )
@@ -375,5 +379,7 @@ def test_lightning_with_a_scaler():
     callback.on_fit_start = lambda trainer, _: sg.add_new_parameters(trainer.optimizers[0], heads)
     run(model, callback, "theirs")
     assert_same([ours()], [model, heads], atol=1e-3)
-    assert_loads_without_sidegrad("import torch; torch.load('ours/epoch=1.ckpt', weights_only=False)")
+    assert_loads_without_sidegrad(
+        "import torch; torch.load('ours/epoch=1.ckpt', weights_only=False)"
+    )
     assert_same([ours(resume="ours/epoch=0.ckpt")], [model, heads], atol=1e-3)

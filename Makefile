@@ -4,6 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 PEERS_VENV ?= .venv-peers
 PEERS_TORCH ?= torch==2.14.1 torchvision==0.29.1
+OUT ?= out
 BIN := $(VENV)/bin
 BUILD := pyproject.toml setup.py constraints.txt Makefile $(wildcard src/sidegrad/_kernels/*.cpp src/sidegrad/_kernels/*.h)
 IN_PARALLEL := -m pytest --numprocesses 2 --dist worksteal
@@ -51,7 +52,7 @@ bench: $(VENV)/.peers
 
 # This one uses the Python at hand, and installs nothing.
 cuda:
-	$(PYTHON) benchmarks/gpu/run.py $(ARGS)
+	$(PYTHON) benchmarks/gpu/run.py --out "$(OUT)" $(ARGS)
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: $(BUILD) | $(BIN)/pip

@@ -14,9 +14,20 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", default="cpu", help=f'where tests run: "cuda", or the stand-in "{standin.NAME}"'
     )
+    parser.addoption(
+        "--failures-at-once", action="store_true", help="name each failure as soon as it is known"
+    )
+
+
+class AtOnce:
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            print(f"\nFAILED {report.nodeid}", file=sys.__stdout__, flush=True)
 
 
 def pytest_configure(config):
+    if config.getoption("--failures-at-once") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(AtOnce())
     gc.set_threshold(50_000)  # imports and torch.compile otherwise spend much time collecting
     if config.pluginmanager.has_plugin("hypothesispytest"):  # the device tests run without it
         from hypothesis import HealthCheck, settings

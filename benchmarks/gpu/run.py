@@ -6,15 +6,18 @@ and added to a report as soon as it is known. A part may use the time that earli
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 STAND_IN = "gpu"
-SECONDS = 470
+SECONDS, GRACE = 470, 8
 INCOMPLETE = 75  # as in gpu_rows.py
 LEFT = "the seconds that are left"
 
@@ -25,18 +28,26 @@ def parts(device, small):
     script = [*python, "-m", "tests.standin"] if device == STAND_IN else python
     flags = ["--device", device, *(["--small"] if small else [])]
     tests = [p for p in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.device" in p.read_text()]
-    pytest = ["-m", "pytest", "-q", "--tb=short", "-W", "default", *flags[:2]]
+    pytest = ["-m", "pytest", "-q", "--tb=short", "--failures-at-once", "-W", "default", *flags[:2]]
+    if find_spec("xdist") is not None:
+        pytest += ["--numprocesses", str(min(8, os.cpu_count() or 1))]
     kernels = ["tests/kernels/test_triton.py", "tests/kernels/test_kernels.py"]
     timed = [*flags, "--seconds", LEFT]
     return [
-        ("The Triton kernels", 60, [*script, "benchmarks/gpu/kernel.py", *flags]),
-        ("The founding layer", 80, [*script, "examples/founding_layer.py", *flags]),
-        ("The contrastive loss", 160, [*script, "benchmarks/gpu/loss.py", *timed]),
-        ("ResNet steps", 310, [*script, "benchmarks/gpu/resnets.py", *timed]),
-        ("Transformer steps", 350, [*script, "benchmarks/gpu/transformer_steps.py", *timed]),
-        ("The device tests", 420, [*python, *pytest, "-m", "device", *tests]),
-        ("The kernels' tests", SECONDS, [*python, *pytest, *kernels]),
+        ("The Triton kernels", 50, [*script, "benchmarks/gpu/kernel.py", *flags]),
+        ("The host-bound conv net", 90, [*script, "benchmarks/gpu/small_convs.py", *timed]),
+        ("The contrastive loss", 170, [*script, "benchmarks/gpu/loss.py", *timed]),
+        ("The device tests", 270, [*python, *pytest, "-m", "device", *tests]),
+        ("ResNet steps", 380, [*script, "benchmarks/gpu/resnets.py", *timed]),
+        ("The kernels' tests", 420, [*python, *pytest, *kernels]),
+        ("The founding layer", 435, [*script, "examples/founding_layer.py", *flags]),
+        ("Transformer steps", SECONDS, [*script, "benchmarks/gpu/transformer_steps.py", *timed]),
     ]
+
+
+def end_group(leader):
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def run(command, limit, write, device):
@@ -46,12 +57,18 @@ def run(command, limit, write, device):
     env |= {"TRITON_INTERPRET": "1"} if device == "cpu" else {}  # before torch imports triton
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     start = time.monotonic()
-    with subprocess.Popen(command, cwd=ROOT, env=env, **output) as process:
-        watchdog = threading.Timer(limit, process.kill)
-        watchdog.start()
-        for line in process.stdout:
-            write(line)
-        watchdog.cancel()
+    with subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True, **output) as process:
+        # An interrupted pytest still prints its summary. The kill also ends a part's own workers.
+        interrupt = threading.Timer(limit, process.send_signal, [signal.SIGINT])
+        kill = threading.Timer(limit + GRACE, end_group, [process.pid])
+        interrupt.start(), kill.start()
+        try:
+            for line in process.stdout:
+                write(line)
+            process.wait()
+        finally:
+            interrupt.cancel(), kill.cancel()
+            end_group(process.pid)
     seconds = time.monotonic() - start
     is_late = process.returncode == INCOMPLETE or seconds >= limit
     verdict = "passed" if process.returncode == 0 else "incomplete" if is_late else "FAILED"
@@ -68,8 +85,8 @@ def main():
         "--parts",
         type=int,
         nargs="+",
-        choices=range(1, 8),
-        default=range(1, 8),
+        choices=range(1, 9),
+        default=range(1, 9),
         help="default: all",
     )
     args = parser.parse_args()
@@ -85,6 +102,9 @@ def main():
         for title, end, command in chosen:
             end = SECONDS if args.small or title == chosen[-1][0] else end
             limit = end - (time.monotonic() - start)
+            if limit < 2:
+                verdicts.append(f"{title}: incomplete, with no time left.\n")
+                continue
             command = [str(limit - 2) if word == LEFT else word for word in command]
             write(f"\n## {title}\n\n")
             verdicts.append(f"{title}: {run(command, limit, write, args.device)}.\n")

@@ -30,10 +30,11 @@ if __name__ == "__main__":
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs Linux, g++")
 def test_the_gpu_command_on_the_stand_in(tmp_path):
-    flags = ["--device", standin.NAME, "--small", "--out", tmp_path, "--parts", *"12345"]
+    flags = ["--device", standin.NAME, "--small", "--out", tmp_path, "--parts", *"123578"]
     printed = run(sys.executable, ROOT / "benchmarks/gpu/run.py", *flags)
     assert (tmp_path / f"{standin.NAME}.md").read_text() == printed
-    assert printed.partition("## Summary")[2].count(": passed") == 5
+    assert printed.partition("## Summary")[2].count(": passed") == 6
+    assert re.search(r'CrossEntropy, `"layer"`, eager \| [\d,.]+ \[', printed)
     for row in ('"isolated", sidegrad, eager', "ViT hints, hooks", "GPT-2 exits, sidegrad"):
         assert re.search(rf"{row} \| [\d,.]+ \[", printed)
 
@@ -74,3 +75,13 @@ def test_a_slow_peer_leaves_our_row_and_makes_the_part_incomplete(tmp_path, monk
     )
     assert verdict.startswith("incomplete")
     assert re.search(r"(?s)\| ours \| [\d.]+ \[.*\| peer \| out of time", "".join(lines))
+
+
+def test_a_failure_is_named_when_time_runs_out(tmp_path):
+    tests = "import time\ndef test_wrong():\n    assert 0\ndef test_slow():\n    time.sleep(600)\n"
+    (tmp_path / "test_two.py").write_text(tests)
+    command, lines = [sys.executable, "-m", "pytest", "-q", "-p", "tests.conftest"], []
+    command += ["--failures-at-once", "--rootdir", tmp_path, tmp_path / "test_two.py"]
+    run_part = runpy.run_path(str(ROOT / "benchmarks/gpu/run.py"))["run"]
+    assert run_part(command, 20, lines.append, "cpu").startswith("incomplete")
+    assert re.search(r"(?s)FAILED \S*test_wrong\n.*1 failed", "".join(lines))

@@ -41,4 +41,5 @@ def assert_right(kernel, rows, labels, t=0.1, tolerance=1e-5, form=(False, True)
     floor = inverses.square().mean().sqrt() / (t * len(anchors))  # for sums that cancel
     assert (gradient - right).norm() <= tolerance * (right.norm() + floor)
     with torch.no_grad():
-        assert ours(rows) == loss
+        slack = 0 if rows.is_cpu else 1e-5  # on a GPU, index_add_ adds in any order
+        torch.testing.assert_close(ours(rows), loss, rtol=slack, atol=slack)

@@ -452,6 +452,17 @@ def test_what_a_plan_watches():
         assert private.innermost_mode() is not None
 
 
+def test_a_scalers_device_and_the_last_node():
+    assert private.scaler_device(torch.amp.GradScaler("cpu")) == "cpu"
+    x, order = torch.ones((), requires_grad=True), []
+    first, second = x.sin(), x.cos()
+    private.run_last(second.grad_fn)
+    for name, tensor in (("first", first), ("second", second)):
+        tensor.register_hook(lambda _, name=name: order.append(name))
+    (first + second).backward()
+    assert order == ["first", "second"]
+
+
 def test_pooling_gradient():
     maps, grad = torch.randn(2, 2, 5, 7, requires_grad=True), torch.randn(2, 2, 3, 3)
     nn.functional.adaptive_avg_pool2d(maps, 3).backward(grad)

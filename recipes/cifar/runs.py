@@ -74,7 +74,8 @@ def result(args, splits, method, rate, seed):
     """Validation and test accuracy after the last epoch, memory and seconds. NaN if it diverged."""
     name = method
     if (file := own_file(method)) is not None:
-        name = f"{file.stem}-{method.rpartition(':')[2]}-{digest(map(Path.read_bytes, own_files(file)))}"
+        version = digest(map(Path.read_bytes, own_files(file)))
+        name = f"{file.stem}-{method.rpartition(':')[2]}-{version}"
     name += f"-rate{rate:g}-seed{seed}"
     path = args.out / f"{name}.json"
     is_drawn = (args.out / f"{name}.curves.png").is_file()

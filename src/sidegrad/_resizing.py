@@ -14,6 +14,7 @@ from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import transforms_active
 
 MOST_AXES = 3
+_LONGEST_ON_DEVICE = 2048
 
 Matrix = Callable[[int, int, Tensor], Tensor]
 
@@ -114,9 +115,12 @@ def must_repeat(maps: Tensor) -> bool:
 
 
 def can_pool(maps: Tensor, size: Sequence[int]) -> bool:
-    """MPS pools only sizes that divide, and not in three dimensions."""
+    """MPS pools only sizes that divide, and not in three dimensions.
+
+    On CUDA, backward needs shared memory for each position of the last axis.
+    """
     if not maps.is_mps:
-        return not must_repeat(maps)
+        return not must_repeat(maps) and (maps.is_cpu or maps.shape[-1] < _LONGEST_ON_DEVICE)
     divides = all(n % cells == 0 for n, cells in zip(maps.shape[2:], size, strict=True))
     return divides and len(size) < 3 and not must_repeat(maps)
 

@@ -57,3 +57,34 @@ def test_isolated_blocks_refuse_reduce_overhead():
     with pytest.raises(RuntimeError, match=r'layer "0" is isolated.*Use the default mode'):
         torch.compile(net, mode="reduce-overhead")(torch.ones(1, 2))
     assert net.model[0].weight.grad is None
+
+
+@pytest.mark.parametrize("kind", ["contrast", "logits"])
+def test_a_scheduled_temperature_stays_out_of_cuda_graphs(kind, monkeypatch):
+    monkeypatch.setattr("sidegrad._kernels.logits._LOGITS_AT_ONCE", 64)
+    objective = (
+        o.SupCon(head=nn.Flatten())
+        if kind == "contrast"
+        else o.SoftTargets(head=nn.Linear(4, 4), channel_dim=-1)
+    )
+    x = torch.randn(6, 5, 4)
+    target, graphs = torch.arange(6) % 2 if kind == "contrast" else x.cos(), []
+
+    def backend(module, _):
+        nodes = [n for m in module.modules() if hasattr(m, "graph") for n in m.graph.nodes]
+        ours = [n.target for n in nodes if getattr(n.target, "namespace", "") == "sidegrad"]
+        graphs.append({torch.Tag.cudagraph_unsafe in operator.tags for operator in ours})
+        return module
+
+    compiled = torch.compile(objective, backend=backend, fullgraph=True)
+    for objective.temperature in (0.5, 0.6, 0.7):
+        torch.testing.assert_close(compiled(x, target), objective(x, target))
+    assert (graphs[0], graphs[-1]) == ({False}, {True})
+
+
+def test_muon_with_a_conv_weight_that_had_no_size():
+    net = sg.attach(nn.Conv2d(2, 2, 1), o.CrossEntropy(head=sg.heads.Conv(2)))
+    optimizer = torch.optim.Muon([p for p in net.parameters() if p.ndim == 2])
+    net(torch.randn(2, 2, 4, 4), local_target=[0, 1]).sum().backward()
+    with pytest.raises(RuntimeError, match=r"Muon.*the model itself.*net\.initialize"):
+        optimizer.step()

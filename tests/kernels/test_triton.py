@@ -51,6 +51,33 @@ def test_tuning_leaves_no_trace_and_serves_a_range_of_rows(launch, trials, monke
         assert len(trials) == 9
 
 
+@pytest.mark.exhaustive
+def test_a_winner_that_is_wrong_is_dropped(launch, trials, monkeypatch):
+    contrast = launch._contrast
+
+    def spoilt(*inputs):
+        totals, gradient = contrast(*inputs)
+        is_tuned = any(config.kwargs["ROWS"] > 64 for config in launch._fastest.values())
+        return totals, 2 * gradient if is_tuned else gradient
+
+    monkeypatch.setattr(launch, "_contrast", spoilt)
+    with pytest.warns(RuntimeWarning, match="tuned Triton kernel failed its check"):
+        assert_right("triton", torch.randn(140, 8), torch.randint(9, (140,)))
+    assert {config.kwargs["ROWS"] for config in launch._fastest.values()} == {64}
+
+
+@pytest.mark.exhaustive
+def test_the_tuner_may_run_out_of_memory(launch, trials, monkeypatch):
+    import triton
+
+    def measure(call, quantiles):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(triton, "autotune", partial(triton.autotune, do_bench=measure))
+    assert_right("triton", torch.randn(140, 8), torch.randint(9, (140,)))
+    assert {config.kwargs["ROWS"] for config in launch._fastest.values()} == {64}
+
+
 def test_a_capture_runs_neither_the_check_nor_the_tuner(launch, monkeypatch):
     class OnCuda(torch.Tensor):
         is_cuda = True

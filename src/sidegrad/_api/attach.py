@@ -10,7 +10,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sidegrad import _checks
 from sidegrad._api.binding import Binding
-from sidegrad._api.heads import note_padding, one_per_layer, place_unsized, train_target
+from sidegrad._api.heads import (
+    note_padding,
+    one_per_layer,
+    place_buffers,
+    place_unsized,
+    train_target,
+)
 from sidegrad._api.mappings import Weights
 from sidegrad._api.padding import Padding, is_padding
 from sidegrad._api.rules import attention_around, check_rule, fit_rule
@@ -211,6 +217,7 @@ def attach(
             fit_rule(site, rules[name])
     for site in sites:
         place_unsized(chosen.get(site.name), f"The head of {site.label}", site, own)
+        place_buffers(site.objective, site, own)
         if not all(source._detaches for source in site.sources):
             train_target(site)
         if is_padding(site.inputs.mask):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from sidegrad._engine.site import Site
-from sidegrad._protocol import built_in_parts
+from sidegrad._protocol import built_in_parts, is_built_in, parts_of
 from sidegrad._torch.sizing import adopt, converted, unsized_in
 
 
@@ -59,6 +59,20 @@ def place_unsized(part: object, owner: str, site: Site, of_model: set[int]) -> N
         if id(tensor) not in of_model:
             adopt(tensor, owner)
         converted(tensor, beside_layer)
+
+
+def place_buffers(objective: object, site: Site, of_model: set[int]) -> None:
+    """Move the buffers that a built-in or a lazy module was made with to their layer's device."""
+    layer = next(chain(site.module.parameters(), site.model.parameters()), None)
+    if layer is None or layer.is_meta:
+        return
+    for part in parts_of(objective):
+        buffers = dict(part.named_buffers(recurse=False))
+        if is_built_in(part) or any(map(is_lazy, buffers.values())):
+            for name, buffer in buffers.items():
+                is_default = buffer.is_cpu and not is_lazy(buffer) and id(buffer) not in of_model
+                if is_default and not any(p.is_cpu and not is_lazy(p) for p in part.parameters()):
+                    setattr(part, name, buffer.to(layer.device))
 
 
 def note_padding(objective: object) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,6 +50,7 @@ from sidegrad._torch.compiling import (
     set_compiler,
 )
 from sidegrad._torch.modules import around, is_plain_sequential
+from sidegrad._torch.recurrent import differentiable, stock_rnns
 from sidegrad._torch.sizing import has_no_size
 from sidegrad._torch.trial import trial
 
@@ -87,6 +88,7 @@ class Runner(FollowsModel):
         self._greedy: list[str] | None = None  # the layers that `train_only` has selected
         self._order: list[str] | None = None  # in which the selected modules run
         self._scale = scale  # the default of each call
+        self._rnns = stock_rnns(self.modules()) if partition.cuts else []
         self._may_skip = any(site.place.may_skip for site in sites)
         # In eval mode these run one fused kernel, and call no child unless a hook is registered.
         selected = {site.module for site in sites}
@@ -294,15 +296,16 @@ class Runner(FollowsModel):
         if mode.is_traced:
             return self._take(TracedStep(self._handle, *inputs), mode)
         step = Step(*inputs)
-        if step.tracks:
-            with never_compiled(), Tracking():
-                return self._take(step, mode._replace(compile=None))
-        if not (self._partition.cuts and step.has_cuts()):
+        has_cuts = bool(self._partition.cuts) and step.has_cuts()
+        if not (step.tracks or has_cuts):
             return self._take(step, mode)
-        with (
-            repeatable()
-        ):  # windows and float16 scaling take more than one backward through a block
-            return self._take(step, mode)
+        # A block's backward runs during this call, in whatever mode the model is.
+        with differentiable(self._rnns) if has_cuts and self._rnns else nullcontext():
+            if step.tracks:
+                with never_compiled(), Tracking():
+                    return self._take(step, mode._replace(compile=None))
+            with repeatable():  # windows and float16 take more than one backward through a block
+                return self._take(step, mode)
 
     def _take(self, step: Step, mode: Mode) -> Any:
         for call in step.calls:

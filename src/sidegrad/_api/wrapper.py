@@ -356,7 +356,8 @@ def _before_tracing(net: Callable[[], Attached], is_training: Callable[[], bool]
 
 def _refuse_unreached(net: Attached, *_: Any) -> None:
     """Trainers wrap a model's forward, which is fine, or put their own in its place."""
-    if not net._is_reached and torch.is_grad_enabled() and len(net.objectives):
+    is_reached = net._is_reached or net._loop.was_captured  # then a replay does its work
+    if not is_reached and torch.is_grad_enabled() and len(net.objectives):
         raise RuntimeError(
             "Something has replaced the wrapper's forward with one that goes straight to the "
             f"model, so the objective of {label(next(iter(net.objectives)))} never runs. "

@@ -53,6 +53,7 @@ def _gives(original: Callable[..., Any], value: object = None) -> None:
 _gives(private.backward_id)
 _gives(private.is_fsdp_unit, False)  # a unit runs between graphs, and so its parent does
 _gives(capture.is_capturing, False)
+_gives(capture.is_capturing_on, False)
 _gives(modules.remember)
 _gives(trees._identity)  # torch would guard on the identity of an object whose `id` is read
 _gives(scale.is_one, False)

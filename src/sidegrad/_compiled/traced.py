@@ -19,6 +19,7 @@ from sidegrad._engine.step import Step
 from sidegrad._engine.ties import total
 from sidegrad._loop.loop import loops_of_weights
 from sidegrad._loop.report import BackwardReport
+from sidegrad._torch.capture import outside_graphs
 from sidegrad._torch.compiling import break_graph
 
 
@@ -170,8 +171,5 @@ def _tell_loops(
     return start.clone()
 
 
-# The tag keeps it out of CUDA graphs, whose replays run no Python.
-_report_op = torch.library.custom_op(
-    "sidegrad::report_backward", _tell_loops, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-)
+_report_op = outside_graphs("sidegrad::report_backward", _tell_loops)
 _report_op.register_fake(lambda grads, start, *_: torch.empty_like(start))

@@ -12,9 +12,9 @@ from sidegrad import _checks
 from sidegrad._protocol import Pick, check_pick, part_of
 from sidegrad._text import OTHER_WAY, RETURN_IT, describe
 from sidegrad._torch import trees
-from sidegrad._torch.capture import refuse_capture
+from sidegrad._torch.capture import is_capturing_on, refuse_capture
 from sidegrad._torch.precision import at_least_float32, carriers
-from sidegrad._torch.private import scaler_factor, transforms_active
+from sidegrad._torch.private import scaler_device, scaler_factor, transforms_active
 
 _PICK_IT = (
     "Choose the loss by its index or key, as in sg.ModelLoss(0), and give the model what it needs "
@@ -57,6 +57,7 @@ class Scaling(NamedTuple):
     has_number: bool  # a GradScaler states its own factor, and says nothing of accumulation
     has_scaler: bool = False  # one that is enabled
     model_loss: ModelLoss | None = None  # then backward brings another factor
+    is_frozen: bool = False  # whether a CUDA graph would keep a scaler's first factor for good
 
 
 NO_SCALE = Scaling(None, False)
@@ -127,10 +128,12 @@ def checked_scale(scale: Scale | None) -> Scaling:
     if not items:
         raise ValueError("local_scale is an empty tuple. Write local_scale=(scaler, 1 / batches).")
     product: Any = None
-    has_number = has_scaler = False
+    has_number = has_scaler = is_frozen = False
     for item in items:
         if isinstance(item, GradScaler):
             factor = scaler_factor(item)
+            if factor is not None and not isinstance(factor, Tensor):
+                is_frozen = is_frozen or is_capturing_on(scaler_device(item))
             factor, has_scaler = (1.0, has_scaler) if factor is None else (factor, True)
         elif isinstance(item, ModelLoss):
             raise TypeError("A ModelLoss gives the whole factor. Pass it alone as local_scale.")
@@ -140,7 +143,7 @@ def checked_scale(scale: Scale | None) -> Scaling:
             )
             has_number = True
         product = snapshot(factor) if product is None else product * snapshot(factor)
-    return Scaling(product, has_number, has_scaler)
+    return Scaling(product, has_number, has_scaler, None, is_frozen)
 
 
 def factor_of(scale: Scaling, layer: str, autocast: torch.dtype | None) -> Factor:
@@ -149,6 +152,12 @@ def factor_of(scale: Scaling, layer: str, autocast: torch.dtype | None) -> Facto
         raise RuntimeError(
             f"{layer}: torch.func does not support local gradients that are added in backward. "
             f"{RETURN_IT}"
+        )
+    if scale.is_frozen:
+        raise RuntimeError(
+            f"{layer}: the GradScaler has not scaled a loss yet, so its factor is a number, which "
+            "would keep the same value in every replay of a CUDA graph. Take one step before the "
+            "capture."
         )
     if scale.factor is None and autocast == torch.float16:
         raise RuntimeError(

@@ -339,7 +339,10 @@ class Step:
         return trees.replaced(output, found, self._tied(found, placeholders, losses, report))
 
     def _report(self, layer: str = "") -> BackwardReport:
-        findings, (factor, has_number, has_scaler, model_loss) = self.findings, self.options.scale
+        findings, (factor, has_number, has_scaler, model_loss, _) = (
+            self.findings,
+            self.options.scale,
+        )
         is_open = len(findings.open_inputs) > 0
         if not (self.options.injects and findings.count):
             return BackwardReport(layer, has_open_input=is_open, stacked=findings.stacked)

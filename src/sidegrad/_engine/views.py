@@ -7,7 +7,7 @@ from torch import Tensor
 from sidegrad._text import describe
 
 
-class Views:
+class Views(tuple[Any, ...]):
     """An argument of the wrapper that makes one call run the model on each view in turn.
 
     The other arguments stay as they are, and the call returns a tuple of the outputs. Views may
@@ -21,7 +21,21 @@ class Views:
     torch.Size([2, 4, 3, 3])
     """
 
-    def __init__(self, *views: Any) -> None:
+    # DDP and FSDP move and cast the items of a named tuple, and rebuild it by its own type.
+    __slots__ = ()
+    _fields = ()
+
+    def _asdict(self) -> dict[str, Any]:
+        return {str(i): view for i, view in enumerate(self)}
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.views
+
+    @property
+    def views(self) -> tuple[Any, ...]:
+        return tuple(self)
+
+    def __new__(cls, *views: Any) -> "Views":
         if not views:
             raise ValueError("Expected at least one view, found none. Write sg.Views(a, b).")
         if len(views) == 1 and isinstance(views[0], list | tuple):
@@ -29,7 +43,7 @@ class Views:
                 f"Expected each view as an argument, found {describe(views[0])}. Write "
                 "sg.Views(*views)."
             )
-        self.views = views
+        return tuple.__new__(cls, views)
 
 
 def count_views(arguments: list[Any]) -> int | None:

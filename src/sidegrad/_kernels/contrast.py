@@ -11,6 +11,7 @@ from sidegrad import _checks
 from sidegrad._kernels import choice
 from sidegrad._kernels.form import FLOAT64_BELOW, Form
 from sidegrad._kernels.strips import contrast_in_strips
+from sidegrad._torch.capture import outside_graphs
 from sidegrad._torch.compiling import break_graph, changing, uncompiled
 from sidegrad._torch.precision import at_least_float32, autocast_off
 from sidegrad._torch.private import quick_apply, transforms_active, unwrapped
@@ -147,12 +148,17 @@ def _run(
 
 # torch.compile would unroll the loops over tiles, so it sees the kernel as one operator.
 _kernel_op = torch.library.custom_op("sidegrad::contrast", _run, mutates_args=())
+# It reads a temperature that changes on the host, which a replay would not do again.
+_scheduled_op = outside_graphs("sidegrad::scheduled_contrast", _run)
 
 
-@_kernel_op.register_fake
-def _(name: str, with_gradient: bool, rows: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _forms(name: str, with_gradient: bool, rows: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     dtype = Form(*rest[2:]).working_type(rows)
     return rows.new_empty((2,), dtype=dtype), rows.new_empty(rows.shape, dtype=dtype)
+
+
+_kernel_op.register_fake(_forms)
+_scheduled_op.register_fake(_forms)
 
 
 class _Loss(torch.autograd.Function):
@@ -162,7 +168,8 @@ class _Loss(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, labels: Tensor, temperature: Any, *options: Any) -> Tensor:
         name, with_gradient, mean, shared, *form = options
         if torch.compiler.is_compiling() and not shared:
-            totals, gradient = _kernel_op(name, with_gradient, rows, labels, temperature, *form)
+            op = _kernel_op if temperature is None else _scheduled_op
+            totals, gradient = op(name, with_gradient, rows, labels, temperature, *form)
         else:
             run: Any = _run_on_all_ranks if shared else choice.run
             totals, gradient = run(name, with_gradient, rows, labels, *form)

@@ -9,6 +9,7 @@ from torch import Tensor
 from sidegrad._kernels import gpu
 from sidegrad._kernels.labels import IGNORED_LABEL
 from sidegrad._kernels.rows import divergences, logit_errors
+from sidegrad._torch.capture import outside_graphs
 from sidegrad._torch.compiling import changing
 from sidegrad._torch.precision import at_least_float32, autocast_dtype, autocast_off
 from sidegrad._torch.private import graph_is_retained, transforms_active
@@ -129,7 +130,10 @@ def _add_product(total: Tensor, errors: Tensor, x: Tensor, boost: float) -> None
 
 # torch.compile would unroll the loop, and keep every chunk for backward.
 _chunks_op = torch.library.custom_op("sidegrad::logits", _in_chunks, mutates_args=())
-_chunks_op.register_fake(lambda rows, weight, *rest: _results(rows, weight, rest[-1]))
+# It reads a temperature that changes on the host, which a replay would not do again.
+_scheduled_op = outside_graphs("sidegrad::scheduled_logits", _in_chunks)
+for _op in (_chunks_op, _scheduled_op):
+    _op.register_fake(lambda rows, weight, *rest: _results(rows, weight, rest[-1]))
 
 
 class _LogitsInChunks(torch.autograd.Function):
@@ -137,7 +141,8 @@ class _LogitsInChunks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        run = _chunks_op if torch.compiler.is_compiling() else _in_chunks
+        op = _chunks_op if inputs[5] is None else _scheduled_op
+        run = op if torch.compiler.is_compiling() else _in_chunks
         total, *grads = run(*inputs)
         ctx.save_for_backward(*inputs[:5], *grads)
         ctx.temperature, ctx.dtype, ctx.wanted = inputs[6:]

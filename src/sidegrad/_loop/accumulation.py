@@ -86,6 +86,10 @@ class Accumulation:
         self.stepped |= held
         self.weights = None
 
+    def forget_passes(self) -> None:
+        """They have warmed up and captured a CUDA graph, and their results were dropped."""
+        self.by_optimizer, self.by_hand, self.weights = Passes(), Passes(), None
+
     def forget_weights(self) -> None:
         """They are about to be loaded, which is no step."""
         self.weights, self.by_hand = None, Passes()

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from sidegrad._loop.weights import WeightsThen
+from sidegrad._protocol import state_of
 from sidegrad._text import label
 from sidegrad._torch import private
-from sidegrad._torch.sizing import has_no_size
+from sidegrad._torch.sizing import INITIALIZE, has_no_size
 
 # In optimizer steps. A head's optimizer is seen only when it steps, which may be later.
 _PATIENCE = 2
@@ -38,6 +39,17 @@ class HeadCheck:
             self.is_due = False
             self._refuse()
             self.steps += 1
+
+    def refuse_other_ranks(self, matrices: Sequence[Tensor]) -> None:
+        """A head's weight counts as a matrix until it has a size."""
+        if not (others := {id(p) for p in matrices if p.ndim != 2}):
+            return
+        for name, head in self.objectives.items():
+            if not others.isdisjoint(map(id, state_of(head))):
+                raise RuntimeError(
+                    f"Muon takes only matrices, and has a weight of the head of {label(name)} "
+                    f"that turned out to be none. {INITIALIZE} before you group the parameters."
+                )
 
     def before_call(self) -> None:
         """Notice a step that no `Optimizer` took."""

@@ -18,6 +18,7 @@ from sidegrad._loop.unreached import Unreached
 from sidegrad._loop.weights import WeightsThen
 from sidegrad._text import OTHER_WAY
 from sidegrad._torch import graph, optimizers, private
+from sidegrad._torch.capture import is_capturing
 from sidegrad._torch.compiling import traced_or_eager
 from sidegrad._torch.sizing import has_no_size
 from sidegrad.integrations._deepspeed import refuse_deepspeed
@@ -34,7 +35,7 @@ class Loop:
         self.stacked = False  # whether it has come through a call with stacked views
         self.in_model: set[int] = set()  # the ids of the parameters, as that pass found them
         self.beside_model: set[int] = set()
-        self.has_optimizer = False
+        self.has_optimizer = self.was_captured = False
         self.clearing: Clearing | None = None
         self.weights: WeightsThen | None = None  # while a step by hand would matter to `unreached`
         optimizers.listen(self)
@@ -85,9 +86,11 @@ class Loop:
         if not is_off:
             self.scalers.in_backward(report, factor, self.sums.by_optimizer.count)
 
-    def before_step(self, parameters: list[Tensor]) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, parameters: list[Tensor]) -> None:
         """An optimizer's step. Its cost must not grow with the net: each parameter may have one."""
         self.unreached.before_step(id(parameters[0]))
+        if isinstance(optimizer, torch.optim.Muon):
+            self.heads.refuse_other_ranks(parameters)
         held = set(map(id, parameters))
         if self.in_model and self._is_sharded():  # backward has seen other tensors
             self._note_ids(*self.parameters())
@@ -127,6 +130,9 @@ class Loop:
                 self.clearing.begin_pass(model, others)
             self.sums.begin_pass(is_grad, is_sharded)
             self.scalers.begin_pass()
+            if is_grad and is_capturing([*model, *others][0]):  # as make_graphed_callables does
+                self.was_captured = True
+                private.after_backward(self.sums.forget_passes)
 
     def _refuse_stacked_twice(self, report: BackwardReport) -> None:
         if report.stacked and self.stacked:

@@ -15,7 +15,7 @@ from sidegrad._torch.compiling import uncompiled
 
 
 class Listener(Protocol):
-    def before_step(self, parameters: list[Tensor]) -> None:
+    def before_step(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """An optimizer is about to step these parameters, whose gradients are complete."""
 
 
@@ -67,7 +67,7 @@ def _tell(optimizer: Optimizer) -> None:
     try:
         for reference in list(_listeners.values()):
             if parameters and (listener := reference()) is not None:
-                listener.before_step(parameters)
+                listener.before_step(optimizer, parameters)
     except RuntimeError:
         for name in ("grad_scale", "found_inf"):  # a GradScaler would leave them for the next step
             vars(optimizer).pop(name, None)

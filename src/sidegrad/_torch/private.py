@@ -271,7 +271,11 @@ def contents(*roots: nn.Module) -> tuple[list[nn.Module], list[Tensor], list[Ten
 
 
 def check(holds: Tensor, message: str, may_wait: bool) -> None:
-    """Raise unless the scalar `holds`. Where the host must not wait, the device asserts it."""
+    """Raise unless the scalar `holds`. Where the host must not wait, the device asserts it.
+
+    MPS has no kernel for that in torch 2.11, so there the host waits.
+    """
+    may_wait = may_wait or holds.is_mps
     if not (holds.is_cpu or may_wait) or type(holds) is not Tensor:
         torch._assert_async(holds, message)
     elif not (transforms_active() or holds.is_meta or holds):
@@ -300,6 +304,10 @@ def scaler_factor(scaler: GradScaler) -> Any:
     if not scaler._enabled:
         return None
     return scaler._init_scale if scaler._scale is None else scaler._scale
+
+
+def scaler_device(scaler: GradScaler) -> str:
+    return scaler._device
 
 
 def registries(module: nn.Module) -> list[dict[str, Any]]:

@@ -122,11 +122,18 @@ def _attributes(node: Any) -> dict[str, Any]:
     return filled | dict(getattr(node, "__dict__", {}))
 
 
+def tuple_like(kind: Any, items: list[Any]) -> Any:
+    """A named tuple takes its items one by one."""
+    if hasattr(kind, "_make"):
+        return kind._make(items)
+    return kind(*items) if hasattr(kind, "_asdict") else kind(items)
+
+
 def _updated(node: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
     if _is_rebuilt_from_fields(node):
         return type(node)(**(_attributes(node) | items | attributes))
     if isinstance(node, tuple):
-        new = getattr(node, "_make", type(node))([items.get(i, old) for i, old in enumerate(node)])
+        new = tuple_like(type(node), [items.get(i, old) for i, old in enumerate(node)])
     else:
         # torch.compile cannot trace copy.copy on a list or a dict.
         new = type(node)(node) if type(node) in (list, dict) else copy.copy(node)

@@ -99,7 +99,7 @@ class _Copies:
         if isinstance(value, tuple):
             items = [self.of(item, opens_objects) for item in value]
             is_same = all(a is b for a, b in zip(items, value, strict=True))
-            return value if is_same else getattr(value, "_make", type(value))(items)
+            return value if is_same else trees.tuple_like(type(value), items)
         if isinstance(value, dict):
             self.undo.callback(_refill, value, dict(value))
             _refill(value, {key: self.of(item, opens_objects) for key, item in value.items()})

@@ -133,8 +133,9 @@ class ClassWeighted(nn.Module):
 
     def _set_class_weights(self, weights: Any) -> None:
         if weights is not None:
+            has_type = isinstance(weights, Tensor) and weights.is_floating_point()
             weights = as_tensor(weights).detach().clone()
-            weights = weights if weights.is_floating_point() else weights.float()
+            weights = weights if has_type else weights.to(torch.get_default_dtype())
             if weights.ndim != 1 or not (weights.isfinite().all() and (weights >= 0).all()):
                 raise ValueError(
                     "Expected class_weights as one finite number for each class, none below zero, "
@@ -176,6 +177,8 @@ def cross_entropy(
     if logits.ndim > 2 and (as_rows or must_repeat(logits)):
         logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
     weights = weights_of_mean(labels, logits.shape[1], logits.dtype, weights)
+    if logits.ndim == 2 and not logits.is_cpu:  # CUDA would add the rows up in one thread block
+        return smoothed(logits, labels, label_smoothing, weight=weights, reduction="none").sum()
     return smoothed(logits, labels, label_smoothing, weight=weights, reduction="sum")
 
 

@@ -1,6 +1,7 @@
 """Launch the kernels of the contrastive loss in their order, and tune them."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ PADDED_ROWS = 128  # every block of rows divides this
 PROGRAMS = 528  # at least so many for a pass: four for each multiprocessor of an H100
 TUNED_FROM = 2048  # rows; fewer are bound by launches
 SETTLED_ROWS = 1024
+_TOLERANCE = 5e-3
 
 _fastest: dict[tuple[Any, ...], Any] = {}  # facts about the device, found once
 
@@ -36,6 +38,38 @@ def configs(kernel: Any, values: dict[str, Any]) -> list[Any]:
 def contrast(
     rows: Tensor, labels: Tensor, form: Form, build: Build, with_gradient: bool
 ) -> tuple[Tensor, Tensor]:
+    """A call that tunes checks the winners against the first block sizes, which are proved."""
+    inputs = rows, labels, form, build, with_gradient
+    tuned: dict[Any, Any] = {}
+    found = _contrast(*inputs, tuned)
+    if not tuned:
+        return found
+    winners = {key: _fastest.pop(key) for key in tuned}
+    _fastest.update(tuned)
+    expected = _contrast(*inputs, {})
+    _fastest.update(winners)
+    pairs = list(zip(_contrast(*inputs, {}), expected, strict=True))[: 1 + with_gradient]
+    if all((ours - right).norm() <= _TOLERANCE * right.norm() for ours, right in pairs):
+        return found
+    if all(right.isfinite().all() for _, right in pairs):
+        message = "sidegrad's tuned Triton kernel failed its check, so it keeps the first blocks."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        _fastest.update(tuned)
+    else:  # such rows prove nothing, so a later call tunes again
+        for key in tuned:
+            del _fastest[key]
+    return expected
+
+
+def _contrast(
+    rows: Tensor,
+    labels: Tensor,
+    form: Form,
+    build: Build,
+    with_gradient: bool,
+    untuned: dict[Any, Any],
+) -> tuple[Tensor, Tensor]:
+    """`untuned` receives the first block sizes of each kernel that this call tunes."""
     labels = labels.contiguous()
     values = arguments(rows.resolve_neg().contiguous(), labels, form, build)
     count, span, slices = values["count"], values["span"], values["FEATURES"] // values["WIDTH"]
@@ -58,9 +92,13 @@ def contrast(
         if key not in _fastest and _tunes(rows):
             # This is the first strip, so the trials overwrite and add nothing.
             tuner = triton.autotune(configs(kernel, values), [])(kernel)
-            tuner[grid](**given)
-            _fastest[key] = tuner.best_config
-            return
+            try:
+                tuner[grid](**given)
+            except torch.OutOfMemoryError:  # its timer needs 256 MB to clear the cache
+                _fastest[key] = configs(kernel, values)[0]
+            else:
+                _fastest[key], untuned[key] = tuner.best_config, configs(kernel, values)[0]
+                return
         tuned = None if torch.are_deterministic_algorithms_enabled() else _fastest.get(key)
         kernel[grid](**given, **(tuned or configs(kernel, values)[0]).all_kwargs())
 

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -52,6 +53,16 @@ def part_of(whole: Any, pick: Pick | None) -> Any:
 
 def keywords_of(function: Any) -> list[str]:
     """The names of the parameters that a function or a module declares."""
+    function = function.forward if isinstance(function, nn.Module) else function
+    is_method = type(function) is MethodType
+    plain = function.__func__ if is_method else function
+    if type(plain) is FunctionType and not vars(plain):  # `inspect` would take ten times as long
+        code = plain.__code__
+        return list(code.co_varnames[is_method : code.co_argcount + code.co_kwonlyargcount])
+    return keywords_by_signature(function)
+
+
+def keywords_by_signature(function: Any) -> list[str]:
     try:
         function = function.forward if isinstance(function, nn.Module) else function
         return list(inspect.signature(function).parameters)

@@ -23,6 +23,8 @@ def pooled(maps: Tensor, grid: Sequence[int], valid: Tensor | None = None) -> Te
     """Average `maps` down to `grid`, and flatten each sample. Padding belongs to no cell."""
     if valid is None:
         return averaged(maps, grid).flatten(1)
+    if maps.shape[2:] == tuple(grid) and not any(valid.stride()[2:]):  # a mask of whole samples
+        return maps.where(valid, 0).flatten(1)
     with autocast_off(maps):
         return _pooled_within(maps, grid, valid)
 

@@ -181,12 +181,6 @@ CASES = [
         backward="task(net(x, local_scale=torch.ones(()))).backward()",
     ),
     case(
-        'reach="upstream"',
-        upstream,
-        {"options": "target=sg.targets.Layer('c'), {}"},
-        options="target=sg.targets.Layer('c'), reach='isolated'",
-    ),
-    case(
         'pick={"b": 0}',
         added,
         {"options": "{}"},

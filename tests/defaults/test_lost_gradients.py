@@ -203,7 +203,8 @@ def test_after_an_interrupt_the_next_call_is_right(reach, first):
             return trace if frame.f_code.co_filename.endswith(files) else None
 
         net = build() if first else copy.deepcopy(sized)
-        with suppress(KeyboardInterrupt), torch.enable_grad():
+        on_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with on_this_thread, suppress(KeyboardInterrupt), torch.enable_grad():
             sys.settrace(trace)
             try:
                 step(net)

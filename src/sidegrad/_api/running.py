@@ -277,7 +277,8 @@ class Runner(FollowsModel):
             each.fetch_at_hand(self.local_sources)
         if not mode.is_traced:
             self._renew_taps()
-        if torch.is_grad_enabled() and self._partition.cuts and cuts:
+        cuts = cuts and torch.is_grad_enabled() and len(self._partition.cuts) > 0
+        if cuts:
             if calls[0].view is None:
                 self._count_runs(call)
             live = self.model.training if latest is self._latest else None
@@ -290,17 +291,16 @@ class Runner(FollowsModel):
             options["evaluate"] = partial(parts.evaluate, mode.compile)
         sees_all = any(stage.sees_all for stage in stages)
         fixed = Options(
-            self._current, torch.is_grad_enabled(), private.backward_id(), sees_all, **options
+            self._current, torch.is_grad_enabled(), private.backward_id(), sees_all, cuts, **options
         )
         inputs = self._sites, calls, Log(latest), stages, fixed
         if mode.is_traced:
             return self._take(TracedStep(self._handle, *inputs), mode)
         step = Step(*inputs)
-        has_cuts = bool(self._partition.cuts) and step.has_cuts()
-        if not (step.tracks or has_cuts):
+        if not (step.tracks or cuts):
             return self._take(step, mode)
         # A block's backward runs during this call, in whatever mode the model is.
-        with differentiable(self._rnns) if has_cuts and self._rnns else nullcontext():
+        with differentiable(self._rnns) if cuts and self._rnns else nullcontext():
             if step.tracks:
                 with never_compiled(), Tracking():
                     return self._take(step, mode._replace(compile=None))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sidegrad import _layout, _text
+from sidegrad import _layout, _protocol, _text
 from sidegrad._compiled import nodes, tracing
 from sidegrad._engine import local_loss, log, plan, run, scale, share, term
 from sidegrad._kernels import contrast
@@ -79,6 +79,7 @@ instead_of(log.losses_of_checkpoint)(lambda owner: (None, {}))
 instead_of(plan.route_of)(lambda site: plan.new_route(site))
 instead_of(plan.plan_of)(lambda site, rules: plan.Plan(traits_of(site.objective)))
 
+instead_of(_protocol.keywords_of)(lambda function: _protocol.keywords_by_signature(function))
 instead_of(run.as_it_is)(lambda picked: picked.clone())
 instead_of(intercepting.intercepting)(lambda module: nullcontext())
 instead_of(conv_linear.split)(lambda *args: conv_linear.Split.apply(*args))

@@ -73,8 +73,11 @@ class LocalLoss:
         source = call.missing(self.site.sources, index)
         return source is not None and source.layer is not None
 
-    def keep(self, run: Run, prepares: bool) -> None:
-        """Keep what the objective needs of the run's output, where no in-place op reaches it."""
+    def keep(self, run: Run, prepares: bool, is_due: bool) -> None:
+        """Keep what the objective needs of the run's output, where no in-place op reaches it.
+
+        If it `is_due`, it is evaluated before the model goes on.
+        """
         inputs, (call, index, *_), shrink = self.site.inputs, self.occasion, self.plan.shrink
         if not self.site.sources and type(target := call.local_target) is Tensor:
             self.versions = [(target, private.version(target))]
@@ -83,8 +86,9 @@ class LocalLoss:
             given = [*trees.tensors(call.read(inputs.target, index)), *trees.tensors(mask)]
             self.versions = [(tensor, private.version(tensor)) for tensor in given]
         is_copy, is_pooled = run.is_copy, run.is_pooled
-        if self.plan.checked is not None and self.local.ndim < 3:  # a built-in has nothing to pool
-            shrink = None
+        if shrink is not None and self.plan.checked is not None:  # a built-in that pools first
+            is_copy = is_copy or is_due  # it will leave the output as it is
+            shrink = None if is_due or self.local.ndim < 3 else shrink
         is_ready = not self.site.sources or self.is_ready()
         if (prepares or shrink is not None) and self.value is None and is_ready:
             if self.joins:

@@ -45,6 +45,7 @@ class Options(NamedTuple):
     has_grad: bool
     backward_id: int | None
     sees_all: bool  # whether a stage also needs the runs of layers that would do nothing
+    cuts: bool  # whether a stage cuts the graph after each isolated layer
     injects: bool = False
     scale: Scaling = NO_SCALE
     loop: Loop | None = None
@@ -279,7 +280,9 @@ class Step:
             self.gate.watch(run.sources, run.local, site.label)  # type: ignore[arg-type]
         if self.stages:
             loss.note_time()
-        loss.keep(run, is_hooked or bool(self.stages))
+        is_alone = site.reach == "isolated" and len(self.pending) == 1
+        is_due = is_alone and self.options.cuts and not (loss.joins or site.sources or self.tracks)
+        loss.keep(run, is_hooked or bool(self.stages), is_due)
         if not is_hooked or loss.plan.shrink is not None:
             return
         # With a placeholder now, the checkpoint around this run frees the saved output.
@@ -290,10 +293,7 @@ class Step:
             injection.save_as_placeholder(loss.local, loss.layer_input)
         else:
             (placeholder,) = injection.placeholders_for([kept], self.gate.multiplier)
-            loss.hand_over(placeholder, keeps_output=self.has_cuts())
-
-    def has_cuts(self) -> bool:
-        return any(site.reach == "isolated" for site in self.sites)
+            loss.hand_over(placeholder, keeps_output=self.options.cuts)
 
     # When the model has returned.
 

@@ -24,11 +24,27 @@ from sidegrad._torch.sizing import has_no_size
 from sidegrad.integrations._deepspeed import refuse_deepspeed
 
 
+class _OncePerPass:
+    """Finds the net's parameters once in a backward pass, however many checks ask."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters = parameters
+        self.found: dict[int, tuple[Sequence[Tensor], Sequence[Tensor]]] = {}
+
+    def __call__(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        if (backward := private.backward_id()) is None:
+            return self.parameters()
+        if (found := self.found.get(backward)) is None:
+            found = self.parameters()
+            self.found = {backward: found}
+        return found
+
+
 class Loop:
     def __init__(self, parameters: Parameters, heads: HeadCheck, net: nn.Module | None) -> None:
-        self.parameters = parameters
+        self.parameters = parameters if net is None else _OncePerPass(parameters)
         self.net = (lambda: None) if net is None else weakref.ref(net)
-        self.heads, self.sums = heads, Accumulation(parameters)
+        self.heads, self.sums = heads, Accumulation(self.parameters)
         self.scalers, self.unreached = ScalerCheck(), Unreached()
         self.backward_id: int | None = None
         self.trains = False  # whether the running pass computes a gradient for the net

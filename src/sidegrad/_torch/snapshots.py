@@ -27,7 +27,11 @@ class Snapshot:
         names: Sequence[str],
     ) -> None:
         self.modules, self.tensors = modules, tensors
-        self.dicts = [*map(vars, whole), *GLOBAL_HOOKS]
+        registries = list(map(registries_and_hooks, modules))
+        # Tensors compare by their entries, so dicts that may hold one are compared by identity.
+        self.of_tensors = [*map(vars, whole), *(each for own in registries for each in own[:2])]
+        self.dicts = [*GLOBAL_HOOKS, *(each for own in registries for each in own[2:])]
+        self.copies = list(map(dict, self.dicts))
         self.growing = [vars(owner) for owner in owners if hasattr(owner, "__dict__")]
         found = [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
         self.owners, self.names = [owner for owner, _ in found], [name for _, name in found]
@@ -35,11 +39,16 @@ class Snapshot:
 
     def is_current(self) -> bool:
         objects, values = self._read()
-        is_same = len(objects) == len(self.objects) and all(map(is_, objects, self.objects))
-        return is_same and values == self.values
+        if self.dicts != self.copies or values != self.values:
+            return False
+        return len(objects) == len(self.objects) and all(map(is_, objects, self.objects))
 
     def _read(self) -> tuple[list[object], list[object]]:
-        dicts = chain(self.dicts, *map(registries_and_hooks, self.modules))
-        objects = [*chain.from_iterable(map(dict.values, dicts)), *map(type, self.modules)]
-        objects += map(getattr, self.owners, self.names)
-        return objects, [*map(_form, self.tensors), *map(len, self.growing)]
+        objects: list[object] = [*chain(*map(dict.values, self.of_tensors))]
+        objects += map(type, self.modules)
+        values: list[object] = [*map(_form, self.tensors)]
+        if self.growing:  # `whole` shows a registry that has been replaced, and these do not
+            objects += map(getattr, self.owners, self.names)
+            objects += chain(*map(registries_and_hooks, self.modules))
+            values += map(len, self.growing)
+        return objects, values

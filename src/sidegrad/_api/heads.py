@@ -50,11 +50,12 @@ def place_unsized(part: object, owner: str, site: Site, of_model: set[int]) -> N
             return tensor
         return tensor.to(layer.device, torch.promote_types(layer.dtype, tensor.dtype))
 
-    for inner in part.modules() if unsized else ():  # type: ignore[attr-defined]
-        if isinstance(inner, nn.Linear) or hasattr(inner, "kernel_size"):
-            weight: Any = getattr(inner, "weight", None)
-            if is_lazy(weight):
-                vars(weight)["rank"] = 2 + len(getattr(inner, "kernel_size", ()))
+    if unsized and isinstance(part, nn.Module):
+        for inner in part.modules():
+            if isinstance(inner, nn.Linear) or hasattr(inner, "kernel_size"):
+                weight: Any = getattr(inner, "weight", None)
+                if is_lazy(weight):
+                    vars(weight)["rank"] = 2 + len(getattr(inner, "kernel_size", ()))
     for tensor in unsized:
         if id(tensor) not in of_model:
             adopt(tensor, owner)

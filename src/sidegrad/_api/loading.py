@@ -42,7 +42,8 @@ def refuse_misfits(net: nn.Module, state: Mapping[str, Any], prefix: str, *_: An
     for group in ("objectives", "feedback"):
         for path, part in net.get_submodule(group).named_modules(prefix=prefix + group):
             misfits = _misfits(part, path, state), _unfit_parts(part, path, state, widths.get(part))
-            for name, expected in chain(*misfits):
+            if (misfit := next(chain(*misfits), None)) is not None:
+                name, expected = misfit
                 raise RuntimeError(
                     f'Expected {expected} as "{path}.{name}", found '
                     f"{describe(state[f'{path}.{name}'])}. Nothing was loaded. Attach as you did "

@@ -33,6 +33,7 @@ from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Options, Step
 from sidegrad._isolation.partition import Partition
 from sidegrad._isolation.stage import Isolation
+from sidegrad._isolation.stepping import Purpose
 from sidegrad._loop.clearing import Clearing
 from sidegrad._loop.loop import loop_of_net
 from sidegrad._protocol import state_of
@@ -273,18 +274,20 @@ class Runner(FollowsModel):
     ) -> Any:
         """A step with these stages, and those that the net's own cuts and rules need."""
         stages, calls = list(stages), self._split(call)
-        for each in calls if at_hand else ():
-            each.fetch_at_hand(self.local_sources)
+        if at_hand:
+            for each in calls:
+                each.fetch_at_hand(self.local_sources)
         if not mode.is_traced:
             self._renew_taps()
         cuts = cuts and torch.is_grad_enabled() and len(self._partition.cuts) > 0
         if cuts:
             if calls[0].view is None:
                 self._count_runs(call)
-            live = self.model.training if latest is self._latest else None
-            stages.append(
-                Isolation(self, self._partition, call, live, options.get("scale", NO_SCALE))
-            )
+            purpose = Purpose.TRAINING if self.model.training else Purpose.EVALUATION
+            if latest is not self._latest:
+                purpose = Purpose.TRIAL
+            scale = options.get("scale", NO_SCALE)
+            stages.append(Isolation(self, self._partition, call, purpose, scale))
         if torch.is_grad_enabled() and rules:
             stages += [stage() for stage in self._rule_stages]
         if mode.compile is not None:
@@ -398,7 +401,8 @@ class Runner(FollowsModel):
         return [name for name, part in held if any(map(has_no_size, state_of(part)))]
 
     def _initialize(self, call: Call) -> None:
-        for evaluating in (False, True) if self._may_skip else (False,):  # eval drops no layer
+        modes = [False, True] if self._may_skip else [False]  # eval mode drops no layer
+        for evaluating in modes:
             names = {*self._unsized(), *self._weights._active()}
             weights = {name: 1.0 for name in self.objectives if name in names}
             weights = weights if self._is_rehearsed else dict.fromkeys(self.objectives, 1.0)

@@ -116,10 +116,11 @@ class CutModel(nn.Module):
 
 def _drop_later(model: nn.Module, name: str) -> None:
     """Only a Sequential that is surely called whole shows, without a run, what comes later."""
-    for key in name.split(".") if name else ():
-        if not is_plain_sequential(model):
-            return
-        keys = list(private.registries(model)[-1])
-        for later in keys[keys.index(key) + 1 :]:
-            delattr(model, later)
-        model = model.get_submodule(key)
+    if name:
+        for key in name.split("."):
+            if not is_plain_sequential(model):
+                return
+            keys = list(private.registries(model)[-1])
+            for later in keys[keys.index(key) + 1 :]:
+                delattr(model, later)
+            model = model.get_submodule(key)

@@ -61,9 +61,10 @@ class Statistics(Predictions):
         """By layer, the BatchNorms with `momentum=None`, which `update_bn` sets."""
         found: dict[str, list[Any]] = {}
         for name, objective in objectives.items():
-            for part in objective.modules() if isinstance(objective, nn.Module) else ():
-                if is_batch_norm(part) and part.momentum is None and part.track_running_stats:
-                    found.setdefault(name, []).append(part)
+            if isinstance(objective, nn.Module):
+                for part in objective.modules():
+                    if is_batch_norm(part) and part.momentum is None and part.track_running_stats:
+                        found.setdefault(name, []).append(part)
         return found
 
     def after(self, step: Step, run: Run, loss: LocalLoss | None) -> None:

@@ -144,11 +144,12 @@ class Attached(Runner, private.NoDataParallel, private.ChecksDistribution):
         model itself is the layer `model`. After a call under `no_grad` it is empty.
         """
         found = {f"loss/{name or 'model'}": loss for name, loss in self.losses.items()}
-        for name, weight in () if self._latest.is_bare else self._weights.items():
-            kind, value = (
-                ("share", weight.fraction) if isinstance(weight, Share) else ("weight", weight)
-            )
-            found[f"{kind}/{name or 'model'}"] = torch.as_tensor(value).detach().float()
+        if not self._latest.is_bare:
+            for name, weight in self._weights.items():
+                kind, value = (
+                    ("share", weight.fraction) if isinstance(weight, Share) else ("weight", weight)
+                )
+                found[f"{kind}/{name or 'model'}"] = torch.as_tensor(value).detach().float()
         for name in self.losses:
             terms = getattr(self.objectives[name], "_term_losses", ())
             found |= {f"loss/{name or 'model'}/{i}": loss for i, loss in enumerate(terms)}

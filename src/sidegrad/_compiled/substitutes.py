@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sidegrad import _layout, _protocol, _text
 from sidegrad._compiled import nodes, tracing
 from sidegrad._engine import local_loss, log, plan, run, scale, share, term
+from sidegrad._engine.decisions import Plan
 from sidegrad._kernels import contrast
 from sidegrad._protocol import follows_autocast, preparer_of, state_of, traits_of
 from sidegrad._reach import any_module, conv_linear, intercepting
@@ -77,7 +78,7 @@ instead_of(log.losses_of_checkpoint)(lambda owner: (None, {}))
 
 # A graph's guards take the place of a plan's signature.
 instead_of(plan.route_of)(lambda site: plan.new_route(site))
-instead_of(plan.plan_of)(lambda site, rules: plan.Plan(traits_of(site.objective)))
+instead_of(plan.plan_of)(lambda site, rules: Plan(traits_of(site.objective)))
 
 instead_of(_protocol.keywords_of)(lambda function: _protocol.keywords_by_signature(function))
 instead_of(run.as_it_is)(lambda picked: picked.clone())

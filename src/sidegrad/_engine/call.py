@@ -38,7 +38,7 @@ class Call:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         local_target: Any,
-        withheld: Any = None,
+        withheld: Mapping[str, Any] | None = None,
         portions: Mapping[str, Any] | None = None,
     ) -> None:
         self.args, self.kwargs, self.local_target = args, kwargs, local_target

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from sidegrad._engine.call import Call, RunIndex
+from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Source, key_of
@@ -30,7 +31,7 @@ class Ended(Protocol):
     calls: Sequence[Call]
     runs: list[dict[str, int]]
     totals: dict[str, int]
-    pending: dict[int, Any]
+    pending: dict[int, LocalLoss]
 
     def weight_of(self, site: Site) -> object: ...
 

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from sidegrad._engine.decisions import Plan
 from sidegrad._engine.log import Slot
-from sidegrad._engine.plan import Plan
 from sidegrad._engine.scale import Factor, Multiplier, seeds
 from sidegrad._engine.term import Term, Unpack, evaluate_and_check
 from sidegrad._runs import ByRun

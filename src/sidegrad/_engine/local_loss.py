@@ -10,8 +10,9 @@ from torch import Tensor
 from sidegrad._engine import checks, term
 from sidegrad._engine.call import Call, RunIndex
 from sidegrad._engine.current import Current, Serving
+from sidegrad._engine.decisions import Plan
 from sidegrad._engine.log import Slot
-from sidegrad._engine.plan import Plan, form_of, keep_form, plan_of
+from sidegrad._engine.plan import form_of, keep_form, plan_of
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import Factor, snapshot
 from sidegrad._engine.site import Site

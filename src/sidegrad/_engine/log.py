@@ -1,10 +1,10 @@
 """What steps log, and which step's records count as the latest."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
+from sidegrad._engine.scale import Multiplier
 from sidegrad._torch.private import (
     backward_id,
     checkpoint_notes,
@@ -13,6 +13,7 @@ from sidegrad._torch.private import (
 )
 
 Slot = tuple[int, str]  # the number of a run, and its layer's name
+Balances = dict[str, tuple[list[Tensor] | Tensor, Multiplier]]  # of each layer's last run
 
 
 class Latest:
@@ -20,7 +21,7 @@ class Latest:
 
     def __init__(self) -> None:
         self.losses: dict[Slot, Tensor] = {}
-        self.balances: dict[str, Any] = {}  # of each layer's last run, with its `Multiplier`
+        self.balances: Balances = {}
         self.backward_id: int | None = None
         self.is_bare = False  # whether the latest call ran the model alone, without grad
 
@@ -41,7 +42,7 @@ class Log:
     def __init__(self, latest: Latest) -> None:
         self.latest = latest
         self.losses: dict[Slot, Tensor] = {}
-        self.balances: dict[str, Any] = {}
+        self.balances: Balances = {}
         self.first_slots: dict[str, Slot] = {}
         self.is_repeat = backward_id() is not None  # a checkpoint is recomputing an older step
         if not self.is_repeat:

@@ -4,19 +4,18 @@ Each plan is kept with a signature of all that it has read, and is built again w
 So nothing has to clear a plan, and whatever a program changes takes effect in its next call.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from sidegrad import _protocol
+from sidegrad._engine.decisions import Plan, Route
 from sidegrad._engine.site import Site
-from sidegrad._protocol import Formula, Objective, Traits, traits_of
-from sidegrad._reach.conv_linear import BackwardWeight, Wiring
-from sidegrad._reach.operators import ConvOp
-from sidegrad._reach.torch_layers import StockRoute, op_of, signature_of_layer
+from sidegrad._protocol import Objective, Traits, traits_of
+from sidegrad._reach.conv_linear import Wiring
+from sidegrad._reach.torch_layers import op_of, signature_of_layer
 from sidegrad._resizing import can_pool
 from sidegrad._torch import private
 from sidegrad._torch.sizing import has_no_size
@@ -28,25 +27,13 @@ _MOST_FORMS = 64  # of a plan's inputs, since sizes may change in every call
 _WATCHED = (*Traits._fields, "needs_forward")
 
 
-class Route(NamedTuple):
-    """How a selected module is run."""
-
-    stock: StockRoute | None  # if it is a conv or linear layer with torch's own forward
-    op: ConvOp | None
-    splits: bool  # whether that layer gives a second output, for reach="layer"
-    confines: bool  # whether reach="layer" takes a nested pass instead
-    replaces_weight: bool
-    backward_weight: BackwardWeight | None = None  # in place of the rule's own
-
-
 def route_of(site: Site) -> Route:
     """It is checked at each run, since a model may change a conv's dilation between two."""
     state, layer = site.state, signature_of_layer(site.module)
-    signature, kept = (state.own_forward, layer), state.kept.get("route")
+    signature, kept = (state.own_forward, layer), state.route
     if kept is None or layer is None or kept[0] != signature:
-        kept = state.kept["route"] = signature, new_route(site)
-    route: Route = kept[1]
-    return route
+        kept = state.route = signature, new_route(site)
+    return kept[1]
 
 
 def new_route(site: Site) -> Route:
@@ -61,28 +48,8 @@ def new_route(site: Site) -> Route:
     return Route(stock, op, splits, is_local and not splits, site.replaces_weight)
 
 
-class Plan(NamedTuple):
-    """How an objective is evaluated."""
-
-    traits: Traits
-    tensors: Sequence[Tensor] = ()  # its parameters and buffers, with those of any rules in it
-    trained: Sequence[Tensor] = ()
-    size: int = 0  # the elements of `tensors`
-    device: torch.device | None = None  # of all of them
-    has_state: bool = False
-    needs_forward: bool = False
-    may_wait: bool = False  # whether the objective itself allows evaluating it in backward
-    scheduled: tuple[Sequence[nn.Module], Sequence[str]] = (), ()  # owners, and their attributes
-    shrink: Callable[[Tensor, Any], tuple[Tensor, Any]] | None = None
-    pooling: Wiring | None = None  # with which a conv would do that itself
-    # For a built-in alone: the forms of input that it has checked, and its formula for each.
-    checked: dict[Hashable, None] | None = None
-    formulas: dict[Hashable, Formula | None] | None = None
-    snapshot: Snapshot | None = None  # None if this plan must not be used again
-
-
 def plan_of(site: Site, rules: Rules) -> Plan:
-    plan: Plan | None = site.state.kept.get("plan")
+    plan = site.state.plan
     is_plain_call = not private.transforms_active()
     if (
         plan is not None
@@ -100,7 +67,7 @@ def plan_of(site: Site, rules: Rules) -> Plan:
         grid_for = partial(_grid_for, site.objective, {})
         wiring = Wiring(copies=True, grid_for=grid_for, upstream=site.reach == "upstream")
         plan = plan._replace(pooling=wiring)
-    site.state.kept["plan"] = None if plan.snapshot is None else plan
+    site.state.plan = None if plan.snapshot is None else plan
     return plan
 
 

@@ -60,7 +60,7 @@ class Balance(NamedTuple):
     cosine: Tensor
 
 
-def balance_of(values: Sequence[Tensor], factor: Factor) -> Balance:
+def balance_of(values: Sequence[Tensor] | Tensor, factor: Factor) -> Balance:
     """From what a joint has written. Injection had multiplied u by `factor`."""
     task_norm, norm, cosine = (value.clone() for value in values)
     if isinstance(factor, Tensor):
@@ -173,7 +173,12 @@ class Joint:
     advice = "Use one backward for both losses: (loss + local_loss).backward()."
 
     def __init__(
-        self, layer: str, conflict: str, fraction: Factor, parts: Parts, balance: Any
+        self,
+        layer: str,
+        conflict: str,
+        fraction: Factor,
+        parts: Parts,
+        balance: list[Tensor] | Tensor,
     ) -> None:
         self.layer, self.conflict, self.fraction, self.balance = layer, conflict, fraction, balance
         self.parts = parts

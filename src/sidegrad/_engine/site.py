@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from sidegrad._engine.decisions import Plan, Route
 from sidegrad._engine.share import Weight
 from sidegrad._engine.sources import Source, Sources
 from sidegrad._protocol import Needs, Objective, Pick, built_in_parts, part_of
@@ -59,15 +60,18 @@ class SiteState:
         # The methods that have not run yet with axis tracking on, and so may not know their axes.
         self.untracked = {"loss", "predict"} if needs_axes else set()
         self.is_new = needs_axes  # until a call, eager or traced, has had its objective
-        self.kept: dict[str, Any] = {}  # the plans, which are built again after a copy
+        # These are built when first needed, and again after a copy.
+        self.route: tuple[object, Route] | None = None  # with the signature that it is for
+        self.plan: Plan | None = None
+        self.kind: str | None = None
 
     def note_call(self, has_run: bool) -> None:
         self.is_new = False
         if has_run:
             self.untracked.clear()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"kept": {}}
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"route": None, "plan": None, "kind": None}
 
 
 @dataclass(eq=False, frozen=True)
@@ -107,10 +111,9 @@ class Site:
     @property
     def kind(self) -> str:
         """Sites of one kind can share their compiled graphs."""
-        kept = self.state.kept
-        if "kind" not in kept:
-            kept["kind"] = repr((self.module, self.objective, self.reach, self.pick, self.rule))
-        return str(kept["kind"])
+        if self.state.kind is None:
+            self.state.kind = repr((self.module, self.objective, self.reach, self.pick, self.rule))
+        return self.state.kind
 
     def joins(self, in_views: bool) -> bool:
         """Whether its objective is evaluated once, for all its runs in a call."""
@@ -207,6 +210,8 @@ class Site:
         return picked
 
 
-def bare_site(name: str, model: nn.Module, module: nn.Module, own_forward: Any = None) -> Site:
+def bare_site(
+    name: str, model: nn.Module, module: nn.Module, own_forward: Callable[..., Any] | None = None
+) -> Site:
     """A site with nothing attached."""
     return Site(name, label(name), module, model, SiteState(own_forward))

@@ -11,9 +11,10 @@ from torch import Tensor
 from sidegrad._engine import checks, early, injection, share, term
 from sidegrad._engine.call import FIRST, Call, RunIndex
 from sidegrad._engine.current import Current
+from sidegrad._engine.decisions import Plan
 from sidegrad._engine.local_loss import LocalLoss, Occasion
 from sidegrad._engine.log import Log
-from sidegrad._engine.plan import Plan, plan_of
+from sidegrad._engine.plan import plan_of
 from sidegrad._engine.run import Run
 from sidegrad._engine.scale import (
     NO_SCALE,
@@ -339,10 +340,8 @@ class Step:
         return trees.replaced(output, found, self._tied(found, placeholders, losses, report))
 
     def _report(self, layer: str = "") -> BackwardReport:
-        findings, (factor, has_number, has_scaler, model_loss, _) = (
-            self.findings,
-            self.options.scale,
-        )
+        findings = self.findings
+        factor, has_number, has_scaler, model_loss, _ = self.options.scale
         is_open = len(findings.open_inputs) > 0
         if not (self.options.injects and findings.count):
             return BackwardReport(layer, has_open_input=is_open, stacked=findings.stacked)

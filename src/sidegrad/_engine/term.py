@@ -41,14 +41,15 @@ class Origin(Protocol):
 class Term(NamedTuple):
     origin: Origin
     objective: Objective
-    target: Any
-    keywords: Mapping[str, Any]  # the mask, if it has one
+    target: Any  # whatever the user gives
+    keywords: Mapping[str, object]  # the mask, if it has one
     autocast: torch.dtype | None  # of the call
     current: Current | None  # of the wrapper, whose model may share parts with the head
     follows_autocast: bool
-    portion: Any = None  # of an accumulated step; a list has one for each term of a sum
+    # This batch's portion of an accumulated step. A list has one for each term of a sum.
+    portion: Tensor | list[Tensor] | None = None
     formula: Callable[[Tensor, Any], Tensor] | None = None  # in place of a built-in objective
-    reading: Any = None  # of the target, for that formula
+    reading: object = None  # of the target, for that formula
 
 
 @traced_or_eager

@@ -62,7 +62,7 @@ class Gate:
     def __init__(self, is_late: bool = False) -> None:
         self.armed, self.multiplier = False, Multiplier(is_late)
         self.first: list[Callable[[], None]] = []  # run before any gradient is sent
-        self.node: Callable[[], Any] = lambda: None
+        self.node: Callable[[], object] = lambda: None
 
     def watch(self, outputs: Sequence[Tensor] | None, local: Tensor, layer: str) -> None:
         """A compiled part keeps a layer's `outputs` inside, and has one node for all."""

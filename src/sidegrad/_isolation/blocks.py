@@ -47,9 +47,8 @@ class Cuts:
         self.arguments = _edges_into(arguments)
         self.borders = _edges_into(target) | self.arguments
         self.spent_arguments: dict[Edge, str] = {}
-        self.openings: dict[
-            Any, Sequence[Tensor]
-        ] = {}  # of kept blocks, with a tensor for each slot
+        # The nodes of kept blocks, each with a tensor for each of its slots.
+        self.openings: dict[Node | None, Sequence[Tensor]] = {}
 
     def trace(self, tensors: Iterable[Tensor], block: Block | None = None) -> Block:
         """The block behind `tensors`. If one is given, it grows."""

@@ -1,5 +1,6 @@
 """Close a step's isolated blocks, with the other losses that lie inside them."""
 
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from sidegrad._engine.call import Call
 from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
+from sidegrad._engine.scale import Scaling
 from sidegrad._engine.site import Site
 from sidegrad._engine.stage import Stage
 from sidegrad._engine.step import Step
@@ -20,7 +22,7 @@ from sidegrad._isolation import blocks
 from sidegrad._isolation.gradients import HalfObjective, differentiate
 from sidegrad._isolation.partition import Partition
 from sidegrad._isolation.skips import Detaching, Pause
-from sidegrad._isolation.stepping import Stepping
+from sidegrad._isolation.stepping import Purpose, Stepping
 from sidegrad._isolation.sums import Sum
 from sidegrad._isolation.windows import KeptBlock, Window
 from sidegrad._text import label
@@ -37,17 +39,17 @@ class _Open:
     site: Site
     number: int  # of its cut, within the view
     block: blocks.Block
-    nodes: list[Any] = field(default_factory=list)  # without the objectives' own
+    nodes: list[Node] = field(default_factory=list)  # without the objectives' own
     losses: list[LocalLoss] = field(default_factory=list)
     keeps: bool = False  # whether a window needs its graph afterwards
     recomputable: nn.Module | None = None
 
 
 class Isolation(Stage):
-    """If `live`, blocks with an optimizer step; `scale` is then the call's `local_scale`."""
+    """In training, blocks with an optimizer step, and `scale` multiplies their gradients."""
 
     def __init__(
-        self, net: nn.Module, partition: Partition, call: Call, live: bool | None, scale: Any
+        self, net: nn.Module, partition: Partition, call: Call, purpose: Purpose, scale: Scaling
     ) -> None:
         layer = label(next(iter(partition.cuts)))
         if private.transforms_active():
@@ -61,23 +63,23 @@ class Isolation(Stage):
                 f"{layer} is isolated, which does not support FSDP: its backward runs during the "
                 'forward pass. Use DistributedDataParallel, or reach="layer" or "upstream".'
             )
-        self.partition, self.cuts = (
-            partition,
-            blocks.Cuts((call.args, call.kwargs), call.local_target),
-        )
+        self.partition = partition
+        self.cuts = blocks.Cuts((call.args, call.kwargs), call.local_target)
         self.parameters: dict[str, dict[int, nn.Parameter]] = {}
         self.widest = max(options.window for options in partition.cuts.values())
         self.window, self.closed, self.last_window = Window(), 0, 1
-        self.kept: list[tuple[str, int, KeptBlock, Any]] = []  # with its layer, view and node
+        self.kept: list[
+            tuple[str, int, KeptBlock, Node | None]
+        ] = []  # with its layer, view and node
         self.firsts = [0]  # for each view so far, the earliest block that a loss may yet reach
         self.open: dict[str, _Open] = {}
         self.sums: dict[str, Sum] = {}
         self.joined: set[str] = set()  # the layers whose joined loss has been differentiated
         self.late: set[str] = set()  # the layers whose loss has had to wait for its target
-        self.outputs: list[Any] = []
+        self.outputs: list[list[Tensor]] = []  # of each view
         detaching = [label(name) for name, each in partition.cuts.items() if each.skips == "detach"]
         self.detaching = Detaching(self.cuts, detaching) if detaching else None
-        self.stepping = Stepping(partition, live, scale) if partition.stepping() else None
+        self.stepping = Stepping(partition, purpose, scale) if partition.stepping() else None
 
     def needs_eager(self, site: Site) -> bool:
         return site.reach == "isolated" or self.detaching is not None
@@ -249,14 +251,15 @@ class Isolation(Stage):
             self.late.update(waiting)
             return False
         joining = [loss for loss in found.losses if loss.joins]
-        for loss in joining if self.joined else ():
-            if loss.site.name in self.joined:
-                self.partition.runs_once[loss.site.name] = False
-                raise RuntimeError(
-                    f"{loss.site.label} ran once in earlier calls, so its isolated block was "
-                    "differentiated after the first run, but now it runs again. Make this call "
-                    "again; the block will then wait for the last run."
-                )
+        if self.joined:
+            for loss in joining:
+                if loss.site.name in self.joined:
+                    self.partition.runs_once[loss.site.name] = False
+                    raise RuntimeError(
+                        f"{loss.site.label} ran once in earlier calls, so its isolated block was "
+                        "differentiated after the first run, but now it runs again. Make this call "
+                        "again; the block will then wait for the last run."
+                    )
         if joining and step.call is not step.calls[-1]:
             return False
         names = (loss.site.name for loss in reversed(joining))
@@ -267,14 +270,14 @@ class Isolation(Stage):
             is_once = all(runs.get(name, 0) <= 1 for runs in step.runs)
             self.partition.runs_once[name] = self.partition.runs_once.get(name, True) and is_once
 
-    def _run_of(self, found: _Open) -> Any:
+    def _run_of(self, found: _Open) -> Hashable:
         """Identifies a run of a block, for runs that each need their own optimizer step."""
         is_one = self.widest == 1 or any(loss.joins for loss in found.losses)
         return 0 if is_one else (len(self.firsts), found.number)
 
     def _keep(self, run: Run, kept: KeptBlock, outputs: list[Tensor], taken: set[int]) -> None:
         name, stepping = run.site.name, self.stepping
-        if stepping is not None and stepping.live and name in stepping.names:
+        if stepping is not None and stepping.steps(name):
             kept.sink, kept.step = stepping.absorb, partial(stepping.step, name)
         else:
             taken = set()

@@ -1,8 +1,8 @@
 """Let each block's own optimizer step as soon as the block's gradient is complete."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from enum import Enum, auto
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,26 +18,40 @@ from sidegrad._torch.precision import autocast_dtype
 ONE_OPTIMIZER = "remove optimizer= from sg.Isolated, and use one optimizer for all blocks."
 
 
-class Stepping:
-    """One step's gradients on their way to the optimizers. In a trial, `live` is None."""
+class Purpose(Enum):
+    """What a call is made for."""
 
-    def __init__(self, partition: Partition, live: bool | None, scale: Scaling) -> None:
-        self.partition, self.live, self.names = partition, live, set(partition.stepping())
-        self.owners: dict[int, tuple[Any, Any]] = {}  # each parameter's layer, and that one's run
+    TRAINING = auto()
+    EVALUATION = auto()
+    TRIAL = auto()  # it refuses what training would, and steps nothing
+
+
+class Stepping:
+    """One step's gradients on their way to the optimizers."""
+
+    def __init__(self, partition: Partition, purpose: Purpose, scale: Scaling) -> None:
+        self.partition, self.purpose, self.names = partition, purpose, set(partition.stepping())
+        # Each parameter's layer, and that one's run.
+        self.owners: dict[int, tuple[str | None, Hashable]] = {}
         self.pending: dict[str, dict[int, tuple[Tensor, Tensor]]] = {}
         self.factor = 1.0 if scale.factor is None else scale.factor
+        if purpose is Purpose.EVALUATION:
+            return
         if scale.model_loss is not None:  # no scaler multiplies a gradient that is used in forward
-            if live is not False and any(cut.window > 1 for cut in partition.cuts.values()):
+            if any(cut.window > 1 for cut in partition.cuts.values()):
                 raise self._refusal(
                     partition.stepping()[0], "a ModelLoss with window > 1. Use window=1"
                 )
-        elif live is not False and (scale.has_scaler or isinstance(self.factor, Tensor)):
+        elif scale.has_scaler or isinstance(self.factor, Tensor):
             raise self._refusal(
                 partition.stepping()[0],
                 "a GradScaler, or a tensor as local_scale. Use bfloat16, and a Python float",
             )
 
-    def claim(self, name: str | None, run: Any, parameters: Iterable[Tensor]) -> None:
+    def steps(self, name: str) -> bool:
+        return self.purpose is Purpose.TRAINING and name in self.names
+
+    def claim(self, name: str | None, run: Hashable, parameters: Iterable[Tensor]) -> None:
         """Note what a block trains. With None, it is what follows the last cut."""
         for parameter in parameters:
             first, first_run = self.owners.setdefault(id(parameter), (name, run))
@@ -47,7 +61,7 @@ class Stepping:
                     "run. With window > 1, a later backward would then use the changed weights. "
                     f"Use window=1. Or {ONE_OPTIMIZER}"
                 )
-            if first != name and (stepping := self.names & {first, name}):
+            if first is not None and first != name and (stepping := self.names & {first, name}):
                 other = "what follows the last cut" if name is None else f"that of {label(name)}"
                 raise RuntimeError(
                     f"The block of {label(first)} shares a parameter of shape "
@@ -58,7 +72,7 @@ class Stepping:
 
     def check(self, name: str, output: Tensor) -> None:
         """Refuse what would make the step at this cut wrong."""
-        if self.live is not False and name in self.names:
+        if self.purpose is not Purpose.EVALUATION and name in self.names:
             if private.saving_is_hooked():
                 raise self._refusal(
                     name,
@@ -71,7 +85,7 @@ class Stepping:
     def refuse_eval_mode(self, name: str, carrier: Tensor) -> None:
         """Make a backward raise that would bring this block gradients which no step uses."""
         is_off = not isinstance(self.factor, Tensor) and self.factor == 0
-        if self.live is False and name in self.names and not is_off:
+        if self.purpose is Purpose.EVALUATION and name in self.names and not is_off:
             carrier.register_hook(partial(_refuse_eval_mode, name))
 
     def absorb(
@@ -80,8 +94,8 @@ class Stepping:
         """Keep the gradients that belong to a block's own optimizer. Returns the others."""
         left = list(grads)
         for i, (end, grad) in enumerate(zip(ends, grads, strict=True)):
-            name: Any = self.owners.get(id(end), (None,))[0]
-            if self.live and grad is not None and name in self.names:
+            name, _ = self.owners.get(id(end), (None, None))
+            if grad is not None and name is not None and self.steps(name):
                 grad = grad if scaled or self.factor == 1 else grad * self.factor
                 kept = self.pending.setdefault(name, {})
                 kept[id(end)] = end, sum_of(kept.get(id(end), (None, None))[1], grad)  # type: ignore[assignment]

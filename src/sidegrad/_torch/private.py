@@ -421,8 +421,9 @@ class Converts(nn.Module):
         pass
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        for follower in self._followers(fn) if recurse else ():
-            follower._apply(fn)
+        if recurse:
+            for follower in self._followers(fn):
+                follower._apply(fn)
         super()._apply(lambda tensor: self._converted(tensor, fn), recurse)
         self._after_converting()
         return self

@@ -66,13 +66,17 @@ def _on_copies(module: nn.Module, copies: "_Copies") -> Iterator[None]:
                 continue
             attributes.pop(name, None)
             attributes.update({name: plain[name]} if name in plain else {})
-        for name in buffers.keys() - held.keys() if not (has_grown or is_ours) else ():
-            del buffers[name]
+        if not (has_grown or is_ours):
+            for name in buffers.keys() - held.keys():
+                del buffers[name]
         for name, buffer in held.items():
             if not (is_ours and buffer is not None and not is_lazy(buffer) and not buffer.numel()):
                 buffers[name] = buffer
-        for restart in ("reset_running_stats", "_restart") if is_sized else ():
-            getattr(module, restart, lambda: None)()  # its first values were made, and then changed
+        if is_sized:
+            for restart in ("reset_running_stats", "_restart"):
+                getattr(
+                    module, restart, lambda: None
+                )()  # its first values were made, and then changed
 
 
 class _Copies:

@@ -84,8 +84,9 @@ class Links:
 
     def close(self) -> None:
         """Make the other ranks' waits fail at once: gloo drops its connections at a timeout."""
-        for group in self.groups if self.device.type != "cpu" else ():
-            group.abort()
+        if self.device.type != "cpu":
+            for group in self.groups:
+                group.abort()
         if dist.get_world_size() > 1:
             with contextlib.suppress(RuntimeError):
                 nothing = torch.empty(1, device="cpu")

@@ -159,7 +159,9 @@ class Pipeline:
 
 def _check_tail(net: Attached, layers: list[tuple[str, nn.Module]], task_loss: Any) -> None:
     last = max(i for i, (name, _) in enumerate(layers) if name in net._partition.cuts)
-    for name, layer in layers[last + 1 :] if task_loss is None else ():
+    if task_loss is not None:
+        return
+    for name, layer in layers[last + 1 :]:
         if any(p.requires_grad for p in layer.parameters()):
             raise ValueError(
                 f"{label(name)} follows the last cut, so with no task_loss it would never train. "

@@ -238,8 +238,9 @@ class _Taught(Source):
         finally:
             for module in nesting:
                 module.use_nested_tensor = True  # type: ignore[assignment]
-            for module, mode in zip(modules, modes, strict=True) if switches else ():
-                module.training = mode
+            if switches:
+                for module, mode in zip(modules, modes, strict=True):
+                    module.training = mode
 
     def _arguments(self, call: Call, output: Any) -> tuple[Any, Any]:
         """Copies, since a model may change what it is given, as it fills a cache."""

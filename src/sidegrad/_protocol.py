@@ -100,7 +100,7 @@ def in_type_of(objective: Objective, tensor: Tensor) -> Tensor:
     return tensor if follows_autocast(objective) else type_for(objective, tensor)
 
 
-def arranged(objective: object, output: Any) -> Any:
+def arranged(objective: object, output: object) -> Any:
     """`output` with its axes in the order that the objective asks for."""
     if isinstance(output, ByRun):
         return for_each_run(partial(arranged, objective), output)
@@ -109,7 +109,11 @@ def arranged(objective: object, output: Any) -> Any:
 
 
 def call_in_precision(
-    objective: Objective, method: Callable[..., Any], output: Any, *args: Any, **kwargs: Any
+    objective: Objective,
+    method: Callable[..., Any],
+    output: object,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     """Call a method of an objective within another as the engine would, on a copy it may edit."""
     output = arranged(objective, output)
@@ -120,7 +124,7 @@ def call_in_precision(
         return method(output, *args, **kwargs)
 
 
-def count_of(objective: Objective, target: Any, mask: Any) -> Any:
+def count_of(objective: Objective, target: object, mask: Any) -> Any:
     """How many things `objective` would take the mean over. None if it does not say."""
     count = getattr(objective, "count_local", None)
     return None if count is None else count(target, mask)
@@ -229,14 +233,14 @@ def shrinker_of(objective: object) -> Callable[[Tensor, Any], tuple[Tensor, Any]
     return getattr(objective, "shrink_local", None)
 
 
-def predictors_of(objective: Any) -> dict[int, Callable[..., Any]]:
+def predictors_of(objective: object) -> dict[int, Callable[..., Any]]:
     """The `predict` of each term of a sum, by its number. Any other objective is one term."""
     if not hasattr(objective, "predict"):
         return {}
     return objective._predictors() if hasattr(objective, "_predictors") else {0: objective.predict}
 
 
-def lonely_anchors_of(objective: object, output: Any, target: Any) -> int | None:
+def lonely_anchors_of(objective: object, output: object, target: object) -> int | None:
     count = getattr(objective, "lonely_anchors", None)
     return None if count is None else count(output, target)
 

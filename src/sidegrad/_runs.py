@@ -16,14 +16,14 @@ class ByView(ByRun):
     __slots__ = ()
 
 
-def of_run(value: Any, run: int) -> Any:
+def of_run(value: object, run: int) -> Any:
     """That run's part of a target, a mask or a `layer_input`."""
     if isinstance(value, ByRun):
         return value[run]
     return tuple([of_run(part, run) for part in value]) if type(value) is tuple else value
 
 
-def for_each_run(function: Callable[[Any], Any], value: Any) -> Any:
+def for_each_run(function: Callable[[Any], Any], value: object) -> Any:
     if isinstance(value, ByRun):
         return type(value)([function(item) for item in value])
     return function(value)

@@ -1,7 +1,6 @@
 """Turn the `target` and `mask` of `attach` into sources."""
 
 from functools import cached_property
-from typing import Any
 
 from torch import nn
 
@@ -16,7 +15,7 @@ class Binding:
         self.model = model
         self.sources: dict[Source, Source] = {}  # equal ones become one
 
-    def bound(self, value: Any, name: str, option: str) -> Sources:
+    def bound(self, value: object, name: str, option: str) -> Sources:
         if value is None:
             return None
         if isinstance(value, tuple):
@@ -24,7 +23,7 @@ class Binding:
         source = _source(value, f"The {option} of {label(name)}").bind(name, self.model)
         return self.sources.setdefault(source, numbered(source, len(self.sources)))
 
-    def mask(self, value: Any, name: str, objective: Objective) -> Sources:
+    def mask(self, value: object, name: str, objective: Objective) -> Sources:
         if value is False:
             return None
         if value is None:
@@ -47,7 +46,7 @@ class Binding:
         return Paddings(self.model)
 
 
-def _source(value: Any, what: str) -> Source:
+def _source(value: object, what: str) -> Source:
     if isinstance(value, Source):
         return value
     if isinstance(value, nn.Module):

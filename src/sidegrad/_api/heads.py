@@ -15,7 +15,7 @@ from sidegrad._protocol import built_in_parts, is_built_in, parts_of
 from sidegrad._torch.sizing import adopt, converted, unsized_in
 
 
-def one_per_layer(chosen: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+def one_per_layer(chosen: Mapping[str, object], model: nn.Module) -> dict[str, Any]:
     """Copy each module that is given to several layers. Any parts of the model stay shared."""
     uses = Counter(map(id, chosen.values()))
     shared = {id(p): p for p in chain(model.modules(), model.parameters(), model.buffers())}
@@ -35,7 +35,7 @@ class _Memo(dict[int, Any]):
     def __init__(self, shared: Mapping[int, Any]) -> None:
         self.shared = shared
 
-    def get(self, key: int, default: Any = None) -> Any:
+    def get(self, key: int, default: object = None) -> Any:
         return super().get(key, self.shared.get(key, default))
 
 

@@ -27,7 +27,7 @@ class ModelTap(Tap):
         super().__init__(bare_site("", model, model, own_forward(model)), attachment)
 
     @entry_point
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         is_outermost = len(self.current.steps) == 1 and self.attachment.is_in_place
         if is_outermost and (torch.is_grad_enabled() or _is_for_wrapper(args, kwargs)):
             with Serving(self.current, THROUGH_MODEL):
@@ -50,7 +50,7 @@ class ModelTap(Tap):
         return forward
 
 
-def _is_for_wrapper(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_for_wrapper(args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
     has_views = any(isinstance(value, Views) for value in (*args, *kwargs.values()))
     return has_views or any(keyword in kwargs for keyword in _KEYWORDS)
 

@@ -18,7 +18,7 @@ from sidegrad._torch.sizing import LazyModule, unsized_in
 STATE_FORMAT = 1
 
 
-def refuse_bare_keys(model: nn.Module, state: Mapping[str, Any]) -> None:
+def refuse_bare_keys(model: nn.Module, state: Mapping[str, object]) -> None:
     """With `strict=False`, such a state would load nothing, and say nothing."""
     if not isinstance(state, Mapping):
         return
@@ -31,7 +31,7 @@ def refuse_bare_keys(model: nn.Module, state: Mapping[str, Any]) -> None:
         )
 
 
-def refuse_misfits(net: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def refuse_misfits(net: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
     """Check the format, the heads and the matrices. This runs before any tensor is loaded."""
     if (found := int(state.get(f"{prefix}_extra_state", STATE_FORMAT))) != STATE_FORMAT:
         raise ValueError(
@@ -74,7 +74,7 @@ def _misfits(part: nn.Module, path: str, state: Mapping[str, Any]) -> Iterator[t
 
 
 def _unfit_parts(
-    part: nn.Module, path: str, state: Mapping[str, Any], channels: int | None
+    part: nn.Module, path: str, state: Mapping[str, object], channels: int | None
 ) -> Iterator[tuple[str, str]]:
     """The stored tensors of a head with no size yet that do not fit each other."""
     if not any(True for _ in unsized_in(part)):
@@ -117,7 +117,7 @@ def _declared_rows(part: Any, shape: torch.Size, axis: int) -> int | None:
 
 
 @contextmanager
-def undone_on_error(net: nn.Module, state: Mapping[str, Any], assign: bool) -> Iterator[None]:
+def undone_on_error(net: nn.Module, state: Mapping[str, object], assign: bool) -> Iterator[None]:
     """Put the net back if loading `state` fails. One that plainly fits needs no copy for that."""
     before = net.state_dict(keep_vars=True)
     unsized = dict(unsized_in(net))
@@ -147,7 +147,7 @@ def undone_on_error(net: nn.Module, state: Mapping[str, Any], assign: bool) -> I
         raise
 
 
-def _same_form(own: Any, stored: Any, unsized: bool) -> bool:
+def _same_form(own: object, stored: object, unsized: bool) -> bool:
     if not isinstance(own, Tensor) or not isinstance(stored, Tensor) or is_lazy(stored):
         return False
     return not stored.is_meta and (unsized or own.shape == stored.shape)

@@ -24,7 +24,7 @@ def is_inverted(keyword: str | None) -> bool:
     return keyword is not None and keyword.endswith("key_padding_mask")
 
 
-def valid_by(key_padding_mask: Any) -> Any:
+def valid_by(key_padding_mask: object) -> Any:
     """As floats, such a mask is added to the scores."""
     if not isinstance(key_padding_mask, Tensor):
         return key_padding_mask
@@ -32,7 +32,7 @@ def valid_by(key_padding_mask: Any) -> Any:
     return key_padding_mask > -1e4 if is_additive else key_padding_mask == 0
 
 
-def is_padding(source: Any) -> bool:
+def is_padding(source: object) -> bool:
     keyword = getattr(source, "keyword", None)
     return isinstance(source, Padding) or keyword in (*_ENCODERS, *_DECODERS)
 

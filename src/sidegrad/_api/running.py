@@ -463,9 +463,9 @@ class Runner(FollowsModel):
         self._install(*vars(self).pop("_attachment"))
 
 
-def _call(model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _call(model: Callable[..., Any], args: tuple[object, ...], kwargs: Mapping[str, object]) -> Any:
     return model(*args, **kwargs)
 
 
-def _nothing(*_: Any) -> None:
+def _nothing(*_: object) -> None:
     pass

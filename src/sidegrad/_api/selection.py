@@ -77,7 +77,7 @@ def _matches(
     )
 
 
-def _shown(key: Any) -> str:
+def _shown(key: object) -> str:
     if isinstance(key, tuple):
         return f"({', '.join(map(_shown, key[:3]))}{', ...' * (len(key) > 3)})"
     if isinstance(key, nn.Module):

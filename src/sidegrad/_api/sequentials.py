@@ -55,7 +55,7 @@ class LooseRuns:
             or (threading.get_ident(), backward_id()) != self.place
         )
 
-    def _before(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
+    def _before(self, layer: nn.Module, args: tuple[object, ...]) -> None:
         if self._is_elsewhere():
             return
         chained = len(args) == 1 and args[0] is self.latest
@@ -67,7 +67,7 @@ class LooseRuns:
                 self.step.enter(self.run)
                 self.entry = self.run.enter()
 
-    def _after(self, layer: nn.Module, _: Any, output: Any) -> Any:
+    def _after(self, layer: nn.Module, _: object, output: object) -> Any:
         if self._is_elsewhere() or self.run is None:
             return None
         self.position, self.latest = self.position + 1, output

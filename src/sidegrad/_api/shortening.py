@@ -32,7 +32,7 @@ class Reached(Exception):
         self.output = output
 
 
-def stop(module: nn.Module, inputs: Any, output: Any) -> None:
+def stop(module: nn.Module, inputs: object, output: object) -> None:
     """A forward hook."""
     raise Reached(output)
 
@@ -79,7 +79,7 @@ class CutModel(nn.Module):
         self.traced: list[Any] = []
         model.get_submodule(name).register_forward_hook(self._note, prepend=True)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         call, keywords = Call(args, kwargs, None), {}
         if self.mask is not None:
             call.fetch_at_hand(each_of(self.mask))
@@ -107,7 +107,7 @@ class CutModel(nn.Module):
         output, self.traced[:] = self.traced[0], []
         return output
 
-    def _note(self, module: nn.Module, inputs: Any, output: Any) -> None:
+    def _note(self, module: nn.Module, inputs: object, output: object) -> None:
         """torch.export cannot trace an exception that leaves a module, so only keep the output."""
         if not torch.compiler.is_compiling():
             raise Reached(output)

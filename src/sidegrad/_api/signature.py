@@ -14,7 +14,7 @@ def signature_of(model: nn.Module, sites: Sequence[Site], cuts: Mapping[str, Any
     return repr((_form(model), parts, [(cut.window, cut.skips) for cut in cuts.values()]))
 
 
-def _form(part: Any) -> Any:
+def _form(part: object) -> Any:
     if not isinstance(part, nn.Module):
         return id(getattr(part, "__code__", type(part)))
     return [(id(type(module)), _options(module)) for module in part.modules()]

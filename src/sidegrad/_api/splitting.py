@@ -25,7 +25,7 @@ class _Place(NamedTuple):
     memory: int  # the bytes saved for backward so far
 
 
-def split(model: nn.Module, blocks: int, *args: Any, **kwargs: Any) -> list[str]:
+def split(model: nn.Module, blocks: int, *args: object, **kwargs: object) -> list[str]:
     """The names of `blocks - 1` modules to cut after, from a trial of `model(*args, **kwargs)`.
 
     No skip connection crosses them, each block has parameters to train, and the memory that the
@@ -57,7 +57,7 @@ def split(model: nn.Module, blocks: int, *args: Any, **kwargs: Any) -> list[str]
     return [places[i - 1].name for i in _evenly(memory, np.array(counts), depths, blocks)]
 
 
-def _traced(model: nn.Module, args: Any, kwargs: Any) -> tuple[list[_Place], Any, int]:
+def _traced(model: nn.Module, args: object, kwargs: object) -> tuple[list[_Place], Any, int]:
     places: list[_Place] = []
     own = {p.untyped_storage() for p in model.parameters() if not nn.parameter.is_lazy(p)}
     saved: dict[Any, None] = {}

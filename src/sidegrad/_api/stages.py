@@ -57,7 +57,7 @@ class Statistics(Predictions):
         self.norms = norms
 
     @staticmethod
-    def averaging(objectives: Mapping[str, Any]) -> dict[str, list[Any]]:
+    def averaging(objectives: Mapping[str, object]) -> dict[str, list[Any]]:
         """By layer, the BatchNorms with `momentum=None`, which `update_bn` sets."""
         found: dict[str, list[Any]] = {}
         for name, objective in objectives.items():

@@ -30,11 +30,11 @@ _COLLAPSED_BELOW_SPREAD = 1e-3
 
 def audit(
     net: Attached,
-    *args: Any,
+    *args: object,
     task_loss: TaskLoss | None = None,
     reference: str | None = None,
     optimizer: torch.optim.Optimizer | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Audit:
     """Show which loss reaches which parameters in `net(*args, **kwargs)`, and what looks wrong.
 

@@ -13,7 +13,9 @@ from torch import nn
 from sidegrad._torch.compiling import Compiler, set_compiler, switched_off
 
 
-def resumed(compiler: Compiler, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def resumed(
+    compiler: Compiler, function: Callable[..., Any], *args: object, **kwargs: object
+) -> Any:
     """Call `function` with the compiler switched on again."""
     if compiler is None:
         return function(*args, **kwargs)
@@ -39,7 +41,7 @@ class Frames:
     def __init__(self) -> None:
         self.copies: dict[Hashable, Callable[..., Any]] = {}
 
-    def call(self, compiler: Compiler, kind: Hashable, function: Any, *args: Any) -> Any:
+    def call(self, compiler: Compiler, kind: Hashable, function: Any, *args: object) -> Any:
         """Compile `function(*args)`. The calls of one `kind` share their graphs.
 
         torch skips a function that has no tensor among its arguments.

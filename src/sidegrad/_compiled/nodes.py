@@ -19,14 +19,14 @@ from sidegrad._torch.compiling import break_graph
 from sidegrad._torch.precision import can_have_gradient
 
 
-def enter(arguments: Any) -> Any:
+def enter(arguments: object) -> Any:
     if private.running_ddp() is not None and ddp_divides_graphs():  # perhaps in the module
         break_graph('Under DDP, reach="layer" on a whole module needs fullgraph=False.')
     return _enter_in_graph([t for t in trees.tensors(arguments) if can_have_gradient(t)])
 
 
 def confined(
-    site: Any,
+    site: object,
     ran: nn.Module,
     has_buffers: bool,
     entry: Any,

@@ -46,7 +46,7 @@ class _Backend:
         self.backend, self.__name__ = backend, getattr(backend, "__name__", "backend")
         self.calls: list[set[Any]] = []  # the nodes of each
 
-    def __call__(self, module: Any, inputs: Any, **options: Any) -> Any:
+    def __call__(self, module: Any, inputs: object, **options: object) -> Any:
         sources: dict[Any, set[int]] = {}  # the calls that each node depends on
         for node in module.graph.nodes:
             found = {number for number, nodes in enumerate(self.calls) if node in nodes}

@@ -30,7 +30,7 @@ from sidegrad._torch.compiling import (
 from sidegrad._torch.sizing import has_no_size
 
 
-def run_in_part(step: Step, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_in_part(step: Step, site: Site, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
     """While torch traces a part: only the work on tensors, since the rest reads the site's name."""
     follow_side_effects()
     if any(stage.needs_eager(site) for stage in step.stages):

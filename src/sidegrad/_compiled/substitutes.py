@@ -119,7 +119,7 @@ def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 @instead_of(trees.replaced)
-def _replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+def _replaced(tree: object, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     def partner(tensor: Tensor) -> Tensor:
         for before, after in zip(old, new, strict=True):
             if tensor is before:
@@ -152,7 +152,7 @@ def _note_axes_now(*inputs: Callable[[], Any]) -> None:
 
 
 @instead_of(term.size_heads)
-def _size_heads(found: term.Term, output: Any, layer_input: Tensor | None) -> None:
+def _size_heads(found: term.Term, output: object, layer_input: Tensor | None) -> None:
     inputs = found.objective, output, found.target, found.keywords, layer_input
     tracing.while_tracing(_size_heads_now, *inputs)
 
@@ -173,7 +173,7 @@ def _size_heads_now(*inputs: Callable[[], Any]) -> None:
 
 @instead_of(_teacher.teach_with_hooks)
 def _teach_to_the_end(
-    first: Any, call: Any, output: Any, peers: Any, hooks: _teacher.Hooks
+    first: Any, call: object, output: object, peers: object, hooks: _teacher.Hooks
 ) -> None:
     """torch cannot trace an exception that leaves a module, but it removes dead code later.
 

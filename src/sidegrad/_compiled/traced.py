@@ -123,7 +123,13 @@ def delivered(
 class _Delivered(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, about: Any, handle: Any, scale: Any, start: Any, loss: Any, *tensors: Tensor
+        ctx: Any,
+        about: object,
+        handle: object,
+        scale: object,
+        start: object,
+        loss: object,
+        *tensors: Tensor,
     ) -> Any:
         ctx.about = about
         ctx.save_for_backward(handle, scale, start)

@@ -56,7 +56,7 @@ def may_start_eagerly(function: Any) -> bool:
     )
 
 
-def while_tracing(function: Callable[..., Any], *args: Any) -> None:
+def while_tracing(function: Callable[..., Any], *args: object) -> None:
     """A tensor keeps its tag. If the call fails, tracing goes on."""
     from torch._dynamo.comptime import comptime
 

@@ -100,14 +100,14 @@ class Call:
                 except TypeError:
                     continue
 
-    def store(self, source: Source, runs: Any) -> None:
+    def store(self, source: Source, runs: object) -> None:
         """Add a value for each of these runs of `source`."""
         if (place := (key_of(source), self.view)) in self.values:
             self.values[place].extend(runs)
         else:
             self.values[place] = runs
 
-    def receive(self, sources: Sequence[Source], values: Sequence[Any]) -> None:
+    def receive(self, sources: Sequence[Source], values: Sequence[object]) -> None:
         """Take what a layer's run has given."""
         for source, value in zip(sources, values, strict=True):
             if key_of(source) in self.wanted and source.models:
@@ -167,7 +167,7 @@ class Call:
             found = self.readings[key] = target, reader.read(target)
         return found[1]
 
-    def captured(self, source: Source, output: Any) -> Any:
+    def captured(self, source: Source, output: object) -> Any:
         """A copy of the picked part of `output`, which no later in-place op can change."""
         try:
             picked = part_of(output, source.pick)
@@ -180,7 +180,7 @@ class Call:
         return map_tensors(_private_copy if source._detaches else copy_on_write, picked)
 
 
-def _fetch(source: Source, call: Call, *tensors_at_hand: Any) -> None:
+def _fetch(source: Source, call: Call, *tensors_at_hand: object) -> None:
     source._fetch(call)
 
 

@@ -213,7 +213,7 @@ def _other_count(site: Site, source: Source, count: int, runs: str) -> RuntimeEr
     )
 
 
-def mask_for(site: Site, mask: Any, output: Any) -> dict[str, Any]:
+def mask_for(site: Site, mask: Any, output: object) -> dict[str, Any]:
     """The keyword `mask`, if the site's mask applies to this output."""
     if site.inputs.mask_is_optional and mask is not None:
         mask = padding_for(mask, trees.tensors(output), site.label)

@@ -165,7 +165,7 @@ class _Inject(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, terms: Any, multiplier: Any, heads: Any, inputs: Any, *tensors: Any
+        ctx: Any, terms: object, multiplier: object, heads: object, inputs: Any, *tensors: Any
     ) -> Any:
         """The placeholder; and where there are no heads, aliases that the objectives start from."""
         ctx.terms, ctx.multiplier, ctx.heads = terms, multiplier, heads

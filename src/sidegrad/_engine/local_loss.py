@@ -202,7 +202,7 @@ class LocalLoss:
         self.local = at_least_float32(self.local)
 
 
-def term_of(site: Site, traits: Traits, occasion: Occasion, output: Any) -> Term:
+def term_of(site: Site, traits: Traits, occasion: Occasion, output: object) -> Term:
     (call, index, _, current, autocast), (target, mask, _) = occasion, site.inputs
     assert site.objective is not None
     keywords = {} if mask is None else checks.mask_for(site, call.read(mask, index), output)

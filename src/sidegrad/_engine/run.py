@@ -156,7 +156,7 @@ class Run:
         """Let the local gradient go on to earlier layers, whatever the reach."""
         self.route = self.route._replace(splits=False, confines=False)
 
-    def replace_output(self, output: Any) -> None:
+    def replace_output(self, output: object) -> None:
         self.output = output
 
     def map_arguments(self, change: Callable[[Tensor], Tensor]) -> None:
@@ -179,7 +179,9 @@ class Run:
         return self.site.rule._for_run(any(tensor.requires_grad for tensor in inputs))
 
 
-def call_forward(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_forward(
+    forward: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, Any]
+) -> Any:
     return forward(*args, **kwargs)
 
 
@@ -188,7 +190,9 @@ def as_it_is(picked: Tensor) -> Tensor:
     return picked
 
 
-def _explained(site: Site, route: Callable[..., Any], matrix: Any, /, *args: Any, **kw: Any) -> Any:
+def _explained(
+    site: Site, route: Callable[..., Any], matrix: object, /, *args: object, **kw: object
+) -> Any:
     try:
         return route(site.module, matrix, *args, **kw)
     except TypeError as error:

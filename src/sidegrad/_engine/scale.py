@@ -99,7 +99,7 @@ def mean_of(grads: Sequence[Tensor]) -> Tensor:
     ).mean()
 
 
-def checked_factor(value: Any, what: str) -> Factor:
+def checked_factor(value: object, what: str) -> Factor:
     """A number, or a scalar tensor that its owner may go on changing in place."""
     if not isinstance(value, Tensor):
         return _checks.finite(value, what)

@@ -145,7 +145,7 @@ class Site:
             return partial(with_backward_weight, self.forward)
         return None
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         """The module's ordinary forward."""
         if (own := self.state.own_forward) is not None:
             return own(*args, **kwargs)
@@ -182,7 +182,7 @@ class Site:
                 "lost. Call net.remove(), and attach again."
             )
 
-    def picked(self, output: Any, several: bool = False) -> Any:
+    def picked(self, output: object, several: bool = False) -> Any:
         """The tensor in `output` that the objective or the rule is about, or `several`."""
         try:
             picked = part_of(output, self.pick)

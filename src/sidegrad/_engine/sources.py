@@ -40,7 +40,7 @@ class Source:
     def _fetch(self, call: Any) -> None:
         call.store(self, [self.value(call)])
 
-    def _capture(self, call: Any, output: Any) -> Any:
+    def _capture(self, call: Any, output: object) -> Any:
         """What it keeps of its `layer`'s output."""
         return call.captured(self, output)
 

@@ -31,7 +31,7 @@ class Stage:
     def after(self, step: Any, run: Run, loss: LocalLoss | None) -> None:
         """The module has run, and may have a pending `loss`. A stage may replace its output."""
 
-    def end_view(self, step: Any, output: Any) -> Any:
+    def end_view(self, step: Any, output: object) -> Any:
         """The model has returned `output` for one view. Returns what takes its place."""
         return output
 

@@ -166,7 +166,7 @@ class Step:
         # A forward that runs a backward of its own makes checkpoints recompute; that is no new run.
         return is_wanted and private.backward_id() in (None, options.backward_id)
 
-    def run(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, site: Site, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         """Run a selected module, and return what the model goes on with."""
         run, weight = Run(site, args, kwargs), self.weight_of(site)
         if self.stages or self.is_traced or self.left is not _NO_BACKLOG:
@@ -396,7 +396,7 @@ class Step:
             if self.weight_of(site) is not None:
                 site.state.note_call(has_run=site.name in self.totals)
 
-    def _returned(self, output: Any) -> Tensor:
+    def _returned(self, output: object) -> Tensor:
         """The sum of the losses, on the device where the task's loss will be."""
         beside = [*carriers(trees.tensors(output)), *self.losses, *trees.tensors(output)]
         loss = total(self.losses, beside[0].device if beside else None)

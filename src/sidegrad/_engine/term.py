@@ -116,7 +116,7 @@ def formula_of(term: Term, local: Tensor) -> Formula | None:
     return None if plan is None else _explained(term, plan, local, term.target)
 
 
-def size_heads(term: Term, output: Any, layer_input: Tensor | None) -> None:
+def size_heads(term: Term, output: object, layer_input: Tensor | None) -> None:
     """In an eager call, heads size themselves. The compiler must do that outside its graph."""
 
 
@@ -141,8 +141,8 @@ def call_objective(
     function: Callable[..., Any],
     output: Tensor,
     unpack: Unpack,
-    args: tuple[Any, ...],
-    keywords: Mapping[str, Any],
+    args: tuple[object, ...],
+    keywords: Mapping[str, object],
     layer_input: Tensor | None,
 ) -> Any:
     """Call a method of the objective, in the precision that this asks for."""
@@ -167,7 +167,7 @@ def call_objective(
         steps.pop()
 
 
-def _explained(term: Term, function: Callable[..., Any], output: Any, other: Any) -> Any:
+def _explained(term: Term, function: Callable[..., Any], output: object, other: Any) -> Any:
     try:
         return function(output, other)
     except Exception as error:
@@ -175,7 +175,7 @@ def _explained(term: Term, function: Callable[..., Any], output: Any, other: Any
         raise
 
 
-def _explain(error: Exception, term: Term, output: Any) -> None:
+def _explain(error: Exception, term: Term, output: object) -> None:
     context = (
         f"Raised by the objective of {term.origin.label}, with output {describe(output)} and "
         f"target {describe(term.target)}."

@@ -35,7 +35,7 @@ def tie_losses(
     return tied
 
 
-def carriers_in(output: Any, layer: str | None) -> list[Tensor]:
+def carriers_in(output: object, layer: str | None) -> list[Tensor]:
     """The tensors of the model's output through which a backward may come for `layer`."""
     found = carriers(trees.tensors(output))
     if not found and layer is not None:
@@ -116,7 +116,7 @@ class Gate:
 
 class _Bundle(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Gate, layer: Any, losses: Any, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Gate, layer: object, losses: Any, *tensors: Tensor) -> Tensor:
         ctx.gate, ctx.layer, ctx.losses = gate, layer, losses
         ctx.placeholders = list(map(Tensor.detach, tensors[len(losses) :]))
         ctx.set_materialize_grads(False)

@@ -35,7 +35,7 @@ class Views(tuple[Any, ...]):
     def views(self) -> tuple[Any, ...]:
         return tuple(self)
 
-    def __new__(cls, *views: Any) -> "Views":
+    def __new__(cls, *views: object) -> "Views":
         if not views:
             raise ValueError("Expected at least one view, found none. Write sg.Views(a, b).")
         if len(views) == 1 and isinstance(views[0], list | tuple):
@@ -68,5 +68,5 @@ def unequal_sizes(arguments: list[Any]) -> list[int] | None:
     return None
 
 
-def of_view(argument: Any, view: int) -> Any:
+def of_view(argument: object, view: int) -> Any:
     return argument.views[view] if isinstance(argument, Views) else argument

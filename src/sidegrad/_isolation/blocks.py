@@ -107,14 +107,14 @@ def mark(nodes: Iterable[Node], layer: str) -> None:
         graph.notes(node)[_SPENT] = layer
 
 
-def seal(nodes: Iterable[Node], layer: str, window: Any) -> None:
+def seal(nodes: Iterable[Node], layer: str, window: object) -> None:
     """Make any later gradient that enters `nodes` an error, unless it comes through the cut."""
     guard = partial(_refuse_gradient, layer, window)
     for node in nodes:
         node.register_prehook(guard)
 
 
-def _edges_into(tree: Any) -> dict[Edge, Tensor]:
+def _edges_into(tree: object) -> dict[Edge, Tensor]:
     """Where gradients leave the call, with tensors that keep that place through in-place ops."""
     found = [t for tensor in trees.tensors(tree) for t in (tensor, base(tensor)) if t.requires_grad]
     return {edge_of(t): t if t.is_leaf else tie(t) for t in found}

@@ -24,7 +24,7 @@ class Partition:
         return [name for name, cut in self.cuts.items() if cut.optimizer is not None]
 
     def groups(
-        self, net: nn.Module, objectives: Mapping[str, Any]
+        self, net: nn.Module, objectives: Mapping[str, object]
     ) -> dict[Any, list[nn.Parameter]]:
         """The parameters of `net` by block, with the key None for the rest."""
         owners: dict[int, str] = {}

@@ -43,7 +43,9 @@ class Detaching(TorchFunctionMode):
         return cut(tensor) if self._goes_around(tensor) else tensor
 
     @traced_or_eager
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             break_graph(
                 'skips="detach" reads the autograd graph, and so runs eagerly. Use fullgraph=False.'

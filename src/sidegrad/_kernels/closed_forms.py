@@ -37,7 +37,7 @@ def _computed(
 
 class _InClosedForm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, formula: Any, fused: Any, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, formula: object, fused: Any, *inputs: Tensor) -> Any:
         value, ctx.gradient, rest = fused(*inputs)
         ctx.formula, ctx.count = formula, len(inputs)
         ctx.save_for_backward(*inputs, *rest)

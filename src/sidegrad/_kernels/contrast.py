@@ -165,7 +165,9 @@ class _Loss(torch.autograd.Function):
     """The kernels produce the gradient along with the loss, so no tile outlives the forward."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, labels: Tensor, temperature: Any, *options: Any) -> Tensor:
+    def forward(
+        ctx: Any, rows: Tensor, labels: Tensor, temperature: object, *options: Any
+    ) -> Tensor:
         name, with_gradient, mean, shared, *form = options
         if torch.compiler.is_compiling() and not shared:
             op = _kernel_op if temperature is None else _scheduled_op
@@ -195,10 +197,10 @@ class _Loss(torch.autograd.Function):
 _apply_quickly = quick_apply(_Loss)
 
 
-def apply_loss(rows: Tensor, *arguments: Any) -> Any:
+def apply_loss(rows: Tensor, *arguments: object) -> Any:
     return _apply_quickly(unwrapped(rows), *arguments)
 
 
 @uncompiled("Gathering from other ranks runs outside compiled graphs. Use fullgraph=False.")
-def _apply_uncompiled(*arguments: Any) -> Any:
+def _apply_uncompiled(*arguments: object) -> Any:
     return _Loss.apply(*arguments)

@@ -1,7 +1,5 @@
 """Turn labels, however they are given, into group numbers on the data's device."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,7 +10,7 @@ from sidegrad._torch.private import check
 IGNORED_LABEL = -100
 
 
-def checked_labels(labels: Any, rows: int) -> Tensor:
+def checked_labels(labels: object, rows: int) -> Tensor:
     """Return `labels` as an integer tensor of shape (rows,). Reads no values from a device."""
     if labels is None:
         raise ValueError(_wrong(rows, "None. Pass them as in net(x, local_target=labels)."))
@@ -36,7 +34,7 @@ def checked_labels(labels: Any, rows: int) -> Tensor:
     return checked
 
 
-def labels_beside(labels: Any, data: Tensor) -> Tensor:
+def labels_beside(labels: object, data: Tensor) -> Tensor:
     """The labels of `data`'s rows, as int64 on its device."""
     return moved(checked_labels(labels, len(data)), data.device, torch.int64)
 
@@ -67,7 +65,7 @@ def _wrong(rows: int, found: str) -> str:
     return f"Expected {rows} integer labels, one per row, found {found}"
 
 
-def as_tensor(labels: Any) -> Tensor:
+def as_tensor(labels: object) -> Tensor:
     if isinstance(labels, Tensor):
         return labels
     if isinstance(labels, (list, tuple)) and labels and isinstance(labels[0], Tensor):

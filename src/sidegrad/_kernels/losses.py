@@ -1,6 +1,6 @@
 """The contrastive losses as functions. `sidegrad.functional` exports them."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from einops import rearrange
@@ -12,7 +12,7 @@ from sidegrad._kernels.labels import IGNORED_LABEL, label_groups, labels_beside
 
 def supcon_loss(
     embeddings: Tensor,
-    labels: Any,
+    labels: object,
     temperature: float = 0.1,
     *,
     sampled_anchors: int | None = None,
@@ -45,7 +45,7 @@ def feature_map_contrast_loss(
     maps: Tensor,
     temperature: float = 0.1,
     *,
-    labels: Any = None,
+    labels: object = None,
     reduction: Literal["mean", "sum"] = "mean",
     positives_inside_log: bool = False,
     positives_in_denominator: bool = True,

@@ -42,7 +42,7 @@ class Confinement(NamedTuple):
     edges: list[Edge]
 
 
-def enter(arguments: Any) -> Entry:
+def enter(arguments: object) -> Entry:
     """Record where the module's arguments come from, before it can change them in place."""
     # An in-place op on a view sends its gradient to the view's base.
     inputs = [t for tensor in trees.tensors(arguments) for t in (tensor, private.base(tensor))]
@@ -105,7 +105,7 @@ class MarkEntry(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *inputs: Tensor) -> tuple[Tensor, None]:
+    def vmap(info: object, in_dims: object, *inputs: Tensor) -> tuple[Tensor, None]:
         return MarkEntry.apply(*inputs), None
 
     @staticmethod
@@ -122,12 +122,12 @@ class Confine(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        module: Confinement, count: int, entry: Any, *tensors: Tensor
+        module: Confinement, count: int, entry: object, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         return tuple(map(twin, tensors[:count]))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
         ctx.module, count, ctx.entry, *tensors = inputs
         ctx.targets = tensors[count:]
         ctx.set_materialize_grads(False)
@@ -138,7 +138,7 @@ class Confine(torch.autograd.Function):
         return *nothing, *_confined_grads(ctx, grads)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
+    def vmap(info: object, in_dims: Any, *inputs: Any) -> tuple[Any, Any]:
         count = inputs[1]
         return Confine.apply(*inputs), in_dims[3 : 3 + count]
 

@@ -166,7 +166,7 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
 
 
 def split(
-    op: Op, wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None, matrix: Any
+    op: Op, wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None, matrix: object
 ) -> Any:
     return _split(op, wiring, private.unwrapped(input), private.unwrapped(weight), bias, matrix)
 

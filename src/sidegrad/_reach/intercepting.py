@@ -58,7 +58,7 @@ _ROUTES: dict[Any, Callable[..., Routed]] = {
 class _Intercepting(TorchFunctionMode):
     @traced_or_eager
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
@@ -81,7 +81,7 @@ class _Intercepting(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _suits(input: Any = None, weight: Any = None, *rest: Any) -> bool:
+def _suits(input: object = None, weight: object = None, *rest: object) -> bool:
     """Whether torch's module makes this call. A checkpoint would recompute it the plain way."""
     return (
         type(input) is Tensor

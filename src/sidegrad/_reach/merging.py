@@ -43,7 +43,7 @@ class Merging:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         for deferred, owner, input_wanted in self.before:
             deferred.owner, deferred.input_wanted = owner, input_wanted
 

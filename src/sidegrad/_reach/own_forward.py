@@ -13,13 +13,17 @@ from sidegrad._torch.weight_calls import RANKS, with_weight_call
 
 
 def with_backward_weight(
-    forward: Callable[..., Any], layer: Any, backward_weight: BackwardWeight, *args: Any, **kw: Any
+    forward: Callable[..., Any],
+    layer: object,
+    backward_weight: BackwardWeight,
+    *args: object,
+    **kw: object,
 ) -> Any:
     """Run `forward`, whose conv or linear call sends the gradient back through another matrix."""
     return with_weight_call(layer, partial(_routed, backward_weight), partial(forward, *args, **kw))
 
 
-def _routed(backward_weight: BackwardWeight, function: Any, *arguments: Any) -> Tensor:
+def _routed(backward_weight: BackwardWeight, function: object, *arguments: Any) -> Tensor:
     wiring = Wiring(False, backward_weight)
     if function is torch.nn.functional.linear:
         return conv_linear.linear(wiring, *arguments)[0]

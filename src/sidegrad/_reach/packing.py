@@ -10,7 +10,7 @@ from sidegrad._torch import private, trees
 from sidegrad._torch.precision import can_have_gradient
 
 
-def packed(tree: Any) -> tuple[Tensor, list[Tensor], Callable[[Tensor], Any]]:
+def packed(tree: object) -> tuple[Tensor, list[Tensor], Callable[[Tensor], Any]]:
     """One flat tensor; those of `tree` that it holds; and what rebuilds the tree from a copy."""
     found = trees.distinct(trees.tensors(tree))
     sources = [tensor for tensor in found if can_have_gradient(tensor)]

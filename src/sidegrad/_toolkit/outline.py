@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sidegrad._text import describe
 
 
-def outline_of(tree: Any, tensors: list[Tensor], name: str) -> "Outline":
+def outline_of(tree: object, tensors: list[Tensor], name: str) -> "Outline":
     try:
         return Outline(tree, tensors, name)
     except RecursionError:

@@ -113,7 +113,7 @@ class Context:
     def name(self) -> str:
         return f"{self._function.__name__}Backward"
 
-    def _read_arguments(self, args: tuple[Any, ...]) -> list[Tensor]:
+    def _read_arguments(self, args: tuple[object, ...]) -> list[Tensor]:
         inputs: list[Tensor] = []
         self._arguments = [
             outline_of(a, inputs, n) for a, n in zip(args, self._names, strict=False)
@@ -121,7 +121,7 @@ class Context:
         self._needs = [tensor.requires_grad for tensor in inputs]
         return inputs
 
-    def _read_results(self, result: Any, inputs: list[Tensor]) -> list[Tensor]:
+    def _read_results(self, result: object, inputs: list[Tensor]) -> list[Tensor]:
         """Return the outputs, then the saved tensors, and keep only their roles."""
         outputs: list[Tensor] = []
         saved: list[Tensor] = []
@@ -162,7 +162,7 @@ class Context:
             raise ValueError(f"{self._function.__name__}.backward: {error}.") from None
         return [grad if needed else None for grad, needed in zip(found, self._needs, strict=True)]
 
-    def _per_argument(self, returned: Any) -> tuple[Any, ...]:
+    def _per_argument(self, returned: object) -> tuple[Any, ...]:
         count = len(self._arguments)
         if not isinstance(returned, tuple):
             returned = (returned,)

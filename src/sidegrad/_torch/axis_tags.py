@@ -90,7 +90,9 @@ class Tracking(TorchFunctionMode):
         super().__init__()
         self.age = 0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         if not torch.compiler.is_dynamo_compiling():
             self.age += 1
@@ -98,7 +100,9 @@ class Tracking(TorchFunctionMode):
         return result
 
 
-def note(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any, age: int) -> None:
+def note(
+    name: str, args: Sequence[object], kwargs: dict[str, Any], result: object, age: int
+) -> None:
     """Tag what the operator `name` has returned."""
     if results := _dense(result if isinstance(result, tuple | list) else [result]):
         values = [*args, *kwargs.values()]
@@ -145,7 +149,7 @@ def _follow_joining(name: str, inputs: list[Tensor], results: list[Tensor]) -> N
                 setattr(tensor, _JOINED, joined)
 
 
-def _dense(values: Iterable[Any]) -> list[Tensor]:
+def _dense(values: Iterable[object]) -> list[Tensor]:
     tensors = [v for v in values if isinstance(v, Tensor) and not nn.parameter.is_lazy(v)]
     return [t for t in tensors if t.layout == torch.strided and not t.is_nested]
 
@@ -226,7 +230,7 @@ def _viewed(source: Tensor, result: Tensor) -> Tag:
     return None if batch == channel else batch, channel, age
 
 
-def _reduced(source: Tensor, dim: Any) -> Tag:
+def _reduced(source: Tensor, dim: object) -> Tag:
     batch, channel, age = tag_of(source) or UNKNOWN
     dims = [dim] if isinstance(dim, int) else dim if isinstance(dim, tuple | list) else None
     if dims is None:

@@ -53,7 +53,7 @@ def _skipped(function: F, below: str) -> F:
     return function
 
 
-def while_tracing(function: Callable[..., Any], *args: Any) -> None:
+def while_tracing(function: Callable[..., Any], *args: object) -> None:
     """Nothing, in an eager call. The compiler calls `function` at once, outside its graph.
 
     Each argument then comes as a function that gives it. A tensor is given as zeros of its form.
@@ -101,7 +101,7 @@ def repeatable() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def switched_off(config: Any, name: str) -> Iterator[None]:
+def switched_off(config: object, name: str) -> Iterator[None]:
     """`config.patch` would leave a new class to the cycle collector in every step."""
     before = getattr(config, name, None)
     if before:

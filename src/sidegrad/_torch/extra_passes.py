@@ -40,8 +40,8 @@ def _within(passes: _Around, action: Callable[[], T]) -> T:
 
 
 def nested_grad(
-    outputs: Sequence[Any],
-    inputs: Sequence[Any],
+    outputs: Sequence[object],
+    inputs: Sequence[object],
     grads: Sequence[Tensor],
     *,
     parameters: Sequence[Tensor],

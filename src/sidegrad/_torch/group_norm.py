@@ -6,7 +6,6 @@ formula in plain operations, which is safe.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ class _Detour:
         if self.taken:
             torch.set_grad_enabled(True)
 
-    def leave(self, results: Grads, _: Any) -> Grads | None:
+    def leave(self, results: Grads, _: object) -> Grads | None:
         if not self.taken:
             return None
         torch.set_grad_enabled(False)

@@ -56,7 +56,9 @@ def _hook(optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     return _tell(optimizer)
 
 
-def _tell_after(closure: Callable[..., Any], optimizer: Optimizer, *args: Any, **kw: Any) -> Any:
+def _tell_after(
+    closure: Callable[..., Any], optimizer: Optimizer, *args: object, **kw: object
+) -> Any:
     loss = closure(*args, **kw)
     _tell(optimizer)
     return loss

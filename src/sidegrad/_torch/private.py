@@ -78,7 +78,11 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def run_backward(
-    outputs: Sequence[Any], inputs: Sequence[Any], grads: Sequence[Tensor], keep: bool, create: bool
+    outputs: Sequence[object],
+    inputs: Sequence[object],
+    grads: Sequence[Tensor],
+    keep: bool,
+    create: bool,
 ) -> tuple[Tensor | None, ...]:
     """`autograd.grad` on this thread, without its slow checks. Unused inputs get None."""
     before = torch._C._is_multithreading_enabled()
@@ -429,7 +433,7 @@ class Converts(nn.Module):
         return self
 
 
-def without_subclass(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def without_subclass(function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     """Call a torch function as if its arguments were plain tensors."""
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kwargs)

@@ -33,7 +33,9 @@ class _Unsized:
         return self.rank
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         own = [t for arg in args for t in (arg if type(arg) is list else [arg]) if type(t) is cls]
         if func is Tensor.detach:  # so that `detach().copy_()` sizes it, as in an AveragedModel
             return args[0]
@@ -50,15 +52,15 @@ class _Unsized:
                 "for a moving average."
             ) from None
 
-    def materialize(self, *args: Any, **kwargs: Any) -> None:
+    def materialize(self, *args: object, **kwargs: object) -> None:
         vars(self).pop("owner", None)
         vars(self).pop("rank", None)
         super().materialize(*args, **kwargs)  # type: ignore[misc]
 
-    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self: Any, protocol: object) -> tuple[Any, ...]:
         return _rebuilt, (type(self), self.requires_grad, _empty(self), dict(vars(self)))
 
-    def __deepcopy__(self: Any, memo: Any) -> Tensor:
+    def __deepcopy__(self: Any, memo: object) -> Tensor:
         return _rebuilt(type(self), self.requires_grad, self, vars(self))
 
 
@@ -161,13 +163,13 @@ def _copy_into(tensor: Any, values: Tensor, device: torch.device | None = None) 
     return tensor
 
 
-def _store(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _store(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     for key, tensor in unsized_in(module, prefix):
         if key in state:
             state[key] = _empty(tensor)
 
 
-def _take_stored_sizes(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _take_stored_sizes(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     for name, buffer in module.named_buffers(recurse=False):
         if buffer.shape == (0, 0) and prefix + name in state:  # a matrix that was not needed yet
             setattr(module, name, unsized_buffer(buffer.dtype, buffer.device))

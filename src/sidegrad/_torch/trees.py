@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: object) -> list[Any]:
     """Everything in `tree` that holds nothing else, in order."""
     if tree is None or isinstance(tree, Tensor):
         return [tree]
@@ -39,7 +39,7 @@ def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def map_tensors(fn: Callable[[Tensor], Tensor], tree: Any, copies_all: bool = False) -> Any:
+def map_tensors(fn: Callable[[Tensor], Tensor], tree: object, copies_all: bool = False) -> Any:
     """Replace each tensor by `fn(tensor)`. Holders of a changed tensor are copied, not edited.
 
     With `copies_all`, so is every other holder, and nothing that is done to the result shows.
@@ -73,7 +73,7 @@ def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
-def replaced(tree: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
+def replaced(tree: object, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     """`tree`, with each tensor of `old` replaced by its partner in `new`."""
     partners = dict(zip(map(id, old), new, strict=True))
     return map_tensors(lambda tensor: partners.get(id(tensor), tensor), tree)

@@ -22,7 +22,7 @@ _COPIED = np.ndarray, np.random.Generator, np.random.RandomState, random.Random,
 
 
 @contextmanager
-def trial(roots: Sequence[Any], arguments: Any, evaluating: bool = False) -> Iterator[Any]:
+def trial(roots: Sequence[object], arguments: object, evaluating: bool = False) -> Iterator[Any]:
     """Undo what a step does to these modules and to any random state. Yields `arguments`' copy."""
     modules = private.modules_in(*(root for root in roots if isinstance(root, nn.Module)))
     tensors = [*private.contents(*modules)[1], *trees.tensors(arguments)]
@@ -86,7 +86,7 @@ class _Copies:
         self.undo = undo
         self.known: dict[int, tuple[Any, Any]] = {}
 
-    def of(self, value: Any, opens_objects: bool = True) -> Any:
+    def of(self, value: object, opens_objects: bool = True) -> Any:
         if value is None or isinstance(value, (int, float, str, nn.Parameter, nn.Module)):
             return value
         if id(value) not in self.known:
@@ -94,7 +94,7 @@ class _Copies:
             self.known[id(value)] = value, self._copy(value, opens_objects)
         return self.known[id(value)][1]
 
-    def _copy(self, value: Any, opens_objects: bool) -> Any:
+    def _copy(self, value: object, opens_objects: bool) -> Any:
         if isinstance(value, Tensor):
             is_kept = is_lazy(value) or (value.is_leaf and value.requires_grad)
             return value if is_kept else value.detach().clone()

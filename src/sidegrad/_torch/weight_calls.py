@@ -19,7 +19,7 @@ _CONV = _LINEAR | {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSE = _LINEAR | {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 
 
-def with_weight_call(layer: Any, instead: Callable[..., Any], forward: Callable[[], Any]) -> Any:
+def with_weight_call(layer: object, instead: Callable[..., Any], forward: Callable[[], Any]) -> Any:
     """Call `forward`, in which `instead(function, *all_its_arguments)` applies the weight."""
     with (mode := _Replacing(shape_of(layer), instead)):
         output = forward()
@@ -46,7 +46,9 @@ class _Replacing(TorchFunctionMode):
         super().__init__()
         self.shape, self.instead, self.calls = shape, instead, [0]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is not F.linear and func not in RANKS:
             return func(*args, **kwargs)

@@ -130,14 +130,14 @@ class Pipeline:
         for name, optimizer in self.optimizers.items():
             optimizer.load_state_dict(state["optimizers"][name])
 
-    def _initialize(self, x: Any, target: Any) -> None:
+    def _initialize(self, x: object, target: object) -> None:
         self.net.initialize(x, local_target=target)
         rest = [p for p in self.net.block_parameters()[None] if p.requires_grad]
         if self._tail is None:
             trains = self.is_last and self.task_loss is not None and rest
             self._tail = {None: self._build(rest)} if trains and self._build else {}
 
-    def _run(self, batches: Any, work: Callable[[Any, Any], Any], result: Any = None) -> Any:
+    def _run(self, batches: Any, work: Callable[[Any, Any], Any], result: object = None) -> Any:
         links = self._links
         try:
             for batch in batches if self.is_first else links.received():
@@ -157,7 +157,7 @@ class Pipeline:
             raise
 
 
-def _check_tail(net: Attached, layers: list[tuple[str, nn.Module]], task_loss: Any) -> None:
+def _check_tail(net: Attached, layers: list[tuple[str, nn.Module]], task_loss: object) -> None:
     last = max(i for i, (name, _) in enumerate(layers) if name in net._partition.cuts)
     if task_loss is not None:
         return

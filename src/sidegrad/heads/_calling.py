@@ -40,7 +40,7 @@ def run_head(head: Any, output: Tensor, **mask: Any) -> Tensor:
     return head(type_for(head, output) if casts else output, **mask)  # type: ignore[no-any-return]
 
 
-def run_dense_head(head: Any, output: Tensor, mask: Any) -> Tensor:
+def run_dense_head(head: object, output: Tensor, mask: Any) -> Tensor:
     """Run a head that keeps the positions. Ours get the mask, to keep padding out of their norms.
 
     Any other head does not, since its parameter `mask` may be an attention mask.
@@ -57,7 +57,7 @@ def split_head(head: Any) -> tuple[list[Any], Any]:
     return (trunk, last) if is_linear else ([head], None)
 
 
-def _is_plain(module: Any, kind: type[nn.Module]) -> bool:
+def _is_plain(module: object, kind: type[nn.Module]) -> bool:
     """Whether calling `module` does just what `kind` does, with no hook or feedback rule."""
     same = isinstance(module, kind) and type(module).forward is kind.forward
     return same and not is_observed(module)

@@ -99,7 +99,7 @@ class PooledProjection(LazyLayer, WithAxes):
         return f"out_features={self.width}"
 
 
-def _take_stored_cells(head: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _take_stored_cells(head: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
     stored = state.get(f"{prefix}weight")
     is_sized = (
         isinstance(stored, Tensor) and not has_no_size(stored) and not has_no_size(head.weight)

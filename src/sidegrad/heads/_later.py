@@ -24,10 +24,10 @@ def from_later_layers(
     model: nn.Module,
     layers: Sequence[str],
     outputs: int,
-    *args: Any,
+    *args: object,
     depth: int | None = None,
     form: str = "copies",
-    **kwargs: Any,
+    **kwargs: object,
 ) -> dict[str, nn.Module]:
     """Heads that are made like `depth` later layers, taken at even steps up to the last.
 
@@ -110,7 +110,7 @@ class _Fitting(nn.Module):
 
 
 def _forms(
-    model: nn.Module, layers: dict[str, nn.Module], args: Any, kwargs: Any
+    model: nn.Module, layers: dict[str, nn.Module], args: object, kwargs: object
 ) -> dict[str, tuple[Tensor, Tensor]]:
     """Each layer's input and output, with no values."""
     seen: dict[nn.Module, Any] = {}

@@ -107,14 +107,14 @@ def _norms_in(head: MLP) -> list[Norm]:
     return [module for module in head.modules() if isinstance(module, Norm)]
 
 
-def _store_kinds(head: MLP, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _store_kinds(head: MLP, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Not as extra state, which would tell the engine that a forward may change the head."""
     kinds = [KINDS.index(norm.kind) for norm in _norms_in(head)]
     if kinds:
         state[f"{prefix}norm_kinds"] = torch.tensor(kinds, device="cpu")
 
 
-def _take_stored_kinds(head: MLP, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _take_stored_kinds(head: MLP, state: dict[str, Any], prefix: str, *_: object) -> None:
     norms, stored = _norms_in(head), state.pop(f"{prefix}norm_kinds", None)
     if stored is not None:
         kinds = stored.tolist()

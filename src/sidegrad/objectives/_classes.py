@@ -34,7 +34,7 @@ class Labelled(ForLevels, WithAxes):
             raise TypeError(f"ignore_index must be an integer, found {ignore_index!r}.")
         self.ignore_index = ignore_index
 
-    def _kept(self, target: Any, like: Tensor, valid: Tensor | None = None) -> Tensor:
+    def _kept(self, target: object, like: Tensor, valid: Tensor | None = None) -> Tensor:
         """The labels beside `like`, with -100 for each sample that is ignored or all padding."""
         labels = ignoring(self.ignore_index, labels_beside(target, like))
         return (
@@ -78,7 +78,7 @@ class MeanOverSamples(Labelled):
         """How many samples the loss is a mean over."""
         return None if target is None else self._counted(target, mask).sum()
 
-    def _counted(self, target: Any, mask: Any) -> Tensor:
+    def _counted(self, target: object, mask: Any) -> Tensor:
         labels = torch.as_tensor(target)
         kept = (labels != self.ignore_index) & (labels != IGNORED_LABEL)
         kept = kept.reshape(len(kept), -1).any(1)
@@ -131,7 +131,7 @@ class ClassWeighted(nn.Module):
     class_weights: Tensor | None
     _constant_buffers = ("class_weights",)
 
-    def _set_class_weights(self, weights: Any) -> None:
+    def _set_class_weights(self, weights: object) -> None:
         if weights is not None:
             has_type = isinstance(weights, Tensor) and weights.is_floating_point()
             weights = as_tensor(weights).detach().clone()

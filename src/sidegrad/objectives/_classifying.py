@@ -108,7 +108,7 @@ class CrossEntropy(MeanOverSamples, TakesProbabilities, ClassWeighted, PoolsFirs
         losses = F.binary_cross_entropy_with_logits(logits, goal, weights, reduction="none")
         return valid_mean(losses, kept)
 
-    def _formula(self, output: Tensor, target: Any) -> Formula | None:
+    def _formula(self, output: Tensor, target: object) -> Formula | None:
         project, smoothing = self._planned_head(output), self.label_smoothing
         if project is None or self.head.width == 1 or self._table(target, len(output)) is not None:
             return None

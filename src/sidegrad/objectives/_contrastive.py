@@ -129,7 +129,7 @@ class SupCon(Contrastive, PoolsFirst):
             rows, labels = self._gathered(rows, labels, self._private_labels, len(runs))
         return self._loss(self._contrast(), rows, labels)
 
-    def _formula(self, output: Tensor, target: Any) -> Formula | None:
+    def _formula(self, output: Tensor, target: object) -> Formula | None:
         project, contrast = self._planned_head(output), self._contrast()
         if project is None or self.gather or self._private_labels:
             return None
@@ -139,7 +139,7 @@ class SupCon(Contrastive, PoolsFirst):
 
         return Formula(LabelReader(self.ignore_index, output.device), loss)
 
-    def _labels(self, runs: list[Tensor], target: Any) -> list[Tensor]:
+    def _labels(self, runs: list[Tensor], target: object) -> list[Tensor]:
         return [checked_labels(of_run(target, k), samples_of(run)) for k, run in enumerate(runs)]
 
     def lonely_anchors(self, output: Tensor, target: Any) -> int:
@@ -182,7 +182,7 @@ class NTXent(HasViews, SupCon):
         )
         self._set_views(views)
 
-    def _labels(self, runs: list[Tensor], target: Any) -> list[Tensor]:
+    def _labels(self, runs: list[Tensor], target: object) -> list[Tensor]:
         stacked = self._count_views(runs) // len(runs)
         samples = torch.arange(len(runs[0]) // stacked, device=runs[0].device)
         return [samples if stacked == 1 else samples.repeat(stacked)] * len(runs)
@@ -250,7 +250,7 @@ class FeatureMapContrast(Contrastive):
         labels = map_labels(labels, maps.shape[1], by_class)
         return self._loss(self._contrast(*form), map_rows(maps), labels)
 
-    def _labels(self, maps: Tensor, target: Any, valid: Tensor | None = None) -> Tensor:
+    def _labels(self, maps: Tensor, target: object, valid: Tensor | None = None) -> Tensor:
         if self.positives == "class":
             return self._kept(target, maps, valid)
         labels, present = torch.arange(len(maps), device=maps.device), any_valid(valid)

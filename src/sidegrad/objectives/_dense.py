@@ -202,7 +202,7 @@ class DenseCrossEntropy(Labelled, TakesProbabilities, ClassWeighted, Headed):
     def _logits(self, output: Tensor, axis: int, labels: Tensor, valid: Tensor | None) -> Tensor:
         return _at_size(self.predict(output, valid).movedim(axis, 1), labels, valid, axis)
 
-    def _labels(self, maps: Tensor, target: Any, axis: int) -> Tensor:
+    def _labels(self, maps: Tensor, target: object, axis: int) -> Tensor:
         labels = None if target is None else as_tensor(target)
         if labels is not None and self.multilabel and not labels.is_floating_point():
             labels = labels.float()

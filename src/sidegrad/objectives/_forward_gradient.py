@@ -33,10 +33,10 @@ class ForwardGradient(WeightedSum):
         super().__init__((1.0, objective))
         self.directions = _checks.count(directions, "directions")
 
-    def _call(self, objective: Objective, output: Any, target: Any, extra: Any) -> Any:
+    def _call(self, objective: Objective, output: object, target: object, extra: object) -> Any:
         return super()._call(objective, for_each_run(self._projected, output), target, extra)
 
-    def _projected(self, output: Any) -> Any:
+    def _projected(self, output: object) -> Any:
         if not isinstance(output, Tensor):
             raise TypeError(
                 "ForwardGradient takes one tensor. Choose it with a single pick, as in pick=0."

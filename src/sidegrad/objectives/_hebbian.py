@@ -145,7 +145,7 @@ def _sides(layer: Any, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 
 def _noted(
-    found: list[Any], function: Any, x: Tensor, weight: Tensor, _: Any, *options: Any
+    found: list[Any], function: Any, x: Tensor, weight: Tensor, _: object, *options: object
 ) -> Any:
     u = function(x.detach(), weight.detach(), None, *options)
     found += [x.detach(), weight, u, *options]

@@ -95,7 +95,7 @@ class Levels(nn.ModuleList):
             found.append(call_in_precision(level, level.predict, output[i], **keywords))  # type: ignore[arg-type]
         return tuple(found)
 
-    def _each(self, output: Any, target: Any, mask: Any) -> list[tuple[Any, Any, Any, Any]]:
+    def _each(self, output: object, target: object, mask: Any) -> list[tuple[Any, Any, Any, Any]]:
         found = []
         for i, level in enumerate(self):
             ours = for_each_run(lambda run, i=i: run[i], output)  # type: ignore[misc]

@@ -45,7 +45,7 @@ class Matching(Shared, ForLevels, WithAxes):
         mask = mask if mask is None or not self.prefix_tokens else mask[:, self.prefix_tokens :]
         return count_of(mask, self._per_position)
 
-    def _target(self, output: Tensor, target: Any) -> Tensor:
+    def _target(self, output: Tensor, target: object) -> Tensor:
         """With its samples first, and detached unless it is to be trained."""
         if not isinstance(output, Tensor):
             raise TypeError(
@@ -66,7 +66,7 @@ class Matching(Shared, ForLevels, WithAxes):
             )
         return target if getattr(self, "_trains_target", False) else Tensor.detach(target)
 
-    def _goal(self, output: Tensor, target: Any) -> Tensor:
+    def _goal(self, output: Tensor, target: object) -> Tensor:
         """The target, channels first and with no prefix."""
         target = self._target(output, target)
         axis = self._found(target, "target", self.target_channel_dim, "target_channel_dim")
@@ -121,7 +121,7 @@ class Matching(Shared, ForLevels, WithAxes):
         pair = [_averaged_within(t, nearest(valid, t.shape[2:]), size) for t in (maps, goal)]
         return pair[0][0], pair[1][0], nearest(valid, size) & pair[0][1] & pair[1][1]
 
-    def _both_maps(self, output: Tensor, target: Any) -> tuple[Tensor, Tensor]:
+    def _both_maps(self, output: Tensor, target: object) -> tuple[Tensor, Tensor]:
         """The output and the target on one grid, for a loss that needs positions in both."""
         maps, goal = self._maps(output), self._goal(output, target)
         if maps.ndim < 3 or goal.ndim < 3:
@@ -132,7 +132,7 @@ class Matching(Shared, ForLevels, WithAxes):
         return self._on_one_grid(maps, goal)
 
     def _connected(
-        self, output: Tensor, target: Any, mask: Any, head: Any
+        self, output: Tensor, target: object, mask: Any, head: object
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """What `head` makes of the output; the target, at the same size; and what is valid."""
         goal, (maps, valid) = self._goal(output, target), self._tokens(output, mask)

@@ -85,7 +85,7 @@ class PixelContrast(Contrastive):
             rows, labels = self._gathered(rows, labels, False, size.numel())
         return self._loss(self._contrast(), rows, labels)
 
-    def _label_map(self, maps: Tensor, target: Any) -> Tensor:
+    def _label_map(self, maps: Tensor, target: object) -> Tensor:
         """As (samples, 1, *positions)."""
         labels = None if target is None else as_tensor(target)
         if labels is not None and labels.ndim == maps.ndim - 1:

@@ -155,13 +155,13 @@ class WeightedSum(nn.Module):
         ]
         return max((count for count in counts if count is not None), default=None)
 
-    def _call(self, objective: Objective, output: Tensor, target: Any, extra: Any) -> Any:
+    def _call(self, objective: Objective, output: Tensor, target: object, extra: Any) -> Any:
         return call_in_precision(objective, objective, output, target, **extra)
 
     def _terms_alone(self) -> list[tuple[Any, None]]:
         return [(getattr(self, str(i)), None) for i in range(len(self._parts))]
 
-    def _terms(self, target: Any) -> Iterator[tuple[Any, Any]]:
+    def _terms(self, target: object) -> Iterator[tuple[Any, Any]]:
         for i, pick in enumerate(self._parts):
             try:
                 part = for_each_run(partial(part_of, pick=pick), target)
@@ -176,7 +176,9 @@ class WeightedSum(nn.Module):
         return f"weights={self.weights}"
 
 
-def _calls(objective: Objective, output: Any, target: Any, extra: dict[str, Any]) -> list[Any]:
+def _calls(
+    objective: Objective, output: object, target: object, extra: dict[str, Any]
+) -> list[Any]:
     """Where another term has the runs joined, one that does not join them gets each by itself."""
     if not isinstance(output, ByRun) or joins(objective, in_views=isinstance(output, ByView)):
         return [(output, target, extra)]

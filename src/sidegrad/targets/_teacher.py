@@ -200,7 +200,7 @@ class _Taught(Source):
         for output in outputs[0]:
             self._forward(call, peers, output)
 
-    def _forward(self, call: Call, peers: list["_Taught"], output: Any) -> None:
+    def _forward(self, call: Call, peers: list["_Taught"], output: object) -> None:
         seen: list[list[Any]] = [[] for _ in peers]
         hooks = [
             (source.module(call.user(source)), partial(_note, call, source, found))
@@ -215,7 +215,7 @@ class _Taught(Source):
                 )
             call.store(source, found)
 
-    def _teach(self, call: Call, output: Any) -> None:
+    def _teach(self, call: Call, output: object) -> None:
         modules = list(self.teacher.modules())
         modes = [module.training for module in modules]
         switches = any(mode != self.training for mode in modes)
@@ -242,7 +242,7 @@ class _Taught(Source):
                 for module, mode in zip(modules, modes, strict=True):
                     module.training = mode
 
-    def _arguments(self, call: Call, output: Any) -> tuple[Any, Any]:
+    def _arguments(self, call: Call, output: object) -> tuple[Any, Any]:
         """Copies, since a model may change what it is given, as it fills a cache."""
         if isinstance(self.inputs, Layer):
             return output if type(output) is tuple else (output,), {}
@@ -273,7 +273,7 @@ Hooks = Sequence[tuple[nn.Module, Callable[..., None]]]
 
 
 def teach_with_hooks(
-    first: _Taught, call: Call, output: Any, peers: list[_Taught], hooks: Hooks
+    first: _Taught, call: Call, output: object, peers: list[_Taught], hooks: Hooks
 ) -> None:
     """Run the teacher as far as `peers` need it. `hooks` come before any of the user's."""
     held = first.held.source
@@ -291,18 +291,18 @@ def check_runs(source: _Taught, user: str, runs: int) -> None:
     source.held.source.stopping.check(user, source.theirs, runs)
 
 
-def _stop(hook: Callable[[], None], *_: Any) -> None:
+def _stop(hook: Callable[[], None], *_: object) -> None:
     """A teacher that is compiled by itself runs to its end."""
     if not torch.compiler.is_dynamo_compiling():
         hook()
 
 
-def _in_thread(thread: int, hook: Callable[..., None], *module_and_io: Any) -> None:
+def _in_thread(thread: int, hook: Callable[..., None], *module_and_io: object) -> None:
     if torch.compiler.is_dynamo_compiling() or thread == threading.get_ident():
         hook(*module_and_io)
 
 
-def _note(call: Call, source: _Taught, found: list[Any], *module_and_io: Any) -> None:
+def _note(call: Call, source: _Taught, found: list[Any], *module_and_io: object) -> None:
     output = module_and_io[2]
     if call.tracks:
         sequence_first = is_sequence_first(source.inner, source.theirs)

@@ -21,7 +21,7 @@ _TOLERANCE = 5e-3
 _fastest: dict[tuple[Any, ...], Any] = {}  # facts about the device, found once
 
 
-def configs(kernel: Any, values: dict[str, Any]) -> list[Any]:
+def configs(kernel: object, values: dict[str, Any]) -> list[Any]:
     """The block sizes to try. The first is used where nothing is tuned, and fits any GPU."""
     if kernel is passes.keep_products or (kernel is passes.add_push and values["KEPT"]):
         sizes = [(64, 32, 4, 3), (128, 32, 8, 3), (128, 64, 8, 3)]

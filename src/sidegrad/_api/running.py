@@ -135,13 +135,20 @@ class Runner(FollowsModel):
         )
 
     @entry_point
-    def _forward(self, args: Any, kwargs: Any, given: Any, *options: Any) -> Any:
+    def _forward(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        given: tuple[Any, ...],
+        injects: bool,
+        scale: Scale | None,
+    ) -> Any:
         """One graph holds the whole step, or else the step is eager and compiles the model."""
         is_through_model = self._current.steps[-1] == THROUGH_MODEL
         if is_dynamo_compiling():
             if not CAN_COMPILE:
                 raise RuntimeError("sidegrad cannot compile with this torch. Upgrade sidegrad.")
-            if (torch.is_grad_enabled() or not options[0]) and self._has_new_heads():
+            if (torch.is_grad_enabled() or not injects) and self._has_new_heads():
                 break_graph(
                     "The first call runs eagerly to initialize the heads. Call net.initialize(x, "
                     "local_target=y) before you compile."
@@ -158,9 +165,8 @@ class Runner(FollowsModel):
                     "sidegrad must move the heads, or average their gradients, outside compiled "
                     "graphs. Use fullgraph=False."
                 )
-            return self._run(
-                Call(args, kwargs, *given), Mode(True, None, is_through_model), *options
-            )
+            mode = Mode(True, None, is_through_model)
+            return self._run(Call(args, kwargs, *given), mode, injects, scale)
         compiler = set_compiler(None)
         try:
             if compiler is not None and self._partition.cuts and torch.is_grad_enabled():
@@ -169,7 +175,7 @@ class Runner(FollowsModel):
                 self._prepare_for_parts()
             compile = None if compiler is None else partial(self._attachment.frames.call, compiler)
             mode = Mode(False, compile, is_through_model)
-            return self._run(Call(args, kwargs, *given), mode, *options)
+            return self._run(Call(args, kwargs, *given), mode, injects, scale)
         finally:
             set_compiler(compiler)
 
@@ -182,7 +188,7 @@ class Runner(FollowsModel):
                 "torch.cuda.graph."
             )
 
-    def _run(self, call: Call, mode: Mode, injects: bool, scale: Any) -> Any:
+    def _run(self, call: Call, mode: Mode, injects: bool, scale: Scale | None) -> Any:
         if self._attachment.is_in_place:
             self._follow_model()
         scale = self._scale if scale is None and injects else scale

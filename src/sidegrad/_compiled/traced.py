@@ -125,10 +125,10 @@ class _Delivered(torch.autograd.Function):
     def forward(
         ctx: Any,
         about: object,
-        handle: object,
-        scale: object,
-        start: object,
-        loss: object,
+        handle: Tensor,
+        scale: Tensor,
+        start: Tensor | None,
+        loss: Tensor | None,
         *tensors: Tensor,
     ) -> Any:
         ctx.about = about

@@ -191,7 +191,12 @@ def as_it_is(picked: Tensor) -> Tensor:
 
 
 def _explained(
-    site: Site, route: Callable[..., Any], matrix: object, /, *args: object, **kw: object
+    site: Site,
+    route: Callable[..., Any],
+    matrix: BackwardWeight | None,
+    /,
+    *args: object,
+    **kw: object,
 ) -> Any:
     try:
         return route(site.module, matrix, *args, **kw)

@@ -116,7 +116,7 @@ class Gate:
 
 class _Bundle(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Gate, layer: object, losses: Any, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Gate, layer: str | None, losses: Any, *tensors: Tensor) -> Tensor:
         ctx.gate, ctx.layer, ctx.losses = gate, layer, losses
         ctx.placeholders = list(map(Tensor.detach, tensors[len(losses) :]))
         ctx.set_materialize_grads(False)

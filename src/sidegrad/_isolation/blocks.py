@@ -107,7 +107,7 @@ def mark(nodes: Iterable[Node], layer: str) -> None:
         graph.notes(node)[_SPENT] = layer
 
 
-def seal(nodes: Iterable[Node], layer: str, window: object) -> None:
+def seal(nodes: Iterable[Node], layer: str, window: Any) -> None:
     """Make any later gradient that enters `nodes` an error, unless it comes through the cut."""
     guard = partial(_refuse_gradient, layer, window)
     for node in nodes:

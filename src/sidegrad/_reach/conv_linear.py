@@ -166,7 +166,12 @@ def _route(wiring: Wiring, op: Op, input: Tensor, weight: Tensor, bias: Tensor |
 
 
 def split(
-    op: Op, wiring: Wiring, input: Tensor, weight: Tensor, bias: Tensor | None, matrix: object
+    op: Op,
+    wiring: Wiring,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    matrix: Tensor | None,
 ) -> Any:
     return _split(op, wiring, private.unwrapped(input), private.unwrapped(weight), bias, matrix)
 

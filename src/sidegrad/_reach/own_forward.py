@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sidegrad._reach import conv_linear
 from sidegrad._reach.conv_linear import BackwardWeight, Wiring
@@ -14,7 +14,7 @@ from sidegrad._torch.weight_calls import RANKS, with_weight_call
 
 def with_backward_weight(
     forward: Callable[..., Any],
-    layer: object,
+    layer: nn.Module,
     backward_weight: BackwardWeight,
     *args: object,
     **kw: object,
@@ -23,7 +23,9 @@ def with_backward_weight(
     return with_weight_call(layer, partial(_routed, backward_weight), partial(forward, *args, **kw))
 
 
-def _routed(backward_weight: BackwardWeight, function: object, *arguments: Any) -> Tensor:
+def _routed(
+    backward_weight: BackwardWeight, function: Callable[..., Tensor], *arguments: Any
+) -> Tensor:
     wiring = Wiring(False, backward_weight)
     if function is torch.nn.functional.linear:
         return conv_linear.linear(wiring, *arguments)[0]

@@ -19,7 +19,9 @@ _CONV = _LINEAR | {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSE = _LINEAR | {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 
 
-def with_weight_call(layer: object, instead: Callable[..., Any], forward: Callable[[], Any]) -> Any:
+def with_weight_call(
+    layer: nn.Module, instead: Callable[..., Any], forward: Callable[[], Any]
+) -> Any:
     """Call `forward`, in which `instead(function, *all_its_arguments)` applies the weight."""
     with (mode := _Replacing(shape_of(layer), instead)):
         output = forward()

@@ -1,12 +1,11 @@
 """What a step checks of its layers and masks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from sidegrad._engine.call import Call, RunIndex
-from sidegrad._engine.local_loss import LocalLoss
 from sidegrad._engine.run import Run
 from sidegrad._engine.site import Site
 from sidegrad._engine.sources import Source, key_of
@@ -24,6 +23,13 @@ SENDS_NOTHING = (
 )
 
 
+class Pending(Protocol):
+    """What the checks read of a local loss."""
+
+    site: Site
+    versions: Sequence[tuple[Tensor, int]]
+
+
 class Ended(Protocol):
     """What the checks read of a step whose model has returned."""
 
@@ -31,7 +37,9 @@ class Ended(Protocol):
     calls: Sequence[Call]
     runs: list[dict[str, int]]
     totals: dict[str, int]
-    pending: dict[int, LocalLoss]
+
+    @property
+    def pending(self) -> Mapping[int, Pending]: ...
 
     def weight_of(self, site: Site) -> object: ...
 

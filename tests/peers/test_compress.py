@@ -44,7 +44,7 @@ def test_two_bits_give_four_values_for_each_channel(teacher):
 
 
 @pytest.mark.parametrize("name", ["hints", "windows", "isolated"])
-def test_hints_bring_a_block_nearer_and_leave_batch_norm_alone(teacher, name):
+def test_hints_bring_the_blocks_nearer_and_leave_batch_norm_alone(teacher, name):
     from recipes.compress import nets, repair
 
     for module in teacher.modules():
@@ -55,7 +55,7 @@ def test_hints_bring_a_block_nearer_and_leave_batch_norm_alone(teacher, name):
     for steps in (0, 20):
         for _ in range(steps):
             step(x)
-        ours, theirs = (net.forward_intermediates(x)[1][1] for net in (model, teacher))
-        errors.append((ours - theirs).norm())  # after the first block, which has the same input
+        ours, theirs = (net.forward_intermediates(x)[1] for net in (model, teacher))
+        errors.append(sum(map(torch.nn.functional.mse_loss, ours, theirs)))
     assert errors[1] < 0.8 * errors[0]
     assert torch.equal(model.layer1[0].bn1.running_var, teacher.layer1[0].bn1.running_var)

@@ -185,6 +185,31 @@ def test_class_weights_are_no_state():
     assert ours < 1.05 * plain
 
 
+def test_masked_generation_keeps_no_activations():
+    class Kept(o.MaskedGeneration):
+        needs_forward = True
+
+    target = torch.randn(8, 16, 32, 32)
+    assert peak(o.MaskedGeneration(), target) < 0.55 * peak(Kept(), target)
+
+
+def test_an_optimizer_for_each_parameter_takes_linear_work():
+    def calls(depth):
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(depth)))
+        net = sg.attach(model, {nn.Linear: lambda y, _: y.sum()})
+        optimizers = {p: torch.optim.SGD([p], 0) for p in net.parameters()}
+
+        def step(parameter):
+            optimizers[parameter].step()
+            parameter.grad = None
+
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(step)
+        return [python_calls(lambda: net(torch.ones(2)).sum().backward()) for _ in range(3)][-1]
+
+    assert calls(100) < 10.5 * calls(10)
+
+
 def test_an_objective_with_buffers_may_use_a_tensor_of_the_models_graph():
     class Comparing(nn.BatchNorm1d):
         def forward(self, output, _):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
+from tqdm import tqdm
 
 SIDE = 64
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet
@@ -48,6 +49,19 @@ def fitted_classifier(model, images, labels):
 
     optimizer.step(closure)
     return linear.state_dict()
+
+
+def fine_tuned(model, images, labels, steps):
+    """The state of a copy whose every layer has learnt the labels, in batches of 64."""
+    model = copy.deepcopy(model).train().requires_grad_()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, steps + 1)
+    for batch in tqdm(torch.randint(len(images), (steps, 64)), "fine-tuning", mininterval=5):
+        F.cross_entropy(model(prepared(images[batch])), labels[batch]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return model.state_dict()
 
 
 def blocks_of(model):

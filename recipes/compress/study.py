@@ -34,6 +34,7 @@ def parse():
     add, choices = parser.add_argument, partial(parser.add_argument, type=float, nargs="+")
     add("set", choices=data.CLASSES)
     add("--model", default="resnet18.a1_in1k", help="a pretrained ResNet of timm")
+    add("--fine-tune", type=int, default=0, help="steps on the labels, before it is compressed")
     add("--job", choices=("bits", "separable"), default="bits", help="what the convs become")
     add("--bits", type=int, default=2, help="of each weight")
     add("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="of repair")
@@ -48,6 +49,8 @@ def parse():
     numbers = args.bits, args.steps, args.seeds, *args.rates, *args.temperatures, *args.weights
     if not all(0 < number < math.inf for number in numbers):
         parser.error("Each number must be above 0.")
+    if args.fine_tune < 0:
+        parser.error("--fine-tune must be at least 0.")
     try:
         teacher = nets.downloaded(args.model, data.CLASSES[args.set]).to(args.device)
         return Study(args, teacher, data.load(args.set, args.data, args.download, args.device))
@@ -59,17 +62,24 @@ class Study:
     def __init__(self, args, teacher, splits):
         self.args, self.teacher, (self.train, validation, test) = args, teacher, splits
         self.splits = {"validation": [t[:VALIDATION] for t in validation], "test": test}
-        self.root = args.out / f"{args.set}-{args.model}-{args.device}-{fingerprint(splits)}"
+        model = f"{args.model}-tuned{args.fine_tune}" if args.fine_tune else args.model
+        self.root = args.out / f"{args.set}-{model}-{args.device}-{fingerprint(splits)}"
         job = f"{args.bits}bits" if args.job == "bits" else args.job
         self.folder = self.root / f"{job}-{args.steps}steps"
         self.folder.mkdir(parents=True, exist_ok=True)
         self.repaired = lru_cache(8)(self._repaired)
-        if not (path := self.root / "classifier.pt").is_file():
+        fit = partial(nets.fitted_classifier, teacher, *(t[:FITTED] for t in self.train))
+        teacher.fc.load_state_dict(self._kept("classifier.pt", fit))
+        if args.fine_tune:
+            tune = partial(nets.fine_tuned, teacher, *self.train, args.fine_tune)
+            teacher.load_state_dict(self._kept("teacher.pt", tune))
+
+    def _kept(self, name, train):
+        if not (path := self.root / name).is_file():
             torch.manual_seed(0)
-            state = nets.fitted_classifier(teacher, *(t[:FITTED] for t in self.train))
-            torch.save(state, path.with_suffix(".part"))
+            torch.save(train(), path.with_suffix(".part"))
             path.with_suffix(".part").replace(path)
-        teacher.fc.load_state_dict(torch.load(path))
+        return torch.load(path)
 
     def score(self, split, name, settings=(), seed=0):
         """The accuracy of one run, which is kept in a file."""

@@ -25,12 +25,13 @@ def teacher(monkeypatch):
     return nets.downloaded("tiny", 10)
 
 
-@pytest.mark.parametrize("job", ["bits", "separable"])
-def test_the_command_gives_a_row_for_each_method(recipe, teacher, folder, job):  # noqa: F811
+@pytest.mark.parametrize(("job", "tuning"), [("bits", 0), ("separable", 8)])
+def test_the_command_gives_a_row_for_each_method(recipe, teacher, folder, job, tuning):  # noqa: F811
     from recipes.compress.repair import METHODS
 
     flags = "--data", folder, "--job", job, "--steps", 1, "--seeds", 1, "--rates", 0.01
-    printed = recipe("compress cifar10", *flags, "--temperatures", 4, "--weights", 1)
+    flags += "--temperatures", 4, "--weights", 1, "--fine-tune", tuning
+    printed = recipe("compress cifar10", *flags)
     assert all(f"| {method.title} | rate 0.01" in printed for method in METHODS.values())
     (plot,) = Path("out/compress").glob("*/*/plot.png")
     assert plot.read_bytes().startswith(b"\x89PNG")

@@ -123,7 +123,8 @@ def assert_same_gradients(first, second, tolerance=1e-3):
 
 def time_columns(times, baseline, digits=1):
     """For each name, its time and its ratio to `baseline`, round by round."""
-    return {name: [spread(t, digits), spread(t / times[baseline], 2)] for name, t in times.items()}
+    ratios = {name: spread(t / times[baseline], 2) for name, t in times.items()} | {baseline: "1"}
+    return {name: [f"{t.quantile(0.5):,.{digits}f}", ratios[name]] for name, t in times.items()}
 
 
 def plot(lines, xlabel, ylabel, path, log=False):

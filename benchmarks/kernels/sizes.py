@@ -76,7 +76,7 @@ def main():
             best = min(times, key=lambda name: times[name].median())
             ratio = ours / times[best]
             lines.setdefault(f"{features:,} features", {})[anchors] = 1 / ratio.median().item()
-            cells = [measuring.spread(ours, 2), best, measuring.spread(ratio, 2)]
+            cells = [f"{ours.quantile(0.5):,.2f}", best, measuring.spread(ratio, 2)]
             gflops = 3 * anchors**2 * features / 1e6 / ours.median()  # one product and a half
             cells.append(f"{gflops / peak:.0%}" if peak else "-")
             rows.append([f"{features:,}", f"{anchors:,}", *cells])

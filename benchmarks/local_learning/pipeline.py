@@ -74,7 +74,7 @@ def measure(rank, args):
         rows = [
             [
                 name,
-                measuring.spread(1e3 * BATCHES * SHAPE[0] / each, 0),
+                f"{(1e3 * BATCHES * SHAPE[0] / each).quantile(0.5):,.0f}",
                 measuring.spread(times[ALONE if "isolated" in name else PLAIN] / each, 2),
             ]
             for name, each in times.items()

@@ -133,3 +133,13 @@ def test_ddp_and_fsdp_move_and_cast_views(device):
     assert (type(moved), type(cast), type(copy.deepcopy(cast))) == (sg.Views,) * 3
     assert [view.device for view in moved.views] == [device] * 2
     assert [view.dtype for view in cast.views] == [torch.bfloat16] * 2
+
+
+def test_a_replica_of_data_parallel_around_a_model_in_place_names_the_fix(device):
+    if torch.get_device_module(device).device_count() < 2:
+        pytest.skip("needs two devices")
+    first, second = (torch.device(device.type, index) for index in (0, 1))
+    model = nn.Sequential(nn.Linear(2, 2)).to(first)
+    sg.attach(model, {"0": lambda y, _: y.sum()}, inplace=True)
+    with pytest.raises(RuntimeError, match="Use DistributedDataParallel"):
+        model._replicate_for_data_parallel()(torch.ones(2, 2).to(second))

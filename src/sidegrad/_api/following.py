@@ -11,8 +11,8 @@ from sidegrad._isolation.partition import Partition
 from sidegrad._isolation.stepping import ONE_OPTIMIZER
 from sidegrad._protocol import Objective, state_of
 from sidegrad._reach.rule import Rule
-from sidegrad._text import label
-from sidegrad._torch import private
+from sidegrad._text import add_context, label
+from sidegrad._torch import private, trees
 
 
 class FollowsModel(private.Converts):
@@ -23,6 +23,16 @@ class FollowsModel(private.Converts):
     _partition: Partition
     _handle: torch.Tensor  # on the device where the model was, when the heads were last moved
     _replicas: Replicas | None
+
+    def _explain_devices(self, error: RuntimeError, arguments: object) -> None:
+        """A replica of `nn.DataParallel` keeps the forward that runs the first device's model."""
+        own = {tensor.device for tensor in self.model.parameters()}
+        if any(not t.is_cpu and t.device not in own for t in trees.tensors(arguments)):
+            add_context(
+                error,
+                "An input is on another device than the model. If nn.DataParallel has put it "
+                "there: sidegrad does not support that. Use DistributedDataParallel.",
+            )
 
     def _follow_model(self) -> None:
         if self.training != self.model.training:

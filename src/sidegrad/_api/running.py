@@ -176,6 +176,10 @@ class Runner(FollowsModel):
             compile = None if compiler is None else partial(self._attachment.frames.call, compiler)
             mode = Mode(False, compile, is_through_model)
             return self._run(Call(args, kwargs, *given), mode, injects, scale)
+        except RuntimeError as error:
+            if is_through_model:
+                self._explain_devices(error, (args, kwargs))
+            raise
         finally:
             set_compiler(compiler)
 

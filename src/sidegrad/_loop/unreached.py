@@ -55,5 +55,5 @@ class Unreached:
                 f"backward reached its output, so the local gradient of {self.layer} was lost. "
                 "To train on several batches at once, make one call: net(sg.Views(a, b)). If you "
                 f"need only the local loss of a call: {RETURN_IT} If the call should train "
-                "nothing, make it under torch.no_grad(), or call net.model."
+                "nothing, make it under torch.no_grad()."
             )

@@ -60,8 +60,8 @@ class _BoundArgument(Source):
         if self.keyword is not None and self.keyword in call.withheld:
             return call.captured(self, call.withheld[self.keyword])
         raise TypeError(
-            f"{call.user(self)} takes {self}, which this call lacks. Pass it, or call net.model "
-            "to run without objectives."
+            f"{call.user(self)} takes {self}, which this call lacks. Pass it. To run without "
+            "objectives, make the call under torch.no_grad()."
         )
 
     def __str__(self) -> str:

@@ -346,7 +346,7 @@ class Step:
         if not (self.options.injects and findings.count):
             return BackwardReport(layer, has_open_input=is_open, stacked=findings.stacked)
         is_off = factor is not None and not isinstance(factor, Tensor) and factor == 0
-        has_gradient = bool(self.pending or findings.needs_backward) and not is_off
+        has_gradient = (len(self.pending) > 0 or findings.needs_backward) and not is_off
         # A loss of the model that no backward reaches gets the factor zero, and so nothing is lost.
         is_awaited = has_gradient and model_loss is None and not self.log.is_repeat
         about = is_open, findings.leaking, findings.stacked, is_awaited

@@ -56,6 +56,8 @@ def run(command, limit, write, device):
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     env |= {"TRITON_INTERPRET": "1"} if device == "cpu" else {}  # before torch imports triton
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    # A shell's background job ignores interrupts, and its children would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     start = time.monotonic()
     with subprocess.Popen(command, cwd=ROOT, env=env, start_new_session=True, **output) as process:
         # An interrupted pytest still prints its summary. The kill also ends a part's own workers.

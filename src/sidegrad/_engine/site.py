@@ -163,9 +163,10 @@ class Site:
             return  # it has its tap
         if outer is None or all(part is not self.module for part in outer.modules()):
             return
-        known = {id(p) for name, p in self.module.named_parameters() if name in place.parameters}
+        # torch 2.11 gets here while it traces, and id() would tie the graph to this one model.
+        known = [p for name, p in self.module.named_parameters() if name in place.parameters]
         for name, parameter in outer.named_parameters():
-            if parameter.requires_grad and id(parameter) not in known:
+            if parameter.requires_grad and all(parameter is not p for p in known):
                 raise RuntimeError(
                     f'{self.label} was wrapped after attach, and gained the parameter "{name}", '
                     f"which its {self.purpose} would miss. Call net.remove(), add the adapters, "

@@ -43,6 +43,26 @@ def test_a_share_does_not_magnify_rounding(objective, samples):
     assert torch.equal(model.bias.grad, torch.full((9,), float(samples)))
 
 
+@pytest.mark.parametrize(
+    ("found", "goal", "is_rounding"),
+    [
+        (0, 0, True),
+        (1e9, 1.000001e9, True),
+        (1e-6, 1.000001e-6, True),
+        (0, 1e-6, False),
+        (1e-6, 0, False),
+        (1e-6, -1e-6, False),
+        (1e-6, 1.0001e-6, False),
+    ],
+)
+def test_a_share_judges_rounding_by_each_element(found, goal, is_rounding):
+    x = torch.tensor([[0, 1e9, found]], requires_grad=True)
+    hint = o.Hint(head=nn.Identity())
+    net = sg.attach(nn.Identity(), hint, weight=sg.Share(1), reach="upstream")
+    net(x, local_target=torch.tensor([[0, 1e9, goal]]), local_scale=1.0).sum().backward()
+    assert torch.equal(x.grad, torch.ones(1, 3)) == is_rounding
+
+
 @pytest.mark.parametrize("layer", [nn.ReLU(), nn.AvgPool1d(1)])
 def test_a_head_on_a_layer_with_no_parameters(layer, way):
     model, x = nn.Sequential(nn.Linear(2, 2), copy.deepcopy(layer)), torch.ones(2, 2)

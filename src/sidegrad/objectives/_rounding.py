@@ -24,7 +24,9 @@ def is_rounding(found: Tensor, goal: Tensor) -> Tensor:
     """Each element is its own scale, since a large one says nothing of the others' precision."""
     dtype = torch.promote_types(found.dtype, torch.float32)
     tolerance = _ROUNDINGS * torch.finfo(dtype).eps
-    return torch.isclose(found.detach().to(dtype), goal.detach().to(dtype), tolerance, 0).all()
+    # `isclose` takes eight times as long. Two zeros or two infinities give NaN, which is skipped.
+    errors = (found.detach().to(dtype) / goal.detach().to(dtype)).sub_(1).abs_()
+    return errors.sub_(tolerance).relu_().nansum() == 0
 
 
 def constant_if(loss: Tensor, is_constant: Tensor | bool) -> Tensor:

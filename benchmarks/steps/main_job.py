@@ -4,6 +4,7 @@ It runs under bfloat16 autocast, as one inductor graph, against plain autograd i
 """
 
 import copy
+import math
 
 import torch
 import torch.nn.functional as F
@@ -32,7 +33,8 @@ def by_hand(net, x, y, reach, dtype):
 
         def hook(conv, inputs, output):
             output = conv.forward(inputs[0].detach()) if reach == "layer" else output
-            rows = F.linear(F.adaptive_avg_pool2d(output, 3).flatten(1), weight, bias)
+            cells = math.isqrt(weight.shape[1] // conv.out_channels)
+            rows = F.linear(F.adaptive_avg_pool2d(output, cells).flatten(1), weight, bias)
             with torch.autocast(x.device.type, enabled=False):
                 losses.append(dense_contrast(rows.to(dtype), y))
                 if has_maps:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sidegrad as sg
 from sidegrad import objectives as o
+from sidegrad.objectives import _rounding
 from tests.steps import Wired, half_square, loss_of, one, toy, toy_grads
 
 pytestmark = pytest.mark.device
@@ -61,6 +62,13 @@ def test_a_share_judges_rounding_by_each_element(found, goal, is_rounding):
     net = sg.attach(nn.Identity(), hint, weight=sg.Share(1), reach="upstream")
     net(x, local_target=torch.tensor([[0, 1e9, goal]]), local_scale=1.0).sum().backward()
     assert torch.equal(x.grad, torch.ones(1, 3)) == is_rounding
+
+
+def test_a_share_does_not_take_nan_for_rounding():
+    model, x = nn.Conv1d(2, 3, 1), torch.randn(4, 2, 5)
+    target = model(x).detach()
+    target[0, 0, 0] = torch.nan
+    assert not _rounding.is_rounding(model(x), target)
 
 
 @pytest.mark.parametrize("layer", [nn.ReLU(), nn.AvgPool1d(1)])

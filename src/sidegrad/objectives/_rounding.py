@@ -24,9 +24,11 @@ def is_rounding(found: Tensor, goal: Tensor) -> Tensor:
     """Each element is its own scale, since a large one says nothing of the others' precision."""
     dtype = torch.promote_types(found.dtype, torch.float32)
     tolerance = _ROUNDINGS * torch.finfo(dtype).eps
-    # `isclose` takes eight times as long. Two zeros or two infinities give NaN, which is skipped.
-    errors = (found.detach().to(dtype) / goal.detach().to(dtype)).sub_(1).abs_()
-    return errors.sub_(tolerance).relu_().nansum() == 0
+    found, goal = found.detach().to(dtype), goal.detach().to(dtype)
+    # `isclose` takes several times as long. Two zeros or two infinities give NaN, which is skipped.
+    excess = (found / goal).sub_(1).abs_().sub_(tolerance).relu_().nansum()
+    # A NaN in the input is no rounding, and neither are infinities of both signs.
+    return (excess == 0) & ~(found.sum() + goal.sum()).isnan()
 
 
 def constant_if(loss: Tensor, is_constant: Tensor | bool) -> Tensor:
